@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.22)
+# FindHDF5 needs C.
+project(Lockstep VERSION 0.1.0 LANGUAGES C CXX)
+
+option(LOCKSTEP_TESTS "Build the tests" ON)
+option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+find_program(CCACHE_PROGRAM ccache)
+if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
+endif()
+
+find_package(CLI11 REQUIRED)
+find_package(fmt REQUIRED)
+find_package(HDF5 REQUIRED COMPONENTS C)
+find_package(nlohmann_json REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(xxHash REQUIRED IMPORTED_TARGET libxxhash)
+
+add_library(lockstep_common INTERFACE)
+target_include_directories(lockstep_common INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(lockstep_common INTERFACE fmt::fmt)
+# Without contraction, the reference and seeded models give the same bits on every CPU.
+target_compile_options(lockstep_common INTERFACE
+  -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+
+add_subdirectory(engine)
+add_subdirectory(cuda)
+add_subdirectory(reference)
+add_subdirectory(reports)
+add_subdirectory(harness)
+
+if(LOCKSTEP_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

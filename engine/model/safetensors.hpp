@@ -1,0 +1,12 @@
+#pragma once
+
+#include <filesystem>
+
+#include "engine/model/tensor_store.hpp"
+
+namespace lockstep {
+
+// The tensors of a Hugging Face folder: model.safetensors, or the shards that its index lists.
+TensorStore read_safetensors_folder(const std::filesystem::path& folder);
+
+}  // namespace lockstep

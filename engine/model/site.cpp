@@ -1,0 +1,66 @@
+#include "engine/model/site.hpp"
+
+#include <algorithm>
+#include <climits>
+#include <numeric>
+#include <tuple>
+#include <vector>
+
+#include "engine/model/named.hpp"
+#include "engine/model/text.hpp"
+
+namespace lockstep {
+namespace {
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> costs(b.size() + 1);
+  std::iota(costs.begin(), costs.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = costs[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = costs[j];
+      costs[j] = std::min({replace, costs[j] + 1, costs[j - 1] + 1});
+    }
+  }
+  return costs.back();
+}
+
+}  // namespace
+
+std::string Site::path() const {
+  return layer == no_layer ? std::string(name()) : fmt::format("layers/{}/{}", layer, name());
+}
+
+std::strong_ordering Site::operator<=>(const Site& other) const {
+  const auto key = [](const Site& site) {
+    return std::tuple(site.kind > SiteKind::LayerOut ? INT_MAX : site.layer, site.kind);
+  };
+  return key(*this) <=> key(other);
+}
+
+SiteKind parse_site_kind(std::string_view name) {
+  if (const SiteInfo* site = find_named(site_table, name)) return site->kind;
+  const auto* nearest = std::ranges::min_element(
+      site_table, {}, [&](const SiteInfo& site) { return edit_distance(name, site.name); });
+  throw Error("unknown site '{}'; did you mean '{}'?", name, nearest->name);
+}
+
+Site parse_site(std::string_view text) {
+  std::vector<std::string_view> parts = split(text, "/.:");
+  if (parts.size() == 3 && parts[0] == "layers") parts.erase(parts.begin());
+  if (parts.empty() || parts.size() > 2) {
+    throw Error("'{}' is not a site; write logits or layers/3/q_rope", text);
+  }
+  Site site{parse_site_kind(parts.back())};
+  if (parts.size() == 2) site.layer = static_cast<int>(parse_count(parts[0], "layer"));
+  if (is_layer_site(site.kind) && site.layer == no_layer) {
+    throw Error("site '{0}' needs a layer, as in layers/0/{0}", site.name());
+  }
+  if (!is_layer_site(site.kind) && site.layer != no_layer) {
+    throw Error("site '{}' is outside the layers", site.name());
+  }
+  return site;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep {
+
+// The non-empty stretches between any of the separator characters.
+std::vector<std::string_view> split(std::string_view text, std::string_view separators);
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+
+// A whole number from 0 to 2^31 - 1. `what` names it in the error.
+size_t parse_count(std::string_view text, std::string_view what);
+
+// The first and last of "3-7" or "3".
+std::pair<size_t, size_t> parse_range(std::string_view text, std::string_view what);
+
+// A finite number.
+double parse_real(std::string_view text, std::string_view what);
+
+}  // namespace lockstep

@@ -1,0 +1,111 @@
+#include <array>
+
+#include "engine/model/named.hpp"
+#include "engine/model/tokenizer/readers.hpp"
+#include "engine/model/tokenizer/stages.hpp"
+
+namespace lockstep {
+namespace {
+
+// GGUF stores only a name for the way in which text is cut into words.
+struct WordRule {
+  std::string_view name;
+  std::string_view pattern;
+  bool isolates_digits = false;
+  bool whole_words_first = false;
+  bool adds_bos = false;
+};
+
+constexpr std::string_view llama3_pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|)"
+    R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+constexpr auto word_rules = std::to_array<WordRule>({
+    {.name = "gpt-2", .pattern = stages::gpt2_pattern},
+    {.name = "smollm", .pattern = stages::gpt2_pattern, .isolates_digits = true},
+    {.name = "llama-bpe", .pattern = llama3_pattern, .whole_words_first = true, .adds_bos = true},
+    {.name = "llama3", .pattern = llama3_pattern, .whole_words_first = true, .adds_bos = true},
+    {.name = "llama-v3", .pattern = llama3_pattern, .whole_words_first = true, .adds_bos = true},
+});
+
+bool flag(const GgufMetadata& metadata, std::string_view name, bool fallback) {
+  return metadata.number(fmt::format("tokenizer.ggml.{}", name)).value_or(fallback ? 1 : 0) != 0;
+}
+
+std::optional<Token> special_id(const GgufMetadata& metadata, std::string_view name,
+                                const TokenizerSpec& spec) {
+  const auto id = metadata.count(fmt::format("tokenizer.ggml.{}_token_id", name));
+  if (!id || *id >= spec.pieces.size()) return std::nullopt;
+  return static_cast<Token>(*id);
+}
+
+void read_added_tokens(const GgufMetadata& metadata, TokenizerSpec& spec) {
+  constexpr double unknown = 2;
+  constexpr double control = 3;
+  constexpr double user_defined = 4;
+  const auto types = metadata.numbers("tokenizer.ggml.token_type");
+  for (size_t id = 0; id < std::min(types.size(), spec.pieces.size()); ++id) {
+    if (types[id] == unknown || types[id] == control || types[id] == user_defined) {
+      spec.added.push_back({spec.pieces[id], static_cast<Token>(id)});
+    }
+  }
+}
+
+void read_sentencepiece(const GgufMetadata& metadata, TokenizerSpec& spec) {
+  spec.scores = metadata.numbers("tokenizer.ggml.scores");
+  if (spec.scores.size() != spec.pieces.size()) {
+    throw Error("{} tokens have {} scores", spec.pieces.size(), spec.scores.size());
+  }
+  if (flag(metadata, "remove_extra_whitespaces", false)) {
+    throw Error("remove_extra_whitespaces is not supported");
+  }
+  spec.byte_fallback = true;
+  spec.adds_space = flag(metadata, "add_space_prefix", true);
+  if (spec.adds_space) spec.normalizers.push_back(stages::prepend(" "));
+  spec.normalizers.push_back(stages::replace(Regex::literal(" "), std::string(stages::space_mark)));
+}
+
+void read_byte_level(const GgufMetadata& metadata, const WordRule& rule, TokenizerSpec& spec) {
+  for (const std::string_view merge : metadata.texts("tokenizer.ggml.merges")) {
+    spec.merges.push_back(parse_merge(merge));
+  }
+  spec.byte_level = true;
+  spec.whole_words_first = rule.whole_words_first;
+  if (rule.isolates_digits) spec.pre_tokenizers.push_back(stages::split_on(Regex(R"(\p{N})")));
+  spec.pre_tokenizers.push_back(stages::split_on(Regex(rule.pattern)));
+  spec.pre_tokenizers.push_back(stages::rewrite(to_byte_alphabet));
+}
+
+}  // namespace
+
+TokenizerSpec read_gguf_tokenizer(const GgufMetadata& metadata) {
+  TokenizerSpec spec;
+  for (const auto piece : metadata.texts("tokenizer.ggml.tokens")) spec.pieces.emplace_back(piece);
+  if (spec.pieces.empty()) throw Error("tokenizer.ggml.tokens is missing");
+  read_added_tokens(metadata, spec);
+  spec.unknown = special_id(metadata, "unknown", spec);
+
+  const std::string_view kind = metadata.text("tokenizer.ggml.model").value_or("");
+  bool adds_bos = true;
+  if (kind == "llama") {
+    read_sentencepiece(metadata, spec);
+  } else if (kind == "gpt2") {
+    const auto name = metadata.text("tokenizer.ggml.pre").value_or("default");
+    const WordRule& rule = require_named(word_rules, name, "pre-tokenizer");
+    read_byte_level(metadata, rule, spec);
+    adds_bos = rule.adds_bos;
+  } else {
+    throw Error("tokenizer model '{}' is not supported (supported: llama, gpt2)", kind);
+  }
+
+  const auto required_id = [&](std::string_view name) {
+    const auto id = special_id(metadata, name, spec);
+    if (!id) throw Error("tokenizer.ggml.{}_token_id is missing", name);
+    return *id;
+  };
+  if (flag(metadata, "add_bos_token", adds_bos)) spec.prefix = {required_id("bos")};
+  if (flag(metadata, "add_eos_token", false)) spec.suffix = {required_id("eos")};
+  return spec;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string_view>
+
+namespace lockstep {
+
+enum class WeightType { F32, F16, BF16, Q8_0, Q4_0 };
+
+struct WeightTypeInfo {
+  WeightType type;
+  std::string_view name;
+  uint32_t gguf_id;
+  size_t block_values;
+  size_t block_bytes;
+  std::string_view safetensors_name = {};  // empty where safetensors has no such type
+};
+
+inline constexpr auto weight_types = std::to_array<WeightTypeInfo>({
+    {WeightType::F32, "f32", 0, 1, 4, "F32"},
+    {WeightType::F16, "f16", 1, 1, 2, "F16"},
+    {WeightType::BF16, "bf16", 30, 1, 2, "BF16"},
+    {WeightType::Q8_0, "q8_0", 8, 32, 34},
+    {WeightType::Q4_0, "q4_0", 2, 32, 18},
+});
+
+constexpr const WeightTypeInfo& info(WeightType type) {
+  return weight_types[static_cast<size_t>(type)];
+}
+
+constexpr size_t bytes_for(WeightType type, size_t values) {
+  return values / info(type).block_values * info(type).block_bytes;
+}
+
+// A row-major [out, in] matrix as its file stores it. A vector is one row.
+struct Weight {
+  WeightType type = WeightType::F32;
+  size_t rows = 0;
+  size_t cols = 0;
+  const std::byte* data = nullptr;  // at any alignment
+
+  size_t row_bytes() const { return bytes_for(type, cols); }
+  std::span<const std::byte> bytes() const { return {data, rows * row_bytes()}; }
+  std::span<const std::byte> row(size_t index) const {
+    return {data + index * row_bytes(), row_bytes()};
+  }
+};
+
+template <typename Value>
+Value load_unaligned(const std::byte* source) {
+  Value value{};
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+}  // namespace lockstep
