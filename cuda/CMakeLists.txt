@@ -1,0 +1,2 @@
+add_library(lockstep_cuda unavailable.cpp)
+target_link_libraries(lockstep_cuda PUBLIC lockstep_engine)

@@ -1,0 +1,33 @@
+add_library(lockstep_model
+  model/config.cpp
+  model/gguf_file.cpp
+  model/gguf_model.cpp
+  model/hf_model.cpp
+  model/mapped_file.cpp
+  model/model.cpp
+  model/safetensors.cpp
+  model/site.cpp
+  model/tensor_store.cpp
+  model/tensors.cpp
+  model/text.cpp
+  model/tokenizer/bpe.cpp
+  model/tokenizer/gguf_reader.cpp
+  model/tokenizer/json_reader.cpp
+  model/tokenizer/stages.cpp
+  model/tokenizer/tokenizer.cpp
+  model/tokenizer/unicode.cpp)
+target_link_libraries(lockstep_model
+  PUBLIC lockstep_common
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::utf8proc)
+
+add_library(lockstep_engine forward.cpp precision.cpp rope.cpp session.cpp workspace.cpp)
+target_link_libraries(lockstep_engine PUBLIC lockstep_model)
+
+add_library(lockstep_avx avx/backend.cpp avx/isa_portable.cpp avx/kernels.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(lockstep_avx PRIVATE avx/isa_avx2.cpp avx/isa_avx512.cpp)
+  # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
+  set_source_files_properties(avx/isa_avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+endif()
+target_link_libraries(lockstep_avx PUBLIC lockstep_engine PRIVATE OpenMP::OpenMP_CXX)

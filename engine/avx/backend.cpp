@@ -1,0 +1,181 @@
+#include "engine/avx/backend.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "engine/arena.hpp"
+#include "engine/avx/kernels.hpp"
+#include "engine/model/error.hpp"
+
+namespace lockstep::avx {
+namespace {
+
+using engine::Rows;
+
+// With fewer rows, decoding the weights once more for each row costs less than packing.
+constexpr size_t fewest_packed_rows = 4;
+
+size_t parts_of(size_t total, size_t part) { return (total + part - 1) / part; }
+
+class CpuBackend final : public engine::Backend {
+ public:
+  explicit CpuBackend(const engine::BackendOptions& options)
+      : kernels_(choose_kernels(options.isa)),
+        threads_(options.threads),
+        precision_(options.precision) {}
+
+  std::string device() const override {
+    return fmt::format("{}, {} thread{}", kernels_.name, threads_, threads_ == 1 ? "" : "s");
+  }
+
+  engine::Memory allocate(size_t floats) override {
+    const size_t alignment = engine::memory_alignment;
+    void* memory =
+        std::aligned_alloc(alignment, parts_of(floats * sizeof(float), alignment) * alignment);
+    if (memory == nullptr) throw std::bad_alloc();
+    std::fill_n(static_cast<float*>(memory), floats, 0.0F);
+    return {static_cast<float*>(memory), std::free};
+  }
+
+  // Several sessions may share a backend, so the scratch space only grows.
+  void prepare(const engine::Workload& workload) override {
+    const size_t group = kernels_.packed_rows;
+    const size_t rows = parts_of(std::min(workload.rows, panel_rows), group) * group;
+    const size_t each =
+        std::max({panel_scratch, workload.widest_input, workload.slots, scratch_.width});
+    arena_.plan(packed_, std::max(rows, packed_.count),
+                std::max(workload.widest_input, packed_.width));
+    arena_.plan(scratch_, threads_,
+                parts_of(each, engine::memory_alignment) * engine::memory_alignment);
+    arena_.commit(*this);
+  }
+
+  void run(Site /*site*/, const engine::Op& op) override {
+    std::visit([this](const auto& one) { compute(one); }, op);
+  }
+
+  std::span<const float> read(Rows rows) override { return {rows.data, rows.size()}; }
+
+ private:
+  // Calls task(index, scratch) for every index. Each output belongs to one index, so results do not
+  // depend on the number of threads.
+  template <typename Task>
+  void for_each(size_t count, const Task& task) {
+    std::atomic<size_t> next = 0;
+    const auto work = [&](size_t thread) {
+      for (size_t index = next++; index < count; index = next++) task(index, scratch_.row(thread));
+    };
+    // OpenMP allocates whenever the size of its team changes, and for a team of one.
+    if (threads_ == 1 || count == 1) return work(0);
+#pragma omp parallel for num_threads(threads_) schedule(static, 1)
+    for (size_t thread = 0; thread < threads_; ++thread) work(thread);
+  }
+
+  void round(Rows rows) {
+    if (precision_ == Precision::F32 || rows.count == 0) return;
+    for_each(rows.count, [&](size_t row, float* /*scratch*/) {
+      for (float& value : std::span(rows.row(row), rows.width)) value = round_to(precision_, value);
+    });
+  }
+
+  void compute(const engine::Embed& op) {
+    for_each(op.out.count, [&](size_t row, float* /*scratch*/) {
+      kernels_.decode(op.table, static_cast<size_t>(op.tokens[row]), op.out.row(row));
+      for (float& value : std::span(op.out.row(row), op.out.width)) value *= op.scale;
+    });
+    round(op.out);
+  }
+
+  void compute(const engine::RmsNorm& op) {
+    for_each(op.out.count, [&](size_t row, float* gain) {
+      kernels_.decode(op.gain, 0, gain);
+      for (size_t at = 0; at < op.in.width; at += op.gain.cols) {
+        kernels_.rms_norm(op.in.row(row) + at, gain, op.eps, op.gain.cols, op.out.row(row) + at);
+      }
+    });
+    round(op.out);
+  }
+
+  void compute(const engine::Linear& op) {
+    for (size_t first = 0; first < op.in.count; first += panel_rows) {
+      const size_t rows = std::min(panel_rows, op.in.count - first);
+      engine::Linear part = op;
+      part.in = op.in.slice(first, rows);
+      part.out = op.out.slice(first, rows);
+      multiply(part);
+    }
+    round(op.out);
+  }
+
+  void multiply(const engine::Linear& op) {
+    const size_t panels = parts_of(op.weight.rows, panel_outputs);
+    if (op.in.count < fewest_packed_rows) {
+      return for_each(panels, [&](size_t panel, float* /*scratch*/) {
+        const size_t first = panel * panel_outputs;
+        kernels_.linear_direct(op, first, std::min(first + panel_outputs, op.weight.rows));
+      });
+    }
+    const size_t group = kernels_.packed_rows;
+    for_each(parts_of(op.in.count, group), [&](size_t index, float* /*scratch*/) {
+      const size_t first = index * group;
+      kernels_.pack(op.in.slice(first, std::min(group, op.in.count - first)),
+                    packed_.data + first * op.in.width);
+    });
+    for_each(panels, [&](size_t panel, float* scratch) {
+      kernels_.linear_panel(op, packed_.data, panel * panel_outputs, scratch);
+    });
+  }
+
+  void compute(const engine::Rope& op) {
+    for_each(op.out.count, [&](size_t row, float* scratch) { kernels_.rope(op, row, scratch); });
+    round(op.out);
+  }
+
+  static void compute(const engine::Store& op) {
+    for (size_t row = 0; row < op.in.count; ++row) {
+      std::copy_n(op.in.row(row), op.in.width,
+                  op.cache.data + static_cast<size_t>(op.slots[row]) * op.stride);
+    }
+  }
+
+  void compute(const engine::Attention& op) {
+    // Head by head, so that a head's keys stay in cache from one row to the next.
+    for_each(op.kv_head_of.size() * op.out.count, [&](size_t index, float* scratch) {
+      kernels_.attention(op, index % op.out.count, index / op.out.count, scratch);
+    });
+    for (const Rows rows : {op.scores, op.probs, op.out}) round(rows);
+  }
+
+  void compute(const engine::Add& op) {
+    for_each(op.out.count, [&](size_t row, float* /*scratch*/) { kernels_.add(op, row); });
+    round(op.out);
+  }
+
+  void compute(const engine::GatedActivation& op) {
+    for_each(op.out.count,
+             [&](size_t row, float* /*scratch*/) { kernels_.gated_activation(op, row); });
+    round(op.out);
+  }
+
+  const Kernels& kernels_;
+  size_t threads_;
+  Precision precision_;
+  engine::Arena arena_;
+  Rows packed_;   // the input rows of a product, transposed in groups
+  Rows scratch_;  // a row for each thread
+};
+
+}  // namespace
+
+std::unique_ptr<engine::Backend> make_backend(const engine::BackendOptions& options) {
+  if (options.precision == Precision::F64 || options.precision == Precision::Tf32) {
+    throw Error("the avx backend cannot compute in {}; use f32, f16 or bf16",
+                info(options.precision).name);
+  }
+  if (options.threads == 0) throw Error("the avx backend needs at least one thread");
+  return std::make_unique<CpuBackend>(options);
+}
+
+}  // namespace lockstep::avx

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <array>
+#include <cstring>
+
+namespace lockstep::avx::LOCKSTEP_ISA {
+
+// With `count` below `lanes`, the rest reads as zero and is not written.
+LOCKSTEP_SIMD Vec load(const void* at, size_t count = lanes) {
+  Vec values{};
+  if (count >= lanes) {
+    std::memcpy(&values, at, sizeof values);
+  } else {
+    std::memcpy(&values, at, count * sizeof(float));
+  }
+  return values;
+}
+
+LOCKSTEP_SIMD void store(float* at, Vec values, size_t count = lanes) {
+  if (count >= lanes) {
+    std::memcpy(at, &values, sizeof values);
+  } else {
+    std::memcpy(at, &values, count * sizeof(float));
+  }
+}
+
+LOCKSTEP_SIMD Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
+
+LOCKSTEP_SIMD float dot(const float* a, const float* b, size_t size) {
+  Vec sums{};
+  size_t i = 0;
+  for (; i + lanes <= size; i += lanes) sums = fma(load(a + i), load(b + i), sums);
+  float total = sum(sums);
+  for (; i < size; ++i) total += a[i] * b[i];
+  return total;
+}
+
+// Within about one unit in the last place. Gives 0 below -87, saturates above 88 and keeps NaN.
+LOCKSTEP_SIMD Vec exp(Vec x) {
+  const Vec lowest = splat(-87);
+  const Vec highest = splat(88);
+  const Vec clamped = x < lowest ? lowest : (x > highest ? highest : x);
+
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, which lands in the low bits.
+  const Vec shifter = splat(0x1.8p23F);
+  const Vec shifted = fma(clamped, splat(0x1.715476p0F), shifter);
+  const Vec n = shifted - shifter;
+  const Vec r = fma(n, splat(-0x1.7f7d1cp-20F), fma(n, splat(-0x1.62e4p-1F), clamped));
+
+  Vec series = splat(1.0F / 5040);
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = fma(series, r, splat(term));
+  }
+  const Ints power_of_two = ((reinterpret_cast<Ints>(shifted) + 127) & 0xFF) << 23;
+  return x < lowest ? Vec{} : series * reinterpret_cast<Vec>(power_of_two);
+}
+
+}  // namespace lockstep::avx::LOCKSTEP_ISA

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "engine/model/site.hpp"
+#include "engine/ops.hpp"
+#include "engine/precision.hpp"
+
+namespace lockstep::engine {
+
+inline constexpr size_t memory_alignment = 64;
+using Memory = std::unique_ptr<float, void (*)(void*)>;
+
+// Bounds on the ops to come, so that a backend can allocate its scratch space once.
+struct Workload {
+  size_t rows = 0;
+  size_t widest_input = 0;
+  size_t slots = 0;
+};
+
+struct BackendOptions {
+  Precision precision = Precision::F32;
+  size_t threads = 1;
+  std::string isa = "auto";
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // For reports: "avx512, 2 threads".
+  virtual std::string device() const = 0;
+
+  // Zeroed and aligned to memory_alignment.
+  virtual Memory allocate(size_t floats) = 0;
+  virtual void prepare(const Workload& workload) = 0;
+
+  // `site` is the site that the op serves. Does not allocate.
+  virtual void run(Site site, const Op& op) = 0;
+
+  // The values in host memory, valid until the next call.
+  virtual std::span<const float> read(Rows rows) = 0;
+};
+
+}  // namespace lockstep::engine

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <span>
+#include <variant>
+
+#include "engine/model/config.hpp"
+#include "engine/model/weight.hpp"
+
+// The primitives that a backend implements. They carry everything a kernel needs, so that a backend
+// knows nothing of models, and a fault can be planted by changing an op on its way.
+namespace lockstep::engine {
+
+// A row-major matrix in the backend's memory. Spans, in contrast, are always in host memory.
+struct Rows {
+  float* data = nullptr;
+  size_t count = 0;
+  size_t width = 0;
+
+  size_t size() const { return count * width; }
+  float* row(size_t index) const { return data + index * width; }
+  Rows slice(size_t first, size_t rows) const { return {row(first), rows, width}; }
+};
+
+// The cache slots [begin, end) that one row attends to.
+struct KeyRange {
+  size_t begin = 0;
+  size_t end = 0;
+};
+
+struct Embed {
+  Weight table;
+  std::span<const Token> tokens;
+  float scale;
+  Rows out;
+};
+
+// Normalises each stretch of gain.cols values: a row, or a head.
+struct RmsNorm {
+  Rows in;
+  Weight gain;
+  float eps;
+  Rows out;
+};
+
+struct Linear {
+  Rows in;
+  Weight weight;
+  Rows out;
+};
+
+struct Rope {
+  Rows in;
+  std::span<const int32_t> positions;
+  std::span<const double> frequencies;  // one for each rotated pair
+  size_t head_dim;
+  QkOrder pairing;
+  Rows out;
+};
+
+// Writes row r at cache.data + slots[r] * stride.
+struct Store {
+  Rows in;
+  std::span<const int32_t> slots;
+  size_t stride;
+  Rows cache;
+};
+
+struct Attention {
+  Rows queries;  // rows x (heads * head_dim)
+  Rows keys;     // slots x (kv_heads * head_dim), like values
+  Rows values;
+  size_t head_dim;
+  std::span<const size_t> kv_head_of;  // by query head
+  std::span<const KeyRange> visible;   // by row
+  float scale;
+  Rows out;
+  Rows scores;  // rows x (heads * slots in use), like probs; both empty unless they are recorded
+  Rows probs;
+};
+
+struct Add {
+  Rows a;
+  Rows b;
+  Rows out;
+};
+
+struct GatedActivation {
+  Rows gate;
+  Rows up;
+  Activation kind;
+  Rows out;
+};
+
+using Op = std::variant<Embed, RmsNorm, Linear, Rope, Store, Attention, Add, GatedActivation>;
+
+}  // namespace lockstep::engine

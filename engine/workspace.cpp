@@ -1,0 +1,35 @@
+#include "engine/workspace.hpp"
+
+#include <algorithm>
+
+#include "engine/rope.hpp"
+
+namespace lockstep::engine {
+
+Workspace::Workspace(const ModelConfig& config, const SessionLimits& limits, Backend& backend)
+    : cache(config.layers),
+      positions(limits.step_rows),
+      visible(limits.step_rows),
+      frequencies(rope_frequencies(config)) {
+  const size_t rows = limits.step_rows;
+  for (LayerCache& layer : cache) {
+    arena.plan(layer.keys, limits.context, config.kv_width());
+    arena.plan(layer.values, limits.context, config.kv_width());
+  }
+  for (Rows* buffer : {&stream, &normed, &branch}) arena.plan(*buffer, rows, config.hidden);
+  for (Rows* buffer : {&q, &context}) arena.plan(*buffer, rows, config.q_width());
+  for (Rows* buffer : {&k, &v}) arena.plan(*buffer, rows, config.kv_width());
+  for (Rows* buffer : {&gate, &up}) arena.plan(*buffer, rows, config.ffn);
+  for (Rows* buffer : {&scores, &probs}) {
+    arena.plan(*buffer, limits.attention_weights ? rows : 0, config.heads * limits.context);
+  }
+  arena.plan(logits, std::min(rows, logit_rows), config.vocab);
+  arena.commit(backend);
+  backend.prepare({rows, std::max({config.hidden, config.q_width(), config.ffn}), limits.context});
+
+  for (size_t head = 0; head < config.heads; ++head) {
+    kv_head_of.push_back(head / (config.heads / config.kv_heads));
+  }
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/arena.hpp"
+#include "engine/model/config.hpp"
+
+namespace lockstep::engine {
+
+struct SessionLimits {
+  size_t context = 0;              // cache slots
+  size_t step_rows = 0;            // the most rows in one forward call
+  bool attention_weights = false;  // room for an observer to see scores and probabilities
+};
+
+// Everything that a forward pass writes to, allocated once.
+struct Workspace {
+  Workspace(const ModelConfig& config, const SessionLimits& limits, Backend& backend);
+
+  struct LayerCache {
+    Rows keys;    // context x kv_width
+    Rows values;  // context x kv_width
+  };
+
+  Arena arena;
+  std::vector<LayerCache> cache;
+  Rows stream;   // step_rows x hidden: the residual stream
+  Rows normed;   // step_rows x hidden
+  Rows branch;   // step_rows x hidden: what a block adds to the stream
+  Rows q;        // step_rows x q_width
+  Rows k;        // step_rows x kv_width
+  Rows v;        // step_rows x kv_width
+  Rows context;  // step_rows x q_width
+  Rows scores;   // step_rows x (heads * context), or empty
+  Rows probs;    // like scores
+  Rows gate;     // step_rows x ffn
+  Rows up;       // step_rows x ffn
+  Rows logits;   // min(step_rows, logit_rows) x vocab
+
+  std::vector<int32_t> positions;   // step_rows
+  std::vector<KeyRange> visible;    // step_rows
+  std::vector<size_t> kv_head_of;   // heads
+  std::vector<double> frequencies;  // rotated pairs
+
+  // Logits are wide, so a long step computes them a part at a time.
+  static constexpr size_t logit_rows = 128;
+};
+
+}  // namespace lockstep::engine
