@@ -1,0 +1,14 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/model/weight.hpp"
+#include "reference/matrix.hpp"
+
+namespace lockstep::reference {
+
+// The exact values of a weight's rows.
+Matrix dequantize(const Weight& weight, RowRange rows);
+std::vector<double> dequantize_row(const Weight& weight, size_t row);
+
+}  // namespace lockstep::reference

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace lockstep {
+
+// Rows [begin, end) of a run.
+struct RowRange {
+  size_t begin = 0;
+  size_t end = 0;
+
+  size_t size() const { return end - begin; }
+};
+
+// Some consecutive rows of a tensor, in f64. Rows keep the numbers they have in the whole tensor.
+struct Matrix {
+  Matrix() = default;
+  Matrix(RowRange range, size_t width) : rows(range), cols(width), values(range.size() * width) {}
+
+  std::span<double> operator[](size_t row) { return {&values[(row - rows.begin) * cols], cols}; }
+  std::span<const double> operator[](size_t row) const {
+    return {&values[(row - rows.begin) * cols], cols};
+  }
+
+  // `next` holds the rows that follow these.
+  void append(const Matrix& next) {
+    rows.end = next.rows.end;
+    cols = next.cols;
+    values.insert(values.end(), next.values.begin(), next.values.end());
+  }
+
+  RowRange rows;
+  size_t cols = 0;
+  std::vector<double> values;
+};
+
+}  // namespace lockstep

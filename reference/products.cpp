@@ -1,0 +1,63 @@
+#include "reference/products.hpp"
+
+#include <cblas.h>
+
+#include <algorithm>
+#include <exception>
+#include <mutex>
+
+#include "reference/dequantize.hpp"
+
+namespace lockstep::reference {
+namespace {
+
+void multiply_scalar(const Matrix& x, const Matrix& weights, Matrix& out) {
+  for (size_t row = out.rows.begin; row < out.rows.end; ++row) {
+    for (size_t output = weights.rows.begin; output < weights.rows.end; ++output) {
+      double sum = 0;
+      for (size_t i = 0; i < x.cols; ++i) sum += x[row][i] * weights[output][i];
+      out[row][output] = sum;
+    }
+  }
+}
+
+void multiply_openblas(const Matrix& x, const Matrix& weights, Matrix& out) {
+  // The tiles are already spread over threads.
+  static std::once_flag once;
+  std::call_once(once, openblas_set_num_threads, 1);
+  const auto inputs = static_cast<blasint>(x.cols);
+  cblas_dgemm(CblasRowMajor, CblasNoTrans, CblasTrans, static_cast<blasint>(out.rows.size()),
+              static_cast<blasint>(weights.rows.size()), inputs, 1, x[out.rows.begin].data(),
+              inputs, weights.values.data(), inputs, 0, &out.values[weights.rows.begin],
+              static_cast<blasint>(out.cols));
+}
+
+}  // namespace
+
+const Products scalar_products{"scalar", multiply_scalar};
+const Products openblas_products{"openblas", multiply_openblas};
+
+void Compute::for_each(RowRange range, const std::function<void(size_t)>& task) const {
+  std::exception_ptr failure;  // an exception may not leave a parallel loop
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (range.size() > 1)
+  for (size_t index = range.begin; index < range.end; ++index) {
+    try {
+      task(index);
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Compute::for_each_tile(const Weight& weight, const std::function<void(Matrix&)>& task) const {
+  constexpr size_t tile_rows = 96;
+  for_each({0, (weight.rows + tile_rows - 1) / tile_rows}, [&](size_t index) {
+    const size_t first = index * tile_rows;
+    Matrix tile = dequantize(weight, {first, std::min(first + tile_rows, weight.rows)});
+    task(tile);
+  });
+}
+
+}  // namespace lockstep::reference

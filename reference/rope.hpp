@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/model/config.hpp"
+
+namespace lockstep::reference {
+
+// Radians per position, for each rotated pair.
+std::vector<double> rope_frequencies(const ModelConfig& config);
+
+}  // namespace lockstep::reference
