@@ -1,0 +1,50 @@
+add_library(lockstep_harness
+  faults/faults.cpp
+  faults/injection.cpp
+  judge/check.cpp
+  judge/compare.cpp
+  judge/conclude.cpp
+  judge/diff.cpp
+  judge/drift.cpp
+  judge/noise.cpp
+  judge/options.cpp
+  judge/pairing.cpp
+  judge/replay.cpp
+  judge/span.cpp
+  judge/tally.cpp
+  judge/verify.cpp
+  run/job.cpp
+  run/record.cpp
+  run/runner.cpp
+  support/checksum.cpp
+  support/files.cpp
+  support/progress.cpp
+  synth/gguf_writer.cpp
+  synth/hf_writer.cpp
+  synth/quantize.cpp
+  synth/random_model.cpp
+  synth/vocabulary.cpp
+  trace/aligned.cpp
+  trace/filter.cpp
+  trace/hdf5.cpp
+  trace/identity.cpp
+  trace/numerics.cpp
+  trace/reader.cpp
+  trace/writer.cpp)
+target_link_libraries(lockstep_harness
+  PUBLIC lockstep_avx lockstep_cuda lockstep_reference lockstep_reports
+  PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash)
+
+add_executable(lockstep
+  cli/arguments.cpp
+  cli/judge_commands.cpp
+  cli/main.cpp
+  cli/make_model_command.cpp
+  cli/output.cpp
+  cli/resolve.cpp
+  cli/run_commands.cpp
+  cli/show_command.cpp)
+target_link_libraries(lockstep PRIVATE lockstep_harness CLI11::CLI11 OpenMP::OpenMP_CXX)
+
+set_source_files_properties(cli/arguments.cpp run/record.cpp PROPERTIES
+  COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")

@@ -1,0 +1,251 @@
+#include "harness/cli/arguments.hpp"
+
+#include <CLI/CLI.hpp>
+
+#include "engine/model/named.hpp"
+#include "engine/model/text.hpp"
+#include "harness/cli/commands.hpp"
+#include "harness/faults/faults.hpp"
+
+namespace lockstep::cli {
+namespace {
+
+// Adds options to one command.
+class Options {
+ public:
+  Options(CLI::App& command, Arguments& arguments) : command_(command), a_(arguments) {}
+
+  void verify() {
+    text("MODEL", a_.model, "GGUF file or Hugging Face folder (default: a built-in model)");
+    text("--out", a_.output, "Keep reference.h5 and candidate.h5 in this folder", "DIR");
+    input();
+    engine();
+    judging();
+    command_.footer(fault_help() + command_.get_footer());
+  }
+
+  void trace() {
+    model();
+    text("-o,--output", a_.output, "The trace to write", "FILE.h5")->required();
+    input();
+    engine();
+    filter();
+    command_.add_flag("--float64", a_.float64, "Store values as float64");
+  }
+
+  void check() {
+    text("TRACE", a_.trace, "The trace to judge")->required();
+    text("--model", a_.model, "Its model (default: the one that it records)", "MODEL");
+    input();
+    numerics();
+    judging();
+    foreign_trace();
+  }
+
+  void diff() {
+    text("EXPECTED", a_.expected, "The trace that is right")->required();
+    text("ACTUAL", a_.trace, "The trace to judge")->required();
+    text("--model", a_.model, "Replay with this model (default: the one recorded)", "MODEL");
+    auto* exact = command_.add_flag("--exact", a_.exact, "Require equal values");
+    real("--rtol", a_.rtol, "Require |actual - expected| <= atol + rtol |expected|")
+        ->excludes(exact);
+    real("--atol", a_.atol, "See --rtol")->excludes(exact);
+    command_.add_flag("--allow-different-weights", a_.allow_different_weights,
+                      "Report drift between two sets of weights, judged only by the limits given");
+    numerics();
+    judging();
+    foreign_trace();
+  }
+
+  void show() {
+    text("TRACE", a_.trace, "The trace to look at")->required();
+    text("SITE", a_.site, "Such as logits or layers/3/q_rope");
+    text("--rows", a_.shown_rows, "Rows to print, such as 28-31", "RANGE");
+    text("--heads", a_.shown_heads, "Heads to print", "RANGE");
+    text("--columns", a_.shown_columns, "Columns to print", "RANGE");
+  }
+
+  void generate() {
+    model();
+    input();
+    engine();
+    command_.add_flag("--ids", a_.ids, "Print the input and new ids instead of text");
+    command_.preparse_callback([arguments = &a_](size_t) { arguments->generated = 32; });
+  }
+
+  void tokenize() {
+    model();
+    input();
+  }
+
+  void make_model() {
+    ModelArguments& make = a_.make;
+    text("OUTPUT,-o,--output", a_.output, "A .gguf file, or else a new folder", "PATH")->required();
+    text("--format", make.format, "gguf or hf (default: by OUTPUT's name)", "NAME");
+    text("--shape", make.shape, "tiny (default), 135m, 1b or 8b; the sizes below change it",
+         "NAME");
+    text("--type", make.type, "Of the weights: " + list_names(weight_types), "NAME");
+    count("--seed", make.seed, "Default: 0");
+    count("--layers", make.layers, "Number of layers");
+    count("--hidden", make.hidden, "Width of the residual stream");
+    count("--ffn", make.ffn, "Width of the feed-forward block");
+    count("--heads", make.heads, "Number of query heads");
+    count("--kv-heads", make.kv_heads, "Number of key and value heads");
+    count("--head-dim", make.head_dim, "Default: hidden / heads");
+    count("--vocab", make.vocab, "From 260 up the model gets a tokenizer");
+    count("--context", make.context, "The context length to declare");
+    real("--rope-theta", make.rope_theta, "RoPE base");
+    real("--norm-eps", make.norm_eps, "Norm epsilon");
+    command_.add_flag_callback(
+        "--tied", [&make] { make.tied = true; }, "Use the embedding as output matrix");
+    command_.add_flag_callback(
+        "--untied", [&make] { make.tied = false; }, "Give the output a matrix of its own");
+    count("--shards", make.shards, "Safetensors files in a folder");
+    threads();
+  }
+
+ private:
+  void model() { text("MODEL", a_.model, "GGUF file or Hugging Face folder")->required(); }
+  void threads() { count("--threads", a_.threads, "Default: every core"); }
+
+  void input() {
+    text("--prompt", a_.prompt, "The input, as text", "TEXT");
+    text("--prompt-file", a_.prompt_file, "The input, from a UTF-8 file", "FILE");
+    text("--tokens", a_.tokens, "The input, as ids", "1,2,3");
+    text("--tokens-file", a_.tokens_file, "The input, from a file of ids", "FILE");
+  }
+
+  void numerics() {
+    text("--precision", a_.precision, "f32, tf32, f16 or bf16: used by a backend, or held to",
+         "NAME");
+    const auto require_f32 = [](const std::string& name) {
+      if (name != "f32") throw Error("--kv {} is not supported (supported: f32)", name);
+    };
+    command_.add_option_function<std::string>("--kv", require_f32, "The cache's storage: f32")
+        ->type_name("NAME");
+    text("--products", a_.products, "How the reference multiplies: scalar, openblas or auto",
+         "NAME");
+    threads();
+  }
+
+  void engine() {
+    count("-n", a_.generated, "Add N tokens, chosen greedily");
+    text("--steps", a_.steps, "Rows in each forward call; the last size repeats", "28,10,1");
+    text("--backend", a_.backend, "reference, avx, cuda or auto", "NAME");
+    text("--isa", a_.isa, "The avx backend's kernels: avx512, avx2, portable or auto", "NAME")
+        ->envname("LOCKSTEP_ISA");
+    command_.add_option("--inject", a_.injections, "Plant a fault; may be repeated")
+        ->type_name("FAULT[=VALUE][@LAYER[:SITE]]")
+        ->allow_extra_args(false);
+    numerics();
+  }
+
+  void filter() {
+    text("--layers", a_.layers, "Only these layers", "0-3,7");
+    text("--sites", a_.sites, "Only these sites; 'all' keeps scores at any length",
+         "q_rope,logits");
+  }
+
+  void judging() {
+    filter();
+    text("--json", a_.json, "Write the verdict; - is standard output", "FILE");
+  }
+
+  void foreign_trace() {
+    text("--qk-order", a_.qk_order, "Of the judged trace: interleaved or halves", "NAME");
+    command_.add_flag("--allow-partial", a_.allow_partial, "Excuse missing sites and rows");
+  }
+
+  // Through a callback, because CLI11 reads an empty value as "not given", and "010" as eight.
+  template <typename Store>
+  CLI::Option* option(const std::string& name, const std::string& help, const std::string& type,
+                      Store store) {
+    return command_.add_option_function<std::string>(name, store, help)->type_name(type);
+  }
+
+  template <typename Target>
+  CLI::Option* text(const std::string& name, Target& target, const std::string& help,
+                    const std::string& type = "") {
+    return option(name, help, type, [&target](const std::string& value) { target = value; });
+  }
+
+  template <typename Target>
+  CLI::Option* count(const std::string& name, Target& target, const std::string& help) {
+    return option(name, help, "N",
+                  [&target, name](const std::string& value) { target = parse_count(value, name); });
+  }
+
+  template <typename Real>
+  CLI::Option* real(const std::string& name, std::optional<Real>& target, const std::string& help) {
+    return option(name, help, "X", [&target, name](const std::string& value) {
+      target = static_cast<Real>(parse_real(value, name));
+      if (*target < 0) throw Error("{} cannot be negative", name);
+    });
+  }
+
+  static std::string fault_help() {
+    std::string help = "Faults:\n";
+    for (const Fault& fault : fault_table()) {
+      help += fmt::format(
+          "  {:<24}{}{}\n", fault.name, fault.description,
+          fault.default_value ? fmt::format(" (default {})", *fault.default_value) : "");
+    }
+    return help + "\n";
+  }
+
+  CLI::App& command_;
+  Arguments& a_;
+};
+
+struct CommandInfo {
+  const char* name;
+  Command run;
+  void (Options::*declare)();
+  const char* summary;
+  const char* example;
+};
+
+constexpr auto commands = std::to_array<CommandInfo>({
+    {"verify", verify_command, &Options::verify,
+     "Run the reference beside an optimised backend, and judge it",
+     "model.gguf --prompt 'Once upon a time' -n 8"},
+    {"trace", trace_command, &Options::trace, "Run one backend and record its tensors",
+     "model.gguf --tokens 1,2,3 -o run.h5"},
+    {"check", check_command, &Options::check, "Judge one trace by replay",
+     "run.h5 --model model.gguf"},
+    {"diff", diff_command, &Options::diff, "Compare two traces", "expected.h5 actual.h5"},
+    {"show", show_command, &Options::show, "List a trace, or look at one tensor",
+     "run.h5 layers/3/q_rope --rows 0-2"},
+    {"generate", generate_command, &Options::generate, "Print the greedy continuation",
+     "model.gguf --prompt 'Once upon a time' -n 64"},
+    {"tokenize", tokenize_command, &Options::tokenize, "Print a prompt's ids",
+     "model.gguf --prompt 'Once upon a time'"},
+    {"make-model", make_model_command, &Options::make_model, "Write a seeded random model",
+     "-o model.gguf --layers 6 --type q8_0"},
+});
+
+}  // namespace
+
+Command parse_command_line(const std::vector<std::string>& words, Arguments& arguments) {
+  CLI::App app("Finds where an LLM inference engine goes numerically wrong.", "lockstep");
+  app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
+  app.footer("Exit status: 0 agreement, 1 divergence, 2 could not judge.");
+  app.require_subcommand(0, 1);
+  for (const CommandInfo& info : commands) {
+    CLI::App* command = app.add_subcommand(info.name, info.summary);
+    command->footer(fmt::format("Example: lockstep {} {}", info.name, info.example));
+    (Options(*command, arguments).*info.declare)();
+  }
+  if (!words.empty() && !words[0].starts_with('-')) require_named(commands, words[0], "command");
+  try {
+    app.parse(std::vector(words.rbegin(), words.rend()));
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return nullptr;
+  }
+  if (app.get_subcommands().empty())
+    throw Error("name a command ({}), or try --help", list_names(commands));
+  return find_named(commands, app.get_subcommands().front()->get_name())->run;
+}
+
+}  // namespace lockstep::cli

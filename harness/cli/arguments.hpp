@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep::cli {
+
+// Only what the user gave is set; the rest comes from `shape`.
+struct ModelArguments {
+  std::string shape = "tiny";
+  std::string type = "f32";
+  std::optional<std::string> format;
+  std::optional<size_t> layers, hidden, ffn, heads, kv_heads, head_dim, vocab, context;
+  std::optional<float> rope_theta, norm_eps;
+  std::optional<bool> tied;
+  uint64_t seed = 0;
+  size_t shards = 1;
+};
+
+// The command line as typed. A command reads the part that it accepts.
+struct Arguments {
+  std::optional<std::string> model;
+  std::optional<std::string> trace;  // for diff, ACTUAL
+  std::optional<std::string> expected;
+  std::optional<std::string> site;
+  std::optional<std::string> output;
+  std::optional<std::string> json;
+
+  std::optional<std::string> prompt, prompt_file, tokens, tokens_file;
+  size_t generated = 0;
+  std::string steps;
+
+  std::string backend = "auto";
+  std::string isa = "auto";
+  std::string products = "auto";
+  std::optional<size_t> threads;
+  std::optional<std::string> precision;
+  std::vector<std::string> injections;
+
+  std::string layers, sites;
+  std::optional<std::string> qk_order;
+  std::optional<double> rtol, atol;
+  bool exact = false;
+  bool allow_partial = false;
+  bool allow_different_weights = false;
+  bool float64 = false;
+  bool ids = false;
+
+  std::string shown_rows, shown_heads, shown_columns;
+  ModelArguments make;
+};
+
+using Command = int (*)(const Arguments&);
+
+// Returns the command to run, or null after printing help or the version. Throws on bad usage.
+Command parse_command_line(const std::vector<std::string>& words, Arguments& arguments);
+
+}  // namespace lockstep::cli

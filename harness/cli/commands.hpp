@@ -1,0 +1,17 @@
+#pragma once
+
+#include "harness/cli/arguments.hpp"
+
+// Each returns the exit status, and throws when it cannot do its job.
+namespace lockstep::cli {
+
+int verify_command(const Arguments& arguments);
+int check_command(const Arguments& arguments);
+int diff_command(const Arguments& arguments);
+int trace_command(const Arguments& arguments);
+int generate_command(const Arguments& arguments);
+int tokenize_command(const Arguments& arguments);
+int show_command(const Arguments& arguments);
+int make_model_command(const Arguments& arguments);
+
+}  // namespace lockstep::cli

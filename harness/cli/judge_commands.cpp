@@ -1,0 +1,70 @@
+#include "engine/model/error.hpp"
+#include "harness/cli/commands.hpp"
+#include "harness/cli/output.hpp"
+#include "harness/cli/resolve.hpp"
+#include "harness/judge/check.hpp"
+#include "harness/judge/diff.hpp"
+#include "harness/judge/verify.hpp"
+#include "harness/support/files.hpp"
+#include "harness/synth/random_model.hpp"
+
+namespace lockstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// It goes beside the traces if they are kept, so that `check` and `diff` can find it.
+fs::path write_builtin_model(const fs::path& folder) {
+  fs::path file = folder / "lockstep-builtin.gguf";
+  write_gguf({model_shapes().front().config}, file);
+  return file;
+}
+
+}  // namespace
+
+int verify_command(const Arguments& arguments) {
+  const JudgeOptions options = judge_options_of(arguments);
+  const std::optional<fs::path> out = arguments.output;
+  if (out) {
+    for (const char* file : {reference_file, candidate_file})
+      protect_inputs(arguments, *out / file);
+    fs::create_directories(*out);
+  }
+  const ScratchFolder scratch;
+  const Model model(arguments.model ? fs::path(*arguments.model)
+                                    : write_builtin_model(out.value_or(scratch.path())));
+  const Job job = job_of(arguments, model);
+  const RunSpec spec = run_spec_of(arguments, model);
+  warn_past_context(model.config(), job.rows());
+  reports::Verdict verdict = verify(model, spec, job, options, out);
+  if (!arguments.model) verdict.model = "built-in";
+  return publish(arguments, verdict);
+}
+
+int check_command(const Arguments& arguments) {
+  const JudgeOptions options = judge_options_of(arguments);
+  const auto trace = open_trace(arguments.trace.value());
+  if (!arguments.model && (trace->info.model.empty() || !fs::exists(trace->info.model))) {
+    throw Error("the model of trace '{}' is not where it was recorded; give --model", trace->name);
+  }
+  const Model model(arguments.model.value_or(trace->info.model));
+  const reports::Verdict verdict = check(*trace, model, options, input_of(arguments, model));
+  warn_past_context(model.config(), trace->timeline.longest());
+  return publish(arguments, verdict);
+}
+
+int diff_command(const Arguments& arguments) {
+  DiffOptions options{judge_options_of(arguments), {}, nullptr, arguments.allow_different_weights};
+  if (arguments.exact) options.limits = Limits{};
+  if (arguments.rtol || arguments.atol) {
+    options.limits = {Limits::Kind::Tolerance, arguments.rtol.value_or(0),
+                      arguments.atol.value_or(0)};
+  }
+  const auto expected = open_trace(arguments.expected.value());
+  const auto actual = open_trace(arguments.trace.value());
+  std::optional<Model> model;
+  if (arguments.model) options.model = &model.emplace(*arguments.model);
+  return publish(arguments, diff(*expected, *actual, options));
+}
+
+}  // namespace lockstep::cli

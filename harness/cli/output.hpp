@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+
+#include "engine/model/config.hpp"
+#include "harness/cli/arguments.hpp"
+#include "reports/verdict.hpp"
+
+namespace lockstep::cli {
+
+// One line on standard error.
+void complain(std::string_view message);
+
+// Says so on standard error if `positions` go past the context that the model declares.
+void warn_past_context(const ModelConfig& config, size_t positions);
+
+// Throws if writing `target` would destroy one of the command's inputs.
+void protect_inputs(const Arguments& arguments, const std::filesystem::path& target);
+
+// Replaces an older --json file at once, so that its verdict cannot outlive a run that is killed.
+void withdraw_old_verdict(const Arguments& arguments);
+
+// To the terminal and to --json. Returns the exit status.
+int publish(const Arguments& arguments, const reports::Verdict& verdict);
+int publish_error(const Arguments& arguments, const std::string& message);
+
+}  // namespace lockstep::cli

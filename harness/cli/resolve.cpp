@@ -1,0 +1,88 @@
+#include "harness/cli/resolve.hpp"
+
+#include <omp.h>
+
+#include "engine/model/named.hpp"
+
+namespace lockstep::cli {
+namespace {
+
+const reference::Products* products_of(const Arguments& arguments) {
+  const auto choices = std::to_array<Choice<const reference::Products*>>(
+      {{"scalar", &reference::scalar_products},
+       {"openblas", &reference::openblas_products},
+       {"auto", nullptr}});
+  return require_named(choices, arguments.products, "--products").value;
+}
+
+std::vector<Token> encode_prompt(const std::string& prompt, const Model& model) {
+  if (prompt.empty()) throw Error("the prompt is empty");
+  return model.tokenizer().encode(prompt);
+}
+
+std::vector<Token> read_input(const Arguments& a, const Model& model) {
+  if (a.prompt) return encode_prompt(*a.prompt, model);
+  if (a.tokens) return parse_tokens(*a.tokens);
+  const std::string path = a.prompt_file.value_or(a.tokens_file.value_or(""));
+  return concerning(fmt::format("input '{}'", path), [&] {
+    const std::string text = read_text_file(path);
+    return a.prompt_file ? encode_prompt(text, model) : parse_tokens(text);
+  });
+}
+
+}  // namespace
+
+size_t threads_of(const Arguments& arguments) {
+  constexpr size_t most_threads = 1024;
+  const size_t threads = arguments.threads.value_or(omp_get_max_threads());
+  if (threads == 0 || threads > most_threads)
+    throw Error("--threads must be 1 to {}", most_threads);
+  return threads;
+}
+
+std::vector<Token> input_of(const Arguments& a, const Model& model) {
+  const auto given = std::ranges::count(std::array{a.prompt.has_value(), a.prompt_file.has_value(),
+                                                   a.tokens.has_value(), a.tokens_file.has_value()},
+                                        true);
+  if (given == 0) return {};
+  if (given > 1)
+    throw Error("give only one of --prompt, --prompt-file, --tokens and --tokens-file");
+  std::vector<Token> tokens = read_input(a, model);
+  if (tokens.empty()) throw Error("the input is empty: there are no tokens");
+  model.require_known(tokens);
+  return tokens;
+}
+
+Job job_of(const Arguments& arguments, const Model& model) {
+  std::vector<Token> tokens = input_of(arguments, model);
+  if (tokens.empty()) tokens = seeded_tokens(model.config().vocab);
+  return plan_job(std::move(tokens), arguments.generated, arguments.steps);
+}
+
+RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
+  RunSpec spec;
+  spec.backend = parse_backend(arguments.backend);
+  spec.options = {parse_precision(arguments.precision.value_or("f32")), threads_of(arguments),
+                  arguments.isa};
+  if (spec.backend == BackendKind::Reference &&
+      info(spec.options.precision).roundoff > info(Precision::F32).roundoff) {
+    throw Error("the reference computes in f64, not {}", info(spec.options.precision).name);
+  }
+  if (const auto* products = products_of(arguments)) spec.products = products;
+  for (const std::string& text : arguments.injections)
+    spec.injections.push_back(parse_injection(text, model.config()));
+  return spec;
+}
+
+JudgeOptions judge_options_of(const Arguments& arguments) {
+  JudgeOptions options;
+  options.filter = SiteFilter(arguments.layers, arguments.sites);
+  if (arguments.precision) options.precision = parse_precision(*arguments.precision);
+  if (arguments.qk_order) options.qk_order = parse_qk_order(*arguments.qk_order);
+  options.products = products_of(arguments);
+  options.threads = threads_of(arguments);
+  options.allow_partial = arguments.allow_partial;
+  return options;
+}
+
+}  // namespace lockstep::cli

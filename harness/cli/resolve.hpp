@@ -1,0 +1,21 @@
+#pragma once
+
+#include "harness/cli/arguments.hpp"
+#include "harness/judge/options.hpp"
+#include "harness/run/runner.hpp"
+
+// From the command line as typed to the harness's own types.
+namespace lockstep::cli {
+
+size_t threads_of(const Arguments& arguments);
+
+// Empty only if no input was given.
+std::vector<Token> input_of(const Arguments& arguments, const Model& model);
+
+// With the built-in input if none was given.
+Job job_of(const Arguments& arguments, const Model& model);
+
+RunSpec run_spec_of(const Arguments& arguments, const Model& model);
+JudgeOptions judge_options_of(const Arguments& arguments);
+
+}  // namespace lockstep::cli

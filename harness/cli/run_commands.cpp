@@ -1,0 +1,70 @@
+#include "engine/model/error.hpp"
+#include "harness/cli/commands.hpp"
+#include "harness/cli/output.hpp"
+#include "harness/cli/resolve.hpp"
+#include "harness/run/record.hpp"
+#include "reports/wording.hpp"
+
+namespace lockstep::cli {
+namespace {
+
+std::vector<Token> required_input(const Arguments& arguments, const Model& model) {
+  std::vector<Token> tokens = input_of(arguments, model);
+  if (tokens.empty())
+    throw Error("give an input: --prompt, --prompt-file, --tokens or --tokens-file");
+  return tokens;
+}
+
+void print_ids(std::span<const Token> tokens) { fmt::print("{}\n", fmt::join(tokens, ",")); }
+
+}  // namespace
+
+int trace_command(const Arguments& arguments) {
+  const std::filesystem::path output = arguments.output.value();
+  protect_inputs(arguments, output);
+  if (std::filesystem::is_directory(output))
+    throw Error("'{}' is a folder; name a file", output.string());
+  const Model model(arguments.model.value());
+  const SiteFilter filter(arguments.layers, arguments.sites);
+  filter.require_layers_within(model.config().layers);
+  const Job job = job_of(arguments, model);
+  const RunSpec spec = run_spec_of(arguments, model);
+  require_runnable(model, spec, job);
+  warn_past_context(model.config(), job.rows());
+
+  const auto wants = [&](Site site) { return filter.records(site, job.rows()); };
+  const RunResult result = record_trace(model, spec, job, {output, wants, arguments.float64});
+  fmt::print("Wrote {}: {} in steps of {}, {} backend ({})\n", reports::printable(output.string()),
+             reports::counted(job.rows(), "token"), reports::step_sizes(job.steps),
+             name_of(spec.backend), result.device);
+  if (filter.omits_attention_weights(job.rows())) {
+    fmt::print(
+        "Left out attn_scores and attn_probs, as always past {} tokens; --sites all keeps them\n",
+        attention_weights_limit);
+  }
+  return 0;
+}
+
+int generate_command(const Arguments& arguments) {
+  const Model model(arguments.model.value());
+  const Job job = plan_job(required_input(arguments, model), arguments.generated, arguments.steps);
+  const Tokenizer* tokenizer = arguments.ids ? nullptr : &model.tokenizer();
+  const RunSpec spec = run_spec_of(arguments, model);
+  require_runnable(model, spec, job);
+  warn_past_context(model.config(), job.rows());
+
+  const std::vector<Token> tokens = run(model, spec, job, nullptr).tokens;
+  if (tokenizer == nullptr) {
+    print_ids(tokens);
+  } else {
+    fmt::print("{}\n", reports::printable(tokenizer->decode(tokens), "\n\t"));
+  }
+  return 0;
+}
+
+int tokenize_command(const Arguments& arguments) {
+  print_ids(required_input(arguments, Model(arguments.model.value())));
+  return 0;
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "engine/backend.hpp"
+#include "harness/faults/faults.hpp"
+
+namespace lockstep {
+
+// One --inject: FAULT[=VALUE][@LAYER[:SITE]].
+struct Injection {
+  std::string text;
+  const Fault* fault = nullptr;
+  double value = 0;
+  std::optional<int> layer;
+  std::optional<SiteKind> site;
+
+  // Cache slots that the fault may read past the last token.
+  size_t spare_slots() const;
+};
+
+Injection parse_injection(std::string_view text, const ModelConfig& config);
+
+// A backend that changes ops on their way to `inner`, whose kernels stay as they are.
+std::unique_ptr<engine::Backend> with_faults(std::unique_ptr<engine::Backend> inner,
+                                             const std::vector<Injection>& injections);
+
+}  // namespace lockstep

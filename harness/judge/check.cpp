@@ -1,0 +1,86 @@
+#include "harness/judge/check.hpp"
+
+#include "engine/model/error.hpp"
+#include "harness/judge/conclude.hpp"
+#include "harness/judge/pairing.hpp"
+#include "harness/trace/identity.hpp"
+
+namespace lockstep {
+namespace {
+
+void add_warnings(reports::Verdict& verdict, const std::vector<std::string>& warnings) {
+  constexpr size_t most = 4;
+  for (size_t i = 0; i < std::min(most, warnings.size()); ++i)
+    verdict.warnings.push_back(warnings[i]);
+  if (warnings.size() > most)
+    verdict.warnings.push_back(fmt::format("so are {} more sites", warnings.size() - most));
+}
+
+}  // namespace
+
+void require_made_by(const Trace& trace, const Model& model) {
+  const TraceInfo& info = trace.info;
+  if (!info.architecture_id.empty() && info.architecture_id != architecture_id(model.config())) {
+    throw Error("trace '{}' is of a different model than '{}': another architecture ({})",
+                trace.name, model.path().string(),
+                first_difference(info.config, describe_architecture(model.config())));
+  }
+  if (!info.weights_id.empty() && info.weights_id != weights_id(model)) {
+    throw Error("trace '{}' is of a different model than '{}': other weights", trace.name,
+                model.path().string());
+  }
+}
+
+std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& trace,
+                                       const Model& model, const JudgeOptions& options,
+                                       const RowSet& rows) {
+  options.filter.require_layers_within(model.config().layers);
+  std::vector<Token> tokens;
+  for (const RowInfo& row : trace.timeline.rows()) tokens.push_back(row.token);
+  concerning(fmt::format("trace '{}'", trace.name), [&] { model.require_known(tokens); });
+
+  const ResolvedNumerics numerics = resolve_numerics(trace, options.precision);
+  const reference::Compute compute = options.compute_for(model, tokens.size());
+  const AlignedTrace aligned(trace, resolve_qk_order(trace, options.qk_order, model.qk_order()),
+                             model.qk_order());
+  ReplayResult result = replay(aligned, model, {options.filter, rows, numerics.numerics, compute});
+
+  verdict.method = "replay";
+  verdict.products = compute.products->name;
+  verdict.numerics = numerics.used;
+  add_warnings(verdict, result.warnings);
+  if (result.spans > 0) {
+    verdict.notes.push_back(fmt::format(
+        "sites judged across others that are missing or not chosen, which is less sharp: {}",
+        result.spans));
+  }
+  const auto logits = trace.sites.find({SiteKind::Logits});
+  if (logits != trace.sites.end() && logits->second.shape.cols() > model.config().vocab) {
+    verdict.notes.push_back(fmt::format(
+        "logit columns from {} on are past the vocabulary and were ignored", model.config().vocab));
+  }
+  return std::move(result.sites);
+}
+
+reports::Verdict check(const Trace& trace, const Model& model, const JudgeOptions& options,
+                       std::span<const Token> input) {
+  require_made_by(trace, model);
+  Timeline given;
+  for (const Token token : input) {
+    given.append({token, static_cast<int32_t>(given.size()), 0, trace.timeline[0].sequence});
+  }
+  const Pairing pairing(given, trace.timeline);
+
+  reports::Verdict verdict = start_verdict(trace, &model);
+  if (diverges_at_positions(verdict, trace, &model)) return verdict;
+  const auto sites = replay_into(verdict, trace, model, options, pairing.before_difference);
+  conclude(verdict, trace, &model, sites, pairing.token_difference);
+  if (pairing.only_expected > 0 && verdict.findings.empty() && !options.allow_partial) {
+    throw Error(
+        "trace '{}' lacks the last {} of the input's {} tokens; --allow-partial excuses that",
+        trace.name, pairing.only_expected, input.size());
+  }
+  return verdict;
+}
+
+}  // namespace lockstep

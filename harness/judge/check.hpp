@@ -1,0 +1,20 @@
+#pragma once
+
+#include "harness/judge/options.hpp"
+#include "harness/judge/replay.hpp"
+
+namespace lockstep {
+
+// Throws, naming the difference, if the trace says that it is of another model.
+void require_made_by(const Trace& trace, const Model& model);
+
+// Replays `rows` of the trace, and enters the method, numerics and notes in `verdict`.
+std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& trace,
+                                       const Model& model, const JudgeOptions& options,
+                                       const RowSet& rows);
+
+// Judges one trace by replay. Its tokens must start with `input`, which may be empty.
+reports::Verdict check(const Trace& trace, const Model& model, const JudgeOptions& options,
+                       std::span<const Token> input = {});
+
+}  // namespace lockstep

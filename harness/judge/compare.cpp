@@ -1,0 +1,132 @@
+#include "harness/judge/compare.hpp"
+
+#include <cmath>
+
+#include "harness/support/progress.hpp"
+#include "harness/trace/identity.hpp"
+
+namespace lockstep {
+namespace {
+
+using Values = std::span<const double>;
+
+double mean_square(Values values) {
+  double sum = 0;
+  for (const double value : values) sum += value * value;
+  return sum / static_cast<double>(values.size());
+}
+
+Cell compare_by_tolerance(Values expected, Values actual, const Limits& limits) {
+  std::vector<double> allowed(expected.size());
+  for (size_t i = 0; i < allowed.size(); ++i)
+    allowed[i] = limits.absolute + limits.relative * std::abs(expected[i]);
+  Cell cell = compare_elements(expected, actual, allowed);
+  cell.blind = false;  // the user chose these limits
+  return cell;
+}
+
+// A head's error against its own length or, if it is a quiet head, the row's.
+Cell compare_by_drift(Values expected, Values actual, double row_mean_square,
+                      const Limits& limits) {
+  const std::vector<double> ones(expected.size(), 1.0);
+  Cell cell = compare_elements(expected, actual, ones);
+  cell.blind = false;
+  if (cell.ratio == 0 || cell.ratio == reports::infinite_ratio) return cell;
+  std::vector<double> errors(expected.size());
+  for (size_t i = 0; i < errors.size(); ++i) errors[i] = actual[i] - expected[i];
+  cell.limit = limits.relative * std::sqrt(std::max(mean_square(expected), row_mean_square));
+  cell.ratio = error_ratio(0, std::sqrt(mean_square(errors)), cell.limit);
+  return cell;
+}
+
+// Masked scores mean nothing, so both sides get zeros there.
+void clear_masked(Matrix& scores, RowShape shape, const Timeline& timeline) {
+  for (size_t row = scores.rows.begin; row < scores.rows.end; ++row) {
+    for (size_t i = 0; i < scores.cols; ++i) {
+      if (i % shape.width > timeline.depth(row)) scores[row][i] = 0;
+    }
+  }
+}
+
+SiteJudgement compare_site(const TracePair& traces, Site site, const Limits& limits) {
+  const std::vector<PairedRows> parts = traces.parts(site);
+  if (parts.empty()) return not_recorded(site);
+  const RowShape shape = traces.common_shape(site);
+  Tally tally(site, shape, traces.actual->timeline);
+  std::vector<Cell> cells(std::max<size_t>(shape.heads, 1));
+  for (const PairedRows& part : parts) {
+    auto [expected, actual] = traces.read(site, part);
+    if (site.kind == SiteKind::AttnScores) {
+      for (Matrix* scores : {&expected, &actual})
+        clear_masked(*scores, shape, traces.actual->timeline);
+    }
+    for (size_t row = part.actual.begin; row < part.actual.end; ++row) {
+      const bool by_drift = limits.kind == Limits::Kind::Drift;
+      const double row_mean_square = by_drift ? mean_square(expected[row]) : 0;
+      for (size_t head = 0; head < cells.size(); ++head) {
+        const Values wanted = expected[row].subspan(head * shape.width, shape.width);
+        const Values got = actual[row].subspan(head * shape.width, shape.width);
+        cells[head] = by_drift ? compare_by_drift(wanted, got, row_mean_square, limits)
+                               : compare_by_tolerance(wanted, got, limits);
+      }
+      tally.add_row(row, cells);
+    }
+  }
+  return tally.finish(limits.method());
+}
+
+}  // namespace
+
+RowShape TracePair::common_shape(Site site) const {
+  RowShape shape = expected->sites.at(site).shape;
+  const RowShape other = actual->sites.at(site).shape;
+  if (shape.heads == 0 && other.heads > 0) shape = {other.heads, shape.width / other.heads};
+  if (site.layout() == SiteLayout::Keys && shape.heads > 0) {
+    shape.width = std::min(expected->timeline.longest(), actual->timeline.longest());
+  }
+  if (site.kind == SiteKind::Logits)
+    shape.width = setting_of(expected->info.config, "vocab").value_or(shape.width);
+  expected.require_shape(site, shape);
+  actual.require_shape(site, shape);
+  return shape;
+}
+
+std::vector<PairedRows> TracePair::parts(Site site) const {
+  if (!expected->sites.contains(site) || !actual->sites.contains(site)) return {};
+  return pairing.parts(expected->rows_of(site), actual->rows_of(site), common_shape(site).cols());
+}
+
+std::pair<Matrix, Matrix> TracePair::read(Site site, const PairedRows& rows) const {
+  const RowShape shape = common_shape(site);
+  Matrix partner = expected.read(site, shape, rows.expected());
+  partner.rows = rows.actual;
+  return {std::move(partner), actual.read(site, shape, rows.actual)};
+}
+
+Limits Limits::general_drift(Precision precision) {
+  switch (precision) {
+    case Precision::Bf16: return {Kind::Drift, 0.5};
+    case Precision::F16:
+    case Precision::Tf32: return {Kind::Drift, 0.1};
+    default: return {Kind::Drift, 1e-3};
+  }
+}
+
+std::string_view Limits::method() const {
+  if (kind == Kind::Drift) return "drift";
+  return kind == Kind::Exact ? "exact" : "tolerance";
+}
+
+std::vector<SiteJudgement> compare(const TracePair& traces, const SiteFilter& filter,
+                                   const Limits& limits) {
+  std::vector<SiteJudgement> judgements;
+  Progress progress("comparing");
+  for (const auto& [site, stored] : traces.expected->sites) {
+    progress.update(static_cast<double>(judgements.size()) /
+                    static_cast<double>(traces.expected->sites.size()));
+    if (filter.judges(site)) judgements.push_back(compare_site(traces, site, limits));
+  }
+  return judgements;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "engine/precision.hpp"
+#include "harness/judge/pairing.hpp"
+#include "harness/judge/tally.hpp"
+#include "harness/trace/aligned.hpp"
+#include "harness/trace/filter.hpp"
+
+// Holding one trace to another's values, which needs no model.
+namespace lockstep {
+
+struct TracePair {
+  const AlignedTrace& expected;
+  const AlignedTrace& actual;
+  const Pairing& pairing;
+
+  // The shape in which both hold a site. Throws if there is none.
+  RowShape common_shape(Site site) const;
+  std::vector<PairedRows> parts(Site site) const;
+  // Both matrices carry ACTUAL's row numbers.
+  std::pair<Matrix, Matrix> read(Site site, const PairedRows& rows) const;
+};
+
+struct Limits {
+  enum class Kind { Exact, Tolerance, Drift };
+
+  Kind kind = Kind::Exact;
+  double relative = 0;  // of each value, or under Drift of a head's or row's length
+  double absolute = 0;
+
+  static Limits general_drift(Precision precision);
+  std::string_view method() const;
+};
+
+// One judgement for each chosen site of EXPECTED, in graph order.
+std::vector<SiteJudgement> compare(const TracePair& traces, const SiteFilter& filter,
+                                   const Limits& limits);
+
+}  // namespace lockstep

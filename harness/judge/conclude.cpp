@@ -1,0 +1,83 @@
+#include "harness/judge/conclude.hpp"
+
+#include "engine/model/error.hpp"
+#include "engine/model/text.hpp"
+#include "harness/judge/pairing.hpp"
+#include "harness/trace/filter.hpp"
+
+namespace lockstep {
+namespace {
+
+using reports::SiteStatus;
+
+void name_tokens(std::vector<reports::Finding>& findings, const Model& model) {
+  try {
+    for (reports::Finding& finding : findings)
+      finding.token_text = model.tokenizer().bytes_of(finding.token);
+  } catch (const Error&) {
+    return;  // without a tokenizer the ids stand alone
+  }
+}
+
+bool has_status(const reports::Verdict& verdict, SiteStatus status) {
+  return std::ranges::count(verdict.sites, status, &reports::SiteResult::status) > 0;
+}
+
+}  // namespace
+
+reports::Verdict start_verdict(const Trace& trace, const Model* model) {
+  reports::Verdict verdict;
+  verdict.model = model != nullptr ? model->path().string() : "";
+  verdict.candidate = trace.name;
+  if (!trace.info.backend.empty())
+    verdict.candidate += fmt::format(" ({}: {})", trace.info.backend, trace.info.device);
+  for (const std::string_view fault : split(trace.info.injected, " "))
+    verdict.injected.emplace_back(fault);
+  verdict.rows = trace.timeline.size();
+  verdict.steps = trace.timeline.step_sizes();
+  if (trace.unchecked_datasets > 0) {
+    verdict.notes.push_back(fmt::format("{} datasets have no checksum", trace.unchecked_datasets));
+  }
+  return verdict;
+}
+
+bool diverges_at_positions(reports::Verdict& verdict, const Trace& trace, const Model* model) {
+  const auto fault = find_position_fault(trace.timeline);
+  if (!fault) return false;
+  verdict.findings.push_back(*fault);
+  verdict.notes.emplace_back(
+      "positions must count up from 0 in each sequence, unless a rewind is recorded");
+  conclude(verdict, trace, model, {}, {});
+  return true;
+}
+
+void conclude(reports::Verdict& verdict, const Trace& trace, const Model* model,
+              const std::vector<SiteJudgement>& sites,
+              const std::optional<reports::Finding>& token_difference) {
+  for (const SiteJudgement& site : sites) {
+    verdict.sites.push_back(site.result);
+    verdict.reaches_logits =
+        verdict.reaches_logits || (site.result.place.site == "logits" && site.result.judged());
+    // An inherited NaN is no news, unless its source was not judged.
+    if (site.finding && (site.result.status == SiteStatus::Diverges || verdict.findings.empty())) {
+      verdict.findings.push_back(*site.finding);
+    }
+  }
+  if (token_difference) verdict.findings.push_back(*token_difference);
+  if (model != nullptr) name_tokens(verdict.findings, *model);
+
+  if (has_status(verdict, SiteStatus::Omitted) && verdict.rows > attention_weights_limit) {
+    verdict.notes.push_back(
+        fmt::format("past {} tokens, attn_scores and attn_probs are recorded only with --sites all",
+                    attention_weights_limit));
+  }
+  if (verdict.findings.empty() && verdict.judged() == 0) {
+    throw Error("nothing was judged: {}",
+                has_status(verdict, SiteStatus::Unjudged)
+                    ? "at every chosen site the rounding noise rivals the signal"
+                    : "the trace holds none of the chosen sites");
+  }
+  verdict.outcome = verdict.findings.empty() ? reports::Outcome::Pass : reports::Outcome::Diverged;
+}
+
+}  // namespace lockstep

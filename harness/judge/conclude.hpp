@@ -1,0 +1,20 @@
+#pragma once
+
+#include "harness/judge/tally.hpp"
+#include "harness/trace/trace.hpp"
+
+namespace lockstep {
+
+// A verdict that describes the trace and has judged nothing yet. `model` may be null.
+reports::Verdict start_verdict(const Trace& trace, const Model* model);
+
+// A wrong position is the whole verdict: after it, which keys a row should see would be a guess.
+bool diverges_at_positions(reports::Verdict& verdict, const Trace& trace, const Model* model);
+
+// Orders the findings and sets the outcome. A difference in the tokens comes after whatever
+// diverges in the rows before it. Throws if nothing at all was judged.
+void conclude(reports::Verdict& verdict, const Trace& trace, const Model* model,
+              const std::vector<SiteJudgement>& sites,
+              const std::optional<reports::Finding>& token_difference);
+
+}  // namespace lockstep

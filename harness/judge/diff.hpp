@@ -1,0 +1,18 @@
+#pragma once
+
+#include "harness/judge/compare.hpp"
+#include "harness/judge/options.hpp"
+
+namespace lockstep {
+
+struct DiffOptions {
+  JudgeOptions judge;            // its precision and Q/K order are ACTUAL's
+  std::optional<Limits> limits;  // --exact, or --rtol and --atol
+  const Model* model = nullptr;
+  bool allow_different_weights = false;
+};
+
+// Judges by the first that is available: the limits given, replay, a general drift limit.
+reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOptions& options);
+
+}  // namespace lockstep

@@ -1,0 +1,70 @@
+#include "harness/judge/options.hpp"
+
+#include <cmath>
+
+#include "engine/model/error.hpp"
+
+namespace lockstep {
+namespace {
+
+// The coarsest type that holds every value of the sites that an engine computes itself. The
+// embedding is as coarse as the weights, and many engines give logits in f32.
+Precision infer_precision(const Trace& trace) {
+  std::vector candidates = {Precision::Bf16, Precision::F16};
+  bool has_evidence = false;
+  for (const auto& [site, stored] : trace.sites) {
+    if (site.kind == SiteKind::Embed || site.layout() == SiteLayout::Keys) continue;
+    if (site.kind == SiteKind::Logits && has_evidence) continue;
+    for (const RowRange part : stored.rows.parts(stored.shape.cols())) {
+      for (const double value : trace.read(site, part).values) {
+        if (value == 0 || !std::isfinite(value)) continue;
+        has_evidence = true;
+        std::erase_if(candidates, [&](Precision type) {
+          return round_to(type, static_cast<float>(value)) != value;
+        });
+        if (candidates.empty()) return Precision::F32;
+      }
+    }
+  }
+  return has_evidence ? candidates.front() : Precision::F32;
+}
+
+}  // namespace
+
+reference::Compute JudgeOptions::compute_for(const Model& model, size_t rows) const {
+  if (products != nullptr) return {threads, products};
+  constexpr size_t long_job = 250'000'000;  // multiplications: about a second of scalar replay
+  size_t weights = 0;
+  for (const TensorSpec& spec : tensor_specs(model.config())) weights += spec.rows() * spec.cols();
+  return {threads,
+          weights > long_job / rows ? &reference::openblas_products : &reference::scalar_products};
+}
+
+ResolvedNumerics resolve_numerics(const Trace& trace, std::optional<Precision> stated) {
+  const TraceInfo& recorded = trace.info;
+  Numerics numerics = concerning(fmt::format("trace '{}'", trace.name), [&] {
+    if (!recorded.kv.empty() && recorded.kv != "f32")
+      throw Error("a {} cache is not supported", recorded.kv);
+    return parse_numerics(recorded.precision.empty() || stated ? "f32" : recorded.precision,
+                          recorded.numerics);
+  });
+  std::string source = "trace";
+  if (stated) {
+    // The trace may still make the limits tighter, but not looser.
+    numerics = {.precision = *stated, .eager_attention = numerics.eager_attention};
+    source = "flags";
+  } else if (recorded.precision.empty()) {
+    numerics.precision = infer_precision(trace);
+    source = "inferred";
+  }
+  return {numerics,
+          {std::string(info(numerics.precision).name), "f32",
+           numerics.eager_attention ? "eager" : "fused", source}};
+}
+
+QkOrder resolve_qk_order(const Trace& trace, std::optional<QkOrder> stated, QkOrder fallback) {
+  if (stated) return *stated;
+  return trace.info.qk_order.empty() ? fallback : parse_qk_order(trace.info.qk_order);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+
+#include "harness/trace/filter.hpp"
+#include "harness/trace/numerics.hpp"
+#include "harness/trace/trace.hpp"
+#include "reports/verdict.hpp"
+
+namespace lockstep {
+
+// What the user has said about how to judge. Whatever is unset comes from the trace or the model.
+struct JudgeOptions {
+  SiteFilter filter;
+  std::optional<Precision> precision;
+  std::optional<QkOrder> qk_order;
+  const reference::Products* products = nullptr;
+  size_t threads = 1;
+  bool allow_partial = false;
+
+  // Scalar products for a short job and OpenBLAS for a long one, unless the user chose.
+  reference::Compute compute_for(const Model& model, size_t rows) const;
+};
+
+struct ResolvedNumerics {
+  Numerics numerics;
+  reports::NumericsUsed used;
+};
+
+// From `stated`, else from the trace's attributes, else from its values.
+ResolvedNumerics resolve_numerics(const Trace& trace, std::optional<Precision> stated);
+
+// Never fitted from the values, which would hide a pairing fault.
+QkOrder resolve_qk_order(const Trace& trace, std::optional<QkOrder> stated, QkOrder fallback);
+
+}  // namespace lockstep

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <optional>
+
+#include "reference/graph.hpp"
+#include "reports/verdict.hpp"
+
+namespace lockstep {
+
+reports::Place place_of(Site site);
+
+// A finding at `row`, with the fields that the timeline gives.
+reports::Finding finding_at(Site site, const Timeline& timeline, size_t row,
+                            std::string_view method);
+
+// Error over limit. A value that is not finite, on either side, never agrees.
+double error_ratio(double expected, double actual, double limit);
+
+// One head of one row (or the whole row, without heads), by its worst value.
+struct Cell {
+  double ratio = 0;
+  size_t column = 0;
+  double expected = 0;
+  double actual = 0;
+  double limit = 0;
+  bool blind = false;  // zeros would have passed too
+};
+
+Cell compare_elements(std::span<const double> expected, std::span<const double> actual,
+                      std::span<const double> limits);
+
+struct SiteJudgement {
+  reports::SiteResult result;
+  std::optional<reports::Finding> finding;
+  size_t finding_row = 0;
+};
+
+// For a site that was chosen but is not in the trace.
+SiteJudgement not_recorded(Site site);
+
+// Sums up the cells of one site.
+class Tally {
+ public:
+  Tally(Site site, reference::RowShape shape, const Timeline& timeline);
+
+  // One cell for each head.
+  void add_row(size_t row, std::span<const Cell> cells);
+  SiteJudgement finish(std::string_view method) const;
+
+ private:
+  struct Failure {
+    size_t row;
+    size_t head;
+    Cell cell;
+  };
+
+  Site site_;
+  reference::RowShape shape_;
+  const Timeline& timeline_;
+  std::optional<Failure> first_;
+  std::vector<bool> wrong_heads_;
+  std::vector<size_t> blind_rows_;  // by head
+  size_t rows_ = 0;
+  size_t wrong_rows_ = 0;
+  bool fails_on_finite_inputs_ = false;
+  double worst_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,61 @@
+#include "harness/judge/verify.hpp"
+
+#include "engine/model/error.hpp"
+#include "harness/judge/check.hpp"
+#include "harness/judge/drift.hpp"
+#include "harness/run/record.hpp"
+#include "harness/support/files.hpp"
+
+namespace lockstep {
+
+reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job& job,
+                        const JudgeOptions& options,
+                        const std::optional<std::filesystem::path>& out) {
+  if (candidate.backend == BackendKind::Reference) {
+    throw Error("verify holds an optimised backend to the reference; choose avx, cuda or auto");
+  }
+  options.filter.require_layers_within(model.config().layers);
+  require_runnable(model, candidate, job);
+  // Both traces are finished before either replaces an older one, so that they stay a pair.
+  const ScratchFolder scratch(out.value_or(std::filesystem::temp_directory_path()));
+
+  const auto shows_drift = [](Site site) {
+    return site.kind == SiteKind::LayerOut || site.kind == SiteKind::Logits;
+  };
+  const auto is_needed = [&](Site site) {
+    return shows_drift(site) || options.filter.records(site, job.rows());
+  };
+  const RunSpec exact{BackendKind::Reference,
+                      candidate.options,
+                      options.compute_for(model, job.rows()).products,
+                      {}};
+  const Recording exact_recording{scratch.path() / reference_file, [&](Site site) {
+                                    return out ? is_needed(site) : shows_drift(site);
+                                  }};
+  const Job forced{record_trace(model, exact, job, exact_recording).tokens, 0, job.steps};
+  const RunResult run =
+      record_trace(model, candidate, forced, {scratch.path() / candidate_file, is_needed});
+
+  const auto expected = open_trace(scratch.path() / reference_file);
+  const auto actual = open_trace(scratch.path() / candidate_file);
+  reports::Verdict verdict = check(*actual, model, options);
+  verdict.candidate = fmt::format("the {} backend ({})", name_of(candidate.backend), run.device);
+  const QkOrder order = model.qk_order();
+  measure_drift(
+      {{*expected, order, order}, {*actual, order, order}, {expected->timeline, actual->timeline}},
+      verdict);
+
+  if (!candidate.injections.empty() && verdict.findings.empty()) {
+    verdict.warnings.emplace_back(
+        "the planted fault is within the rounding noise or outside the chosen sites");
+  }
+  if (out) {
+    for (const char* file : {reference_file, candidate_file})
+      std::filesystem::rename(scratch.path() / file, *out / file);
+    verdict.notes.push_back(
+        fmt::format("{} and {} are in {}", reference_file, candidate_file, out->string()));
+  }
+  return verdict;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,86 @@
+#include "harness/run/job.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <sstream>
+
+#include "engine/model/error.hpp"
+#include "engine/model/text.hpp"
+#include "harness/support/random.hpp"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t most_rows = size_t{1} << 24;
+constexpr size_t largest_default_step = 512;
+
+std::vector<size_t> default_sizes(size_t input, size_t generated) {
+  const size_t singles = generated > 0 ? 0 : std::clamp<size_t>(input / 8, 1, 3);
+  const size_t batched = input - singles;
+  const size_t chunk = batched < 4 ? 0 : std::clamp<size_t>(batched / 4, 2, largest_default_step);
+  std::vector<size_t> sizes;
+  for (size_t left = batched - chunk; left > 0; left -= sizes.back()) {
+    sizes.push_back(std::min(left, largest_default_step));
+  }
+  if (chunk > 0) sizes.push_back(chunk);
+  sizes.push_back(1);
+  return sizes;
+}
+
+std::vector<size_t> parse_sizes(std::string_view text) {
+  std::vector<size_t> sizes;
+  for (const std::string_view size : split(text, ", "))
+    sizes.push_back(parse_count(size, "step size"));
+  if (sizes.empty() || std::ranges::count(sizes, 0) > 0)
+    throw Error("a step needs at least one row");
+  return sizes;
+}
+
+}  // namespace
+
+Job plan_job(std::vector<Token> tokens, size_t generated, std::string_view steps) {
+  if (tokens.empty()) throw Error("the input is empty: there are no tokens");
+  if (generated > most_rows || tokens.size() + generated > most_rows) {
+    throw Error("a run is limited to {} tokens", most_rows);
+  }
+  Job job{std::move(tokens), generated, {}};
+  const auto sizes =
+      steps.empty() ? default_sizes(job.tokens.size(), generated) : parse_sizes(steps);
+  for (size_t left = job.rows(); left > 0; left -= job.steps.back()) {
+    job.steps.push_back(std::min(left, sizes[std::min(job.steps.size(), sizes.size() - 1)]));
+  }
+  return job;
+}
+
+std::vector<Token> parse_tokens(std::string_view text) {
+  std::vector<Token> tokens;
+  for (const std::string_view id : split(text, ", \t\r\n[]()")) {
+    tokens.push_back(static_cast<Token>(parse_count(id, "token id")));
+  }
+  return tokens;
+}
+
+std::string read_text_file(const std::filesystem::path& path) {
+  // A stream, not a mapping, so that a pipe works too.
+  const std::ifstream file(path, std::ios::binary);
+  if (!file) throw Error("cannot open it: {}", std::strerror(errno));
+  if (std::filesystem::is_directory(path)) throw Error("this is a folder");
+  std::ostringstream bytes;
+  bytes << file.rdbuf();
+  std::string text = replace_all(bytes.str(), "\r\n", "\n");
+  if (text.find('\0') != std::string::npos) throw Error("this is not UTF-8 text");
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  if (text.ends_with('\n')) text.pop_back();
+  return text;
+}
+
+std::vector<Token> seeded_tokens(size_t vocab) {
+  std::vector<Token> tokens(40);
+  Random random({1});
+  for (Token& token : tokens) token = static_cast<Token>(random.bits() % vocab);
+  return tokens;
+}
+
+}  // namespace lockstep

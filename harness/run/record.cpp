@@ -1,0 +1,66 @@
+#include "harness/run/record.hpp"
+
+#include "engine/model/error.hpp"
+#include "harness/trace/identity.hpp"
+#include "harness/trace/writer.hpp"
+
+namespace lockstep {
+namespace {
+
+class Recorder final : public Sink {
+ public:
+  Recorder(std::map<Site, RowShape> shapes, TraceWriter& writer)
+      : shapes_(std::move(shapes)), writer_(writer) {}
+
+  bool wants(Site site) const override { return shapes_.contains(site); }
+  void take(Site site, std::span<const float> values, size_t rows) override {
+    writer_.append(site, shapes_.at(site), values, rows);
+  }
+  void take(Site site, std::span<const double> values, size_t rows) override {
+    writer_.append(site, shapes_.at(site), values, rows);
+  }
+
+ private:
+  std::map<Site, RowShape> shapes_;
+  TraceWriter& writer_;
+};
+
+TraceInfo describe_run(const Model& model, const RunSpec& spec, const RunResult& result) {
+  const Numerics numerics = spec.numerics();
+  std::vector<std::string> faults;
+  for (const Injection& injection : spec.injections) faults.push_back(injection.text);
+  return {.model = std::filesystem::absolute(model.path()).lexically_normal().string(),
+          .architecture_id = architecture_id(model.config()),
+          .weights_id = weights_id(model),
+          .config = describe_architecture(model.config()),
+          .qk_order = std::string(name_of(model.qk_order())),
+          .backend = std::string(name_of(spec.backend)),
+          .device = result.device,
+          .precision = std::string(info(numerics.precision).name),
+          .kv = "f32",
+          .numerics = numerics_details(numerics),
+          .injected = fmt::format("{}", fmt::join(faults, " ")),
+          .writer = "lockstep " LOCKSTEP_VERSION};
+}
+
+}  // namespace
+
+RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
+                       const Recording& recording) {
+  std::map<Site, RowShape> shapes;
+  for (const reference::Node& node : reference::build_graph(model)) {
+    if (recording.wants(node.site)) shapes[node.site] = node.shape_for(job.rows());
+  }
+  if (shapes.empty()) throw Error("--layers and --sites match no site of this model");
+
+  TraceWriter writer(recording.file, job.rows(), recording.float64);
+  Recorder recorder(std::move(shapes), writer);
+  RunResult result = run(model, spec, job, &recorder);
+  Timeline timeline;
+  for (const size_t rows : job.steps)
+    timeline.append_step(std::span(result.tokens).subspan(timeline.size(), rows));
+  writer.finish(describe_run(model, spec, result), timeline);
+  return result;
+}
+
+}  // namespace lockstep

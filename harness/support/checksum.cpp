@@ -1,0 +1,22 @@
+#include "harness/support/checksum.hpp"
+
+#include <fmt/format.h>
+#include <xxhash.h>
+
+namespace lockstep {
+
+Checksum::Checksum()
+    : state_(XXH3_createState(), [](XXH3_state_s* state) { XXH3_freeState(state); }) {
+  if (!state_) throw std::bad_alloc();
+  XXH3_64bits_reset(state_.get());
+}
+
+void Checksum::add(std::span<const std::byte> bytes) {
+  XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
+}
+
+std::string Checksum::hex() const {
+  return fmt::format("{:016x}", XXH3_64bits_digest(state_.get()));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+struct XXH3_state_s;
+
+namespace lockstep {
+
+// XXH3, 64 bits, of bytes that arrive in parts.
+class Checksum {
+ public:
+  Checksum();
+
+  void add(std::span<const std::byte> bytes);
+  std::string hex() const;
+
+ private:
+  std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
+};
+
+}  // namespace lockstep

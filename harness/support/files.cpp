@@ -1,0 +1,70 @@
+#include "harness/support/files.hpp"
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+
+#include "engine/model/error.hpp"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Follows links, so that the rename replaces the file and not the link to it.
+fs::path resolve(const fs::path& target) {
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(target));
+  if (fs::is_other(resolved))
+    throw Error("cannot write '{}': it is not a regular file", target.string());
+  return resolved.has_filename() ? resolved : resolved.parent_path();
+}
+
+void write_in_place(const fs::path& path, const fs::path& shown,
+                    const std::function<void(std::ostream&)>& write) {
+  std::ofstream stream;
+  stream.exceptions(std::ios::failbit | std::ios::badbit);
+  try {
+    stream.open(path, std::ios::binary);
+    write(stream);
+    stream.close();
+  } catch (const std::ios::failure&) {
+    throw Error("cannot write '{}': {}", shown.string(), std::strerror(errno));
+  }
+}
+
+}  // namespace
+
+ScratchFolder::ScratchFolder(const fs::path& parent) {
+  std::string name = (parent / ".lockstep-XXXXXX").string();
+  if (mkdtemp(name.data()) == nullptr) {
+    throw Error("cannot write in '{}': {}", parent.string(), std::strerror(errno));
+  }
+  path_ = name;
+}
+
+ScratchFolder::~ScratchFolder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+PendingOutput::PendingOutput(const fs::path& target)
+    : target_(resolve(target)), scratch_(target_.parent_path()) {}
+
+void PendingOutput::commit() const {
+  std::error_code error;
+  fs::rename(path(), target_, error);
+  if (error) throw Error("cannot write '{}': {}", target_.string(), error.message());
+}
+
+void write_file(const fs::path& target, const std::function<void(std::ostream&)>& write) {
+  if (fs::is_other(target)) return write_in_place(target, target, write);
+  const PendingOutput output(target);
+  write_in_place(output.path(), target, write);
+  output.commit();
+}
+
+void write_file(const fs::path& target, std::string_view text) {
+  write_file(target, [&](std::ostream& stream) { stream << text; });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <string_view>
+
+namespace lockstep {
+
+// A new folder that is removed, with all that it holds, at the end of its scope.
+class ScratchFolder {
+ public:
+  explicit ScratchFolder(
+      const std::filesystem::path& parent = std::filesystem::temp_directory_path());
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+// A file or folder that is built beside its target and takes its place only when complete.
+class PendingOutput {
+ public:
+  explicit PendingOutput(const std::filesystem::path& target);
+
+  std::filesystem::path path() const { return scratch_.path() / "incomplete"; }
+  void commit() const;
+
+ private:
+  std::filesystem::path target_;
+  ScratchFolder scratch_;
+};
+
+// Writes a file whole or not at all. Pipes and devices are written in place.
+void write_file(const std::filesystem::path& target,
+                const std::function<void(std::ostream&)>& write);
+void write_file(const std::filesystem::path& target, std::string_view text);
+
+}  // namespace lockstep

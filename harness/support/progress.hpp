@@ -1,0 +1,28 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+namespace lockstep {
+
+// From now on Ctrl-C makes the next Progress::update throw, so that partial files are removed.
+void unwind_on_interrupt();
+
+// Reports on standard error, once the work has proved long.
+class Progress {
+ public:
+  explicit Progress(std::string task);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  void update(double fraction_done);
+
+ private:
+  std::string task_;
+  bool on_terminal_;
+  std::chrono::steady_clock::time_point next_report_;
+  bool shown_ = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,123 @@
+#include "engine/model/gguf_file.hpp"
+#include "harness/support/files.hpp"
+#include "harness/support/progress.hpp"
+#include "harness/synth/random_model.hpp"
+#include "harness/synth/vocabulary.hpp"
+
+namespace lockstep {
+namespace {
+
+template <typename Value>
+void put(std::string& out, const Value& value) {
+  if constexpr (std::is_same_v<Value, std::string>) {
+    put<uint64_t>(out, value.size());
+    out += value;
+  } else {
+    out.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
+}
+
+size_t padding_after(size_t size) {
+  return (gguf_default_alignment - size % gguf_default_alignment) % gguf_default_alignment;
+}
+
+struct Metadata {
+  template <typename Value>
+  void add(const std::string& key, GgufType type, const Value& value) {
+    put(bytes, key);
+    put(bytes, type);
+    put(bytes, value);
+    ++count;
+  }
+  void add_count(const std::string& key, size_t value) {
+    add(key, GgufType::U32, static_cast<uint32_t>(value));
+  }
+  void add_real(const std::string& key, float value) { add(key, GgufType::F32, value); }
+  void add_text(const std::string& key, const std::string& value) {
+    add(key, GgufType::String, value);
+  }
+
+  template <typename Value>
+  void add_list(const std::string& key, GgufType type, const std::vector<Value>& values) {
+    add(key, GgufType::Array, type);
+    put<uint64_t>(bytes, values.size());
+    for (const Value& value : values) put(bytes, value);
+  }
+
+  std::string bytes;
+  uint64_t count = 0;
+};
+
+void describe_config(Metadata& metadata, const ModelConfig& config) {
+  const std::string prefix = config.family + ".";
+  metadata.add_text("general.architecture", config.family);
+  metadata.add_count(prefix + "block_count", config.layers);
+  metadata.add_count(prefix + "context_length", config.context);
+  metadata.add_count(prefix + "embedding_length", config.hidden);
+  metadata.add_count(prefix + "feed_forward_length", config.ffn);
+  metadata.add_count(prefix + "vocab_size", config.vocab);
+  metadata.add_count(prefix + "attention.head_count", config.heads);
+  metadata.add_count(prefix + "attention.head_count_kv", config.kv_heads);
+  metadata.add_count(prefix + "attention.key_length", config.head_dim);
+  metadata.add_count(prefix + "attention.value_length", config.head_dim);
+  metadata.add_real(prefix + "attention.layer_norm_rms_epsilon", config.norm_eps);
+  metadata.add_count(prefix + "rope.dimension_count", config.head_dim);
+  metadata.add_real(prefix + "rope.freq_base", config.rope_theta);
+}
+
+void describe_tokenizer(Metadata& metadata, const ToyVocabulary& vocabulary) {
+  metadata.add_text("tokenizer.ggml.model", vocabulary.pieces.empty() ? "none" : "llama");
+  if (vocabulary.pieces.empty()) return;
+  enum TokenType : int32_t { Normal = 1, Unknown = 2, Control = 3, Byte = 6 };
+  std::vector<int32_t> types = {Unknown, Control, Control};
+  types.resize(ToyVocabulary::bytes_end, Byte);
+  types.resize(vocabulary.pieces.size(), Normal);
+  std::vector<float> scores(types.size());
+  for (size_t id = 0; id < scores.size(); ++id) scores[id] = -static_cast<float>(id);
+  metadata.add_list("tokenizer.ggml.tokens", GgufType::String, vocabulary.pieces);
+  metadata.add_list("tokenizer.ggml.scores", GgufType::F32, scores);
+  metadata.add_list("tokenizer.ggml.token_type", GgufType::I32, types);
+  metadata.add_count("tokenizer.ggml.unknown_token_id", 0);
+  metadata.add_count("tokenizer.ggml.bos_token_id", 1);
+  metadata.add_count("tokenizer.ggml.eos_token_id", 2);
+}
+
+std::string header_of(const ModelRecipe& recipe, const std::vector<TensorSpec>& specs) {
+  Metadata metadata;
+  describe_config(metadata, recipe.config);
+  describe_tokenizer(metadata, ToyVocabulary(recipe.config.vocab));
+  std::string header = "GGUF";
+  put<uint32_t>(header, 3);
+  put<uint64_t>(header, specs.size());
+  put(header, metadata.count);
+  header += metadata.bytes;
+  uint64_t offset = 0;
+  for (const TensorSpec& spec : specs) {
+    put(header, spec.gguf_name);
+    put(header, static_cast<uint32_t>(spec.shape.size()));
+    for (size_t axis = spec.shape.size(); axis-- > 0;) put<uint64_t>(header, spec.shape[axis]);
+    put(header, info(recipe.type_of(spec, ModelFormat::Gguf)).gguf_id);
+    put(header, offset);
+    offset += recipe.bytes_of(spec, ModelFormat::Gguf);
+    offset += padding_after(offset);
+  }
+  return header.append(padding_after(header.size()), '\0');
+}
+
+}  // namespace
+
+void write_gguf(const ModelRecipe& recipe, const std::filesystem::path& file) {
+  recipe.config.validate();
+  const std::vector<TensorSpec> specs = recipe.stored_tensors();
+  Progress progress("writing the model");
+  write_file(file, [&](std::ostream& out) {
+    out << header_of(recipe, specs);
+    for (size_t i = 0; i < specs.size(); ++i) {
+      progress.update(static_cast<double>(i) / static_cast<double>(specs.size()));
+      recipe.write_values(out, specs[i], ModelFormat::Gguf);
+      out << std::string(padding_after(recipe.bytes_of(specs[i], ModelFormat::Gguf)), '\0');
+    }
+  });
+}
+
+}  // namespace lockstep

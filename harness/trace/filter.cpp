@@ -1,0 +1,50 @@
+#include "harness/trace/filter.hpp"
+
+#include "engine/model/config.hpp"
+#include "engine/model/error.hpp"
+#include "engine/model/text.hpp"
+
+namespace lockstep {
+
+SiteFilter::SiteFilter(std::string_view layers, std::string_view sites) {
+  for (const std::string_view range : split(layers, ", ")) {
+    const auto [first, last] = parse_range(range, "layer");
+    if (last >= most_layers) throw Error("layer {} is past the limit of {}", last, most_layers);
+    for (size_t layer = first; layer <= last; ++layer) layers_.insert(static_cast<int>(layer));
+  }
+  for (const std::string_view name : split(sites, ", ")) {
+    if (name == "all") {
+      all_sites_ = true;
+    } else {
+      kinds_.insert(parse_site_kind(name));
+    }
+  }
+  if (all_sites_) kinds_.clear();
+}
+
+void SiteFilter::require_layers_within(size_t layers) const {
+  if (!layers_.empty() && static_cast<size_t>(*layers_.rbegin()) >= layers) {
+    throw Error("--layers names layer {}, but the last is {}", *layers_.rbegin(), layers - 1);
+  }
+}
+
+bool SiteFilter::omits_attention_weights(size_t tokens) const {
+  return tokens > attention_weights_limit && kinds_.empty() && !all_sites_;
+}
+
+bool SiteFilter::records(Site site, size_t tokens) const {
+  if (site.layout() == SiteLayout::Keys && omits_attention_weights(tokens)) return false;
+  return chooses_kind(site.kind) && (site.layer == no_layer || chooses_layer(site.layer));
+}
+
+bool SiteFilter::judges(Site site) const {
+  if (site.layer == no_layer && !layers_.empty()) return kinds_.contains(site.kind);
+  return chooses_kind(site.kind) && chooses_layer(site.layer);
+}
+
+bool SiteFilter::trusts(Site site) const {
+  const bool between_layers = site.kind == SiteKind::Embed || site.kind == SiteKind::LayerOut;
+  return judges(site) || (between_layers && !chooses_layer(site.layer));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <set>
+#include <string_view>
+
+#include "engine/model/site.hpp"
+
+namespace lockstep {
+
+// Past this many tokens, scores and probabilities are recorded only if they are asked for.
+inline constexpr size_t attention_weights_limit = 256;
+
+// The sites chosen by --layers and --sites.
+class SiteFilter {
+ public:
+  SiteFilter() = default;
+  // "0-3,7" and "q_rope,logits" or "all". Empty text chooses everything.
+  SiteFilter(std::string_view layers, std::string_view sites);
+
+  // Throws if a chosen layer is not below `layers`.
+  void require_layers_within(size_t layers) const;
+
+  // A trace keeps the sites outside the layers whatever --layers says...
+  bool records(Site site, size_t tokens) const;
+  // ...but with --layers they are judged only if --sites names them.
+  bool judges(Site site) const;
+  // Replay takes a site's recorded values on trust only if it judges them, or if they enter the
+  // chosen layers from outside. So a site that --sites passes over cannot hide a fault.
+  bool trusts(Site site) const;
+
+  // Whether scores or probabilities are chosen but left out for their size.
+  bool omits_attention_weights(size_t tokens) const;
+
+ private:
+  bool chooses_layer(int layer) const { return layers_.empty() || layers_.contains(layer); }
+  bool chooses_kind(SiteKind kind) const { return kinds_.empty() || kinds_.contains(kind); }
+
+  std::set<int> layers_;
+  std::set<SiteKind> kinds_;
+  bool all_sites_ = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,191 @@
+#include "harness/trace/hdf5.hpp"
+
+#include <cerrno>
+#include <cstring>
+#include <memory>
+
+#include "engine/model/error.hpp"
+
+namespace lockstep::hdf5 {
+namespace {
+
+[[noreturn]] void throw_latest_error() {
+  const int system_error = errno;
+  std::string innermost = "unknown error";
+  const auto keep = [](unsigned, const H5E_error2_t* error, void* text) -> herr_t {
+    if (error->desc != nullptr) *static_cast<std::string*>(text) = error->desc;
+    return 0;
+  };
+  H5Ewalk2(H5E_DEFAULT, H5E_WALK_DOWNWARD, keep, &innermost);
+  // For a failed system call the library's own text is several lines of internals.
+  const bool from_system = innermost.find("errno = ") != std::string::npos;
+  throw Error("{}", from_system ? std::strerror(system_error) : innermost);
+}
+
+herr_t checked(herr_t status) {
+  if (status < 0) throw_latest_error();
+  return status;
+}
+
+void start_library() {
+  // Its exit handler crashes on a file that failed to close, as on a full disk.
+  H5dont_atexit();
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+}
+
+Handle text_type() {
+  Handle type(H5Tcopy(H5T_C_S1));
+  checked(H5Tset_size(type, H5T_VARIABLE));
+  checked(H5Tset_cset(type, H5T_CSET_UTF8));
+  return type;
+}
+
+void write_attribute(hid_t object, const char* name, hid_t type, const void* value) {
+  const Handle scalar(H5Screate(H5S_SCALAR));
+  const Handle attribute(H5Acreate2(object, name, type, scalar, H5P_DEFAULT, H5P_DEFAULT));
+  checked(H5Awrite(attribute, type, value));
+}
+
+std::optional<Handle> open_attribute(hid_t object, const char* name, H5T_class_t kind) {
+  if (checked(H5Aexists(object, name)) == 0) return std::nullopt;
+  Handle attribute(H5Aopen(object, name, H5P_DEFAULT));
+  if (H5Tget_class(Handle(H5Aget_type(attribute))) != kind ||
+      H5Sget_simple_extent_npoints(Handle(H5Aget_space(attribute))) != 1) {
+    throw Error("attribute '{}' must be one {}", name, kind == H5T_STRING ? "string" : "integer");
+  }
+  return attribute;
+}
+
+Handle create_dataset(hid_t file, const std::string& path, hid_t type,
+                      const std::vector<hsize_t>& shape) {
+  const Handle space(H5Screate_simple(static_cast<int>(shape.size()), shape.data(), nullptr));
+  const Handle links(H5Pcreate(H5P_LINK_CREATE));
+  checked(H5Pset_create_intermediate_group(links, 1));
+  const Handle creation(H5Pcreate(H5P_DATASET_CREATE));
+  checked(H5Pset_fill_time(creation, H5D_FILL_TIME_NEVER));
+  checked(H5Pset_obj_track_times(creation, false));
+  return Handle(H5Dcreate2(file, path.c_str(), type, space, links, creation, H5P_DEFAULT));
+}
+
+}  // namespace
+
+Handle::Handle(hid_t id) : id_(id) {
+  if (id < 0) throw_latest_error();
+}
+
+Handle::~Handle() {
+  if (id_ >= 0) H5Idec_ref(id_);
+}
+
+void Handle::close() { checked(H5Idec_ref(std::exchange(id_, H5I_INVALID_HID))); }
+
+Handle create_file(const std::filesystem::path& path) {
+  start_library();
+  const Handle creation(H5Pcreate(H5P_FILE_CREATE));
+  checked(H5Pset_obj_track_times(creation, false));
+  const Handle access(H5Pcreate(H5P_FILE_ACCESS));
+  // From the 1.8 format on, the library checksums its own structures.
+  checked(H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V18));
+  return Handle(H5Fcreate(path.c_str(), H5F_ACC_EXCL, creation, access));
+}
+
+Handle open_file(const std::filesystem::path& path) {
+  start_library();
+  if (checked(H5Fis_hdf5(path.c_str())) == 0) throw Error("not an HDF5 file");
+  return Handle(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT));
+}
+
+std::vector<std::string> list_datasets(hid_t file) {
+  using Links = std::vector<std::pair<std::string, H5L_type_t>>;
+  Links links;
+  const auto collect = [](hid_t, const char* name, const H5L_info_t* link, void* all) -> herr_t {
+    static_cast<Links*>(all)->emplace_back(name, link->type);
+    return 0;
+  };
+  checked(H5Lvisit(file, H5_INDEX_NAME, H5_ITER_INC, collect, &links));
+  std::vector<std::string> paths;
+  for (const auto& [path, type] : links) {
+    if (type != H5L_TYPE_HARD) throw Error("'{}' is a link, which a trace may not hold", path);
+    const Handle object(H5Oopen(file, path.c_str(), H5P_DEFAULT));
+    if (H5Iget_type(object) != H5I_DATASET) continue;
+    const Handle creation(H5Dget_create_plist(object));
+    if (H5Pget_layout(creation) == H5D_VIRTUAL || H5Pget_external_count(creation) != 0) {
+      throw Error("'{}' is stored in another file, which a trace may not do", path);
+    }
+    paths.push_back(path);
+  }
+  return paths;
+}
+
+void write_text(hid_t object, const char* name, const std::string& text) {
+  const char* characters = text.c_str();
+  write_attribute(object, name, text_type(), static_cast<const void*>(&characters));
+}
+
+void write_integer(hid_t object, const char* name, int value) {
+  write_attribute(object, name, H5T_NATIVE_INT, &value);
+}
+
+std::optional<std::string> read_text(hid_t object, const char* name) {
+  const auto attribute = open_attribute(object, name, H5T_STRING);
+  if (!attribute) return std::nullopt;
+  const Handle type(H5Aget_type(*attribute));
+  if (H5Tis_variable_str(type) == 0) {
+    std::string text(H5Tget_size(type), '\0');
+    checked(H5Aread(*attribute, type, text.data()));
+    return text.substr(0, text.find('\0'));
+  }
+  char* characters = nullptr;
+  checked(H5Aread(*attribute, type, static_cast<void*>(&characters)));
+  const std::unique_ptr<char, herr_t (*)(void*)> owner(characters, H5free_memory);
+  return characters == nullptr ? "" : characters;
+}
+
+std::optional<int> read_integer(hid_t object, const char* name) {
+  const auto attribute = open_attribute(object, name, H5T_INTEGER);
+  if (!attribute) return std::nullopt;
+  int value = 0;
+  checked(H5Aread(*attribute, H5T_NATIVE_INT, &value));
+  return value;
+}
+
+Dataset::Dataset(hid_t file, const std::string& path)
+    : handle_(H5Dopen2(file, path.c_str(), H5P_DEFAULT)) {
+  const Handle space(H5Dget_space(handle_));
+  shape_.resize(static_cast<size_t>(checked(H5Sget_simple_extent_ndims(space))));
+  checked(H5Sget_simple_extent_dims(space, shape_.data(), nullptr));
+  if (shape_.empty()) throw Error("'{}' has no rows", path);
+}
+
+Dataset::Dataset(hid_t file, const std::string& path, hid_t type, const std::vector<hsize_t>& shape)
+    : handle_(create_dataset(file, path, type, shape)), shape_(shape) {}
+
+size_t Dataset::cols() const {
+  size_t cols = 1;
+  for (size_t axis = 1; axis < shape_.size(); ++axis) cols *= shape_[axis];
+  return cols;
+}
+
+std::pair<Handle, Handle> Dataset::select(RowRange rows) const {
+  std::vector<hsize_t> start(shape_.size());
+  std::vector<hsize_t> count = shape_;
+  start[0] = rows.begin;
+  count[0] = rows.size();
+  Handle stored(H5Dget_space(handle_));
+  checked(
+      H5Sselect_hyperslab(stored, H5S_SELECT_SET, start.data(), nullptr, count.data(), nullptr));
+  return {Handle(H5Screate_simple(static_cast<int>(count.size()), count.data(), nullptr)),
+          std::move(stored)};
+}
+
+void Dataset::read(RowRange rows, hid_t memory_type, void* out) const {
+  const auto [memory, stored] = select(rows);
+  checked(H5Dread(handle_, memory_type, memory, stored, H5P_DEFAULT, out));
+}
+
+void Dataset::write(RowRange rows, hid_t memory_type, const void* values) const {
+  const auto [memory, stored] = select(rows);
+  checked(H5Dwrite(handle_, memory_type, memory, stored, H5P_DEFAULT, values));
+}
+
+}  // namespace lockstep::hdf5

@@ -1,0 +1,169 @@
+#include <set>
+
+#include "engine/model/error.hpp"
+#include "engine/model/mapped_file.hpp"
+#include "harness/support/checksum.hpp"
+#include "harness/trace/hdf5.hpp"
+#include "harness/trace/layout.hpp"
+#include "harness/trace/trace.hpp"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t largest_extent = size_t{1} << 24;
+constexpr size_t widest_row = size_t{1} << 27;
+
+class Hdf5Trace final : public Trace {
+ public:
+  explicit Hdf5Trace(const std::filesystem::path& path) : file_(hdf5::open_file(path)) {
+    name = path.string();
+    read_attributes();
+    for (std::string& dataset : hdf5::list_datasets(file_)) unread_.insert(std::move(dataset));
+    read_timeline();
+    for (const std::string& dataset : std::set(unread_)) {
+      if (!dataset.starts_with(layout::row_lists)) add_site(dataset);
+    }
+    if (!unread_.empty())
+      throw Error("'{}' lists the rows of a site that is absent", *unread_.begin());
+  }
+
+  Matrix read(Site site, RowRange rows) const override {
+    return concerning(fmt::format("trace '{}'", name), [&] {
+      const hdf5::Dataset dataset(file_, site.path());
+      if (!verified_.contains(site)) verify(dataset, site.path());
+      verified_.insert(site);
+      const size_t first = sites.at(site).rows.count_before(rows.begin);
+      Matrix values(rows, dataset.cols());
+      dataset.read({first, first + rows.size()}, H5T_NATIVE_DOUBLE, values.values.data());
+      return values;
+    });
+  }
+
+ private:
+  void read_attributes() {
+    const auto version = hdf5::read_integer(file_, layout::version_attribute);
+    if (!version) throw Error("not a Lockstep trace: it has no format_version");
+    if (*version != trace_format_version) {
+      throw Error("format version {} is not supported; this release reads {}", *version,
+                  trace_format_version);
+    }
+    for (const TraceAttribute& attribute : trace_attributes) {
+      info.*attribute.member = hdf5::read_text(file_, attribute.name).value_or("");
+    }
+  }
+
+  hdf5::Dataset take(const std::string& path, H5T_class_t kind) {
+    if (unread_.erase(path) == 0) throw Error("'{}' is missing", path);
+    hdf5::Dataset dataset(file_, path);
+    if (H5Tget_class(dataset.type()) != kind) {
+      throw Error("'{}' must hold {}", path,
+                  kind == H5T_FLOAT ? "floating-point values" : "integers");
+    }
+    const auto& shape = dataset.shape();
+    if (shape.size() > 3 || std::ranges::max(shape) > largest_extent || dataset.cols() == 0 ||
+        dataset.cols() > widest_row) {
+      throw Error("'{}' has the impossible shape [{}]", path, fmt::join(shape, ", "));
+    }
+    if (!hdf5::read_text(dataset.handle(), layout::checksum_attribute)) ++unchecked_datasets;
+    return dataset;
+  }
+
+  static void verify(const hdf5::Dataset& dataset, const std::string& path) {
+    const auto stored = hdf5::read_text(dataset.handle(), layout::checksum_attribute);
+    if (!stored) return;
+    const hdf5::Handle type = dataset.type();
+    Checksum checksum;
+    std::vector<std::byte> bytes;
+    for (const RowRange part : RowSet({0, dataset.rows()}).parts(dataset.cols())) {
+      bytes.resize(part.size() * dataset.cols() * H5Tget_size(type));
+      dataset.read(part, type, bytes.data());
+      checksum.add(bytes);
+    }
+    if (checksum.hex() != *stored)
+      throw Error("'{}' is damaged: its checksum does not match", path);
+  }
+
+  std::vector<int32_t> read_integers(const std::string& path, size_t cols = 1) {
+    const hdf5::Dataset dataset = take(path, H5T_INTEGER);
+    if (dataset.cols() != cols) throw Error("'{}' must hold {} for each row", path, cols);
+    verify(dataset, path);
+    std::vector<int32_t> values(dataset.rows() * cols);
+    if (!values.empty()) dataset.read({0, dataset.rows()}, H5T_NATIVE_INT32, values.data());
+    return values;
+  }
+
+  std::vector<RowInfo> read_rows() {
+    std::vector<RowInfo> rows;
+    for (const layout::RowColumn& column : layout::row_columns) {
+      const std::vector<int32_t> values = read_integers(column.name);
+      if (values.empty()) throw Error("it holds no rows");
+      if (rows.empty()) rows.resize(values.size());
+      if (values.size() != rows.size()) {
+        throw Error("'{}' has {} rows and 'tokens' has {}", column.name, values.size(),
+                    rows.size());
+      }
+      for (size_t row = 0; row < rows.size(); ++row) rows[row].*column.member = values[row];
+    }
+    if (!std::ranges::is_sorted(rows, {}, &RowInfo::step)) throw Error("'steps' is not in order");
+    return rows;
+  }
+
+  void read_timeline() {
+    const std::vector<RowInfo> rows = read_rows();
+    std::vector<int32_t> rewinds;
+    if (unread_.contains(layout::rewinds)) rewinds = read_integers(layout::rewinds, 3);
+    size_t next = 0;
+    for (const RowInfo& row : rows) {
+      for (; next < rewinds.size() && rewinds[next] <= row.step; next += 3) {
+        timeline.rewind({rewinds[next], rewinds[next + 1], rewinds[next + 2]});
+      }
+      timeline.append(row);
+    }
+  }
+
+  RowSet read_row_list(const std::string& site_path) {
+    const std::string path = std::string(layout::row_lists) + site_path;
+    if (!unread_.contains(path)) return all_rows();
+    RowSet rows;
+    int32_t previous = -1;
+    for (const int32_t row : read_integers(path)) {
+      if (row <= previous || static_cast<size_t>(row) >= timeline.size()) {
+        throw Error("'{}' must list rows below {} in rising order", path, timeline.size());
+      }
+      rows.add(static_cast<size_t>(previous = row));
+    }
+    return rows;
+  }
+
+  void add_site(const std::string& path) {
+    const Site site = parse_site(path);
+    if (site.path() != path) throw Error("'{}' must be stored as '{}'", path, site.path());
+    if (site.layer >= static_cast<int>(most_layers))
+      throw Error("'{}' is past the limit of {} layers", path, most_layers);
+    const hdf5::Dataset dataset = take(path, H5T_FLOAT);
+    const auto& shape = dataset.shape();
+    StoredSite stored{
+        shape.size() == 3 ? RowShape{shape[1], shape[2]} : RowShape{0, dataset.cols()},
+        read_row_list(path)};
+    if (stored.rows.size() != dataset.rows()) {
+      throw Error("'{}' has {} rows where {} are needed", path, dataset.rows(), stored.rows.size());
+    }
+    if (!stored.rows.empty()) sites.emplace(site, std::move(stored));
+  }
+
+  hdf5::Handle file_;
+  std::set<std::string> unread_;
+  mutable std::set<Site> verified_;
+};
+
+}  // namespace
+
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path) {
+  return concerning(fmt::format("trace '{}'", path.string()), [&] {
+    if (std::filesystem::is_directory(path)) throw Error("this is a folder; name an HDF5 trace");
+    MappedFile(path).reject_placeholder();
+    return std::make_unique<Hdf5Trace>(path);
+  });
+}
+
+}  // namespace lockstep

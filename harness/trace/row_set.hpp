@@ -1,0 +1,72 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "reference/matrix.hpp"
+
+namespace lockstep {
+
+// Some of a run's rows, as runs of consecutive ones.
+class RowSet {
+ public:
+  RowSet() = default;
+  explicit RowSet(RowRange range) { add(range); }
+
+  // In rising order.
+  void add(RowRange range) {
+    if (range.size() == 0) return;
+    if (runs_.empty() || runs_.back().end != range.begin) runs_.push_back(range);
+    runs_.back().end = range.end;
+  }
+  void add(size_t row) { add({row, row + 1}); }
+
+  const std::vector<RowRange>& runs() const { return runs_; }
+  bool empty() const { return runs_.empty(); }
+  size_t size() const { return count_before(empty() ? 0 : runs_.back().end); }
+
+  size_t count_before(size_t row) const {
+    size_t count = 0;
+    for (const RowRange run : runs_) count += std::clamp(row, run.begin, run.end) - run.begin;
+    return count;
+  }
+
+  bool contains(RowRange range) const {
+    return count_before(range.end) - count_before(range.begin) == range.size();
+  }
+  bool contains(size_t row) const { return contains({row, row + 1}); }
+  bool contains(const RowSet& other) const { return intersect(other).size() == other.size(); }
+
+  RowSet intersect(const RowSet& other) const {
+    RowSet common;
+    for (const RowRange mine : runs_) {
+      for (const RowRange theirs : other.runs_) {
+        const RowRange both{std::max(mine.begin, theirs.begin), std::min(mine.end, theirs.end)};
+        if (both.begin < both.end) common.add(both);
+      }
+    }
+    return common;
+  }
+
+  // The runs, cut so that a part with rows of `cols` values stays small in memory.
+  std::vector<RowRange> parts(size_t cols) const {
+    const size_t most = rows_per_part(cols);
+    std::vector<RowRange> parts;
+    for (const RowRange run : runs_) {
+      for (size_t first = run.begin; first < run.end; first += most) {
+        parts.push_back({first, std::min(first + most, run.end)});
+      }
+    }
+    return parts;
+  }
+
+  static size_t rows_per_part(size_t cols) {
+    constexpr size_t most_values = size_t{1} << 23;
+    return std::max<size_t>(1, most_values / std::max<size_t>(cols, 1));
+  }
+
+ private:
+  std::vector<RowRange> runs_;
+};
+
+}  // namespace lockstep

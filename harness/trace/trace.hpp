@@ -1,0 +1,81 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "harness/trace/row_set.hpp"
+#include "reference/graph.hpp"
+
+namespace lockstep {
+
+using reference::RowShape;
+
+inline constexpr int trace_format_version = 1;
+
+// A trace's root attributes, as text. One that the trace lacks is empty.
+struct TraceInfo {
+  std::string model;  // an absolute path
+  std::string architecture_id;
+  std::string weights_id;
+  std::string config;  // JSON
+  std::string qk_order;
+  std::string backend;
+  std::string device;
+  std::string precision;
+  std::string kv;
+  std::string numerics;  // JSON
+  std::string injected;  // separated by spaces
+  std::string writer;
+};
+
+struct TraceAttribute {
+  const char* name;
+  std::string TraceInfo::*member;
+};
+
+inline constexpr auto trace_attributes = std::to_array<TraceAttribute>({
+    {"model", &TraceInfo::model},
+    {"architecture_id", &TraceInfo::architecture_id},
+    {"weights_id", &TraceInfo::weights_id},
+    {"config", &TraceInfo::config},
+    {"qk_order", &TraceInfo::qk_order},
+    {"backend", &TraceInfo::backend},
+    {"device", &TraceInfo::device},
+    {"precision", &TraceInfo::precision},
+    {"kv", &TraceInfo::kv},
+    {"numerics", &TraceInfo::numerics},
+    {"injected", &TraceInfo::injected},
+    {"writer", &TraceInfo::writer},
+});
+
+struct StoredSite {
+  RowShape shape;
+  RowSet rows;
+};
+
+// A recorded run. Values stay in the file until they are read.
+class Trace {
+ public:
+  virtual ~Trace() = default;
+
+  // `rows` must be among those that the site holds. Throws if the site's data is damaged.
+  virtual Matrix read(Site site, RowRange rows) const = 0;
+
+  RowSet all_rows() const { return RowSet({0, timeline.size()}); }
+  RowSet rows_of(Site site) const {
+    const auto found = sites.find(site);
+    return found == sites.end() ? RowSet() : found->second.rows;
+  }
+
+  std::string name;  // for messages
+  TraceInfo info;
+  Timeline timeline;
+  std::map<Site, StoredSite> sites;
+  size_t unchecked_datasets = 0;  // those without a checksum
+};
+
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path);
+
+}  // namespace lockstep

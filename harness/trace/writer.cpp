@@ -1,0 +1,128 @@
+#include "harness/trace/writer.hpp"
+
+#include "engine/model/error.hpp"
+#include "harness/support/checksum.hpp"
+#include "harness/support/files.hpp"
+#include "harness/trace/hdf5.hpp"
+#include "harness/trace/layout.hpp"
+
+namespace lockstep {
+namespace {
+
+// A dataset that is filled from its first row to its last.
+class Stream {
+ public:
+  Stream(hid_t file, const std::string& path, hid_t type, const std::vector<hsize_t>& shape)
+      : dataset_(file, path, type, shape), type_(type) {}
+
+  void append(std::span<const std::byte> bytes, size_t rows) {
+    dataset_.write({written_, written_ + rows}, type_, bytes.data());
+    checksum_.add(bytes);
+    written_ += rows;
+  }
+
+  void finish() {
+    if (written_ != dataset_.rows())
+      throw Error("a site has {} of its {} rows", written_, dataset_.rows());
+    hdf5::write_text(dataset_.handle(), layout::checksum_attribute, checksum_.hex());
+    dataset_.close();
+  }
+
+ private:
+  hdf5::Dataset dataset_;
+  hid_t type_;
+  Checksum checksum_;
+  size_t written_ = 0;
+};
+
+template <typename Stored, typename Value>
+void append_as(Stream& stream, RowShape shape, std::span<const Value> values, size_t rows) {
+  const size_t heads = rows * std::max<size_t>(shape.heads, 1);
+  const size_t given = values.size() / heads;
+  if (std::is_same_v<Stored, Value> && given == shape.width) {
+    return stream.append(std::as_bytes(values), rows);
+  }
+  std::vector<Stored> stored(heads * shape.width);
+  for (size_t head = 0; head < heads; ++head) {
+    std::copy_n(&values[head * given], given, &stored[head * shape.width]);
+  }
+  stream.append(std::as_bytes(std::span(stored)), rows);
+}
+
+void write_integers(hid_t file, const char* path, const std::vector<int32_t>& values,
+                    const std::vector<hsize_t>& shape) {
+  Stream stream(file, path, H5T_STD_I32LE, shape);
+  stream.append(std::as_bytes(std::span(values)), shape[0]);
+  stream.finish();
+}
+
+void write_timeline(hid_t file, const Timeline& timeline) {
+  for (const layout::RowColumn& column : layout::row_columns) {
+    std::vector<int32_t> values;
+    for (const RowInfo& row : timeline.rows()) values.push_back(row.*column.member);
+    write_integers(file, column.name, values, {values.size()});
+  }
+  std::vector<int32_t> rewinds;
+  for (const Rewind& rewind : timeline.rewinds()) {
+    rewinds.insert(rewinds.end(), {rewind.step, rewind.sequence, rewind.kept});
+  }
+  if (!rewinds.empty()) write_integers(file, layout::rewinds, rewinds, {rewinds.size() / 3, 3});
+}
+
+}  // namespace
+
+struct TraceWriter::State {
+  State(const std::filesystem::path& target, size_t row_count, bool wide)
+      : subject(fmt::format("cannot write '{}'", target.string())),
+        output(target),
+        file(concerning(subject, [&] { return hdf5::create_file(output.path()); })),
+        rows(row_count),
+        float64(wide) {}
+
+  template <typename Value>
+  void append(Site site, RowShape shape, std::span<const Value> values, size_t count) {
+    concerning(subject, [&] {
+      std::vector<hsize_t> extents{rows, shape.width};
+      if (shape.heads > 0) extents.insert(extents.begin() + 1, shape.heads);
+      const hid_t type = float64 ? H5T_IEEE_F64LE : H5T_IEEE_F32LE;
+      Stream& stream = streams.try_emplace(site, file, site.path(), type, extents).first->second;
+      (float64 ? append_as<double, Value> : append_as<float, Value>)(stream, shape, values, count);
+    });
+  }
+
+  std::string subject;
+  PendingOutput output;
+  hdf5::Handle file;
+  size_t rows;
+  bool float64;
+  std::map<Site, Stream> streams;
+};
+
+TraceWriter::TraceWriter(const std::filesystem::path& target, size_t rows, bool float64)
+    : state_(std::make_unique<State>(target, rows, float64)) {}
+
+TraceWriter::~TraceWriter() = default;
+
+void TraceWriter::append(Site site, RowShape shape, std::span<const float> values, size_t rows) {
+  state_->append(site, shape, values, rows);
+}
+
+void TraceWriter::append(Site site, RowShape shape, std::span<const double> values, size_t rows) {
+  state_->append(site, shape, values, rows);
+}
+
+void TraceWriter::finish(const TraceInfo& info, const Timeline& timeline) {
+  concerning(state_->subject, [&] {
+    for (auto& [site, stream] : state_->streams) stream.finish();
+    write_timeline(state_->file, timeline);
+    for (const TraceAttribute& attribute : trace_attributes) {
+      const std::string& text = info.*attribute.member;
+      if (!text.empty()) hdf5::write_text(state_->file, attribute.name, text);
+    }
+    hdf5::write_integer(state_->file, layout::version_attribute, trace_format_version);
+    state_->file.close();
+  });
+  state_->output.commit();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,126 @@
+#include "reports/json.hpp"
+
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace lockstep::reports {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+template <typename Value>
+Json or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
+
+// The library would write these as null, which reads as "no value".
+Json value_or_name(double value) {
+  if (std::isnan(value)) return "nan";
+  if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
+  return value;
+}
+
+double bounded(double figure) { return std::isfinite(figure) ? figure : infinite_ratio; }
+
+Json describe(const Finding& finding) {
+  return {{"layer", or_null(finding.place.layer)},
+          {"site", finding.place.site},
+          {"heads", finding.heads},
+          {"sequence", finding.sequence},
+          {"position", finding.position},
+          {"step", finding.step},
+          {"method", finding.method},
+          {"after_site", finding.after ? Json(finding.after->site) : Json()},
+          {"after_layer", finding.after ? or_null(finding.after->layer) : Json()},
+          {"ratio", bounded(finding.ratio)},
+          {"cause", nullptr},
+          {"candidates", Json::array()},
+          {"token", finding.token},
+          {"token_text", or_null(finding.token_text)},
+          {"head", finding.head_count > 0 ? Json(finding.head) : Json()},
+          {"column", finding.column},
+          {"expected", value_or_name(finding.expected)},
+          {"actual", value_or_name(finding.actual)},
+          {"limit", bounded(finding.limit)},
+          {"wrong_rows", finding.wrong_rows},
+          {"rows", finding.rows}};
+}
+
+Json describe(const SiteResult& site) {
+  constexpr std::array statuses = {"agrees",   "diverges", "inherits",
+                                   "unjudged", "missing",  "omitted"};
+  return {{"layer", or_null(site.place.layer)},
+          {"site", site.place.site},
+          {"status", statuses.at(static_cast<size_t>(site.status))},
+          {"ratio", site.status < SiteStatus::Missing ? Json(bounded(site.ratio)) : Json()}};
+}
+
+Json describe(const LayerDrift& drift) {
+  return {{"layer", drift.layer}, {"relative", bounded(drift.relative)}};
+}
+
+Json describe(const LogitDrift& drift) {
+  return {{"rows", drift.rows},
+          {"top1_agreement", static_cast<double>(drift.same_top) / static_cast<double>(drift.rows)},
+          {"relative", bounded(drift.relative)},
+          {"max_abs", bounded(drift.largest_difference)},
+          {"kl_mean", bounded(drift.mean_kl)},
+          {"kl_max", bounded(drift.largest_kl)}};
+}
+
+Json describe(const NumericsUsed& numerics) {
+  return {{"precision", numerics.precision},
+          {"kv", numerics.kv},
+          {"attention", numerics.attention},
+          {"source", numerics.source}};
+}
+
+template <typename Item>
+Json describe_all(const std::vector<Item>& items) {
+  Json list = Json::array();
+  for (const Item& item : items) list.push_back(describe(item));
+  return list;
+}
+
+Json paths_with(const Verdict& verdict, SiteStatus status) {
+  Json paths = Json::array();
+  for (const SiteResult& site : verdict.sites) {
+    if (site.status == status) paths.push_back(site.place.path());
+  }
+  return paths;
+}
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+}  // namespace
+
+std::string render_json(const Verdict& verdict) {
+  constexpr std::array outcomes = {"pass", "diverged", "error"};
+  Json json = {{"schema", 1}, {"verdict", outcomes.at(static_cast<size_t>(verdict.outcome))}};
+  if (verdict.outcome == Outcome::Error) json["error"] = {{"message", verdict.error}};
+  json["first"] = verdict.findings.empty() ? Json() : describe(verdict.findings.front());
+  json["findings"] = describe_all(verdict.findings);
+  json["method"] = text_or_null(verdict.method);
+  json["numerics"] = verdict.numerics ? describe(*verdict.numerics) : Json::object();
+  json["coverage"] = {{"judged", verdict.judged()},
+                      {"missing", paths_with(verdict, SiteStatus::Missing)},
+                      {"unjudged", paths_with(verdict, SiteStatus::Unjudged)},
+                      {"omitted", paths_with(verdict, SiteStatus::Omitted)},
+                      {"reaches_logits", verdict.reaches_logits}};
+  json["drift"] = {{"logits", verdict.logit_drift ? describe(*verdict.logit_drift) : Json()},
+                   {"layers", describe_all(verdict.layer_drift)}};
+  json["run"] = {{"model", text_or_null(verdict.model)},
+                 {"candidate", text_or_null(verdict.candidate)},
+                 {"injected", verdict.injected},
+                 {"rows", verdict.rows},
+                 {"steps", verdict.steps},
+                 {"products", text_or_null(verdict.products)}};
+  json["warnings"] = verdict.warnings;
+  json["notes"] = verdict.notes;
+  json["sites"] = describe_all(verdict.sites);
+  // A token may be half of a UTF-8 character.
+  return json.dump(1, ' ', true, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace lockstep::reports

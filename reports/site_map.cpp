@@ -1,0 +1,77 @@
+#include "reports/site_map.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <map>
+#include <set>
+
+namespace lockstep::reports {
+namespace {
+
+constexpr size_t label_width = 17;
+constexpr int most_spaced_layers = 32;
+
+struct Mark {
+  std::string_view symbol;
+  std::string_view meaning;
+};
+
+constexpr auto marks = std::to_array<Mark>({{".", "agrees"},
+                                            {"X", "diverges"},
+                                            {"n", "inherits NaN or infinity"},
+                                            {"?", "too noisy to judge"},
+                                            {"-", "missing"},
+                                            {"-", "missing"}});
+
+const Mark& mark_of(SiteStatus status) { return marks.at(static_cast<size_t>(status)); }
+
+std::string painted(SiteStatus status, const Palette& palette) {
+  const std::string_view symbol = mark_of(status).symbol;
+  if (status == SiteStatus::Agrees) return std::string(symbol);
+  return status == SiteStatus::Diverges ? palette.bad(symbol) : palette.doubtful(symbol);
+}
+
+std::string ruler(int layers, size_t cell) {
+  std::string line = fmt::format("  {:<{}}", "layer", label_width);
+  const size_t origin = line.size();
+  for (int layer = 0; layer < layers; layer += layers <= 10 ? 1 : 5) {
+    line.resize(origin + static_cast<size_t>(layer) * cell, ' ');
+    line += std::to_string(layer);
+  }
+  return line + "\n";
+}
+
+}  // namespace
+
+std::string render_site_map(const std::vector<SiteResult>& sites, const Palette& palette) {
+  std::map<int, std::vector<const SiteResult*>> lines;
+  std::set<SiteStatus> statuses;
+  int layers = 0;
+  for (const SiteResult& site : sites) {
+    if (site.status == SiteStatus::Omitted) continue;
+    lines[site.place.order].push_back(&site);
+    statuses.insert(site.status);
+    layers = std::max(layers, site.place.layer.value_or(-1) + 1);
+  }
+
+  const size_t cell = layers <= most_spaced_layers ? 2 : 1;
+  std::string map = layers > 0 ? ruler(layers, cell) : "";
+  for (const auto& [order, results] : lines) {
+    map += fmt::format("  {:<{}}", results.front()->place.site, label_width);
+    size_t column = 0;
+    for (const SiteResult* site : results) {
+      const size_t target = static_cast<size_t>(site->place.layer.value_or(0)) * cell;
+      map += std::string(target - column, ' ') + painted(site->status, palette);
+      column = target + 1;
+    }
+    map += "\n";
+  }
+  map += std::string(label_width - 1, ' ');
+  for (const SiteStatus status : statuses) {
+    map += fmt::format("   {} {}", painted(status, palette), mark_of(status).meaning);
+  }
+  return map + "\n";
+}
+
+}  // namespace lockstep::reports

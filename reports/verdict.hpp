@@ -1,0 +1,117 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+// A judgement as plain data. Every report format is rendered from this alone.
+namespace lockstep::reports {
+
+// The values are the exit statuses.
+enum class Outcome { Pass = 0, Diverged = 1, Error = 2 };
+
+// Stands for a ratio that is not finite, which JSON cannot hold.
+inline constexpr double infinite_ratio = 1e300;
+
+struct Place {
+  std::optional<int> layer;
+  std::string site;
+  int order = 0;  // of the site among the sites of a layer, or among those outside the layers
+
+  std::string path() const {
+    return layer ? "layers/" + std::to_string(*layer) + "/" + site : site;
+  }
+};
+
+// A site that is wrong, shown by the worst value of its earliest wrong row.
+struct Finding {
+  Place place;
+  std::string method;
+  std::optional<Place> after;  // where the judged span began, if sites between were missing
+  std::vector<size_t> heads;   // wrong in any row
+  size_t head_count = 0;
+  int32_t sequence = 0;
+  int32_t position = 0;
+  int32_t step = 0;
+  int32_t token = 0;
+  std::optional<std::string> token_text;  // any bytes
+  size_t head = 0;
+  size_t column = 0;
+  double expected = 0;
+  double actual = 0;
+  double limit = 0;
+  std::optional<double> noise;  // under replay
+  double ratio = 0;             // error over limit
+  size_t wrong_rows = 0;
+  size_t rows = 0;
+};
+
+enum class SiteStatus {
+  Agrees,
+  Diverges,
+  Inherits,  // its inputs were not finite
+  Unjudged,  // its noise rivals its signal
+  Missing,
+  Omitted,  // scores or probabilities that were not recorded
+};
+
+struct SiteResult {
+  Place place;
+  SiteStatus status = SiteStatus::Agrees;
+  double ratio = 0;  // the worst in any row
+
+  bool judged() const { return status <= SiteStatus::Inherits; }
+};
+
+// Relative figures are the largest |actual - expected| / |expected| of any row.
+struct LogitDrift {
+  size_t rows = 0;
+  size_t same_top = 0;
+  double relative = 0;
+  double largest_difference = 0;
+  double mean_kl = 0;
+  double largest_kl = 0;
+};
+
+struct LayerDrift {
+  int layer = 0;
+  double relative = 0;
+};
+
+struct NumericsUsed {
+  std::string precision;
+  std::string kv;
+  std::string attention;
+  std::string source;  // "flags", "trace" or "inferred"
+};
+
+struct Verdict {
+  Outcome outcome = Outcome::Error;
+  std::string error;
+
+  std::string model;
+  std::string candidate;
+  std::vector<std::string> injected;
+  size_t rows = 0;
+  std::vector<size_t> steps;
+  std::string method;    // "replay", "exact", "tolerance" or "drift"
+  std::string products;  // how replay multiplied: "scalar" or "openblas"
+  std::optional<NumericsUsed> numerics;
+
+  std::vector<Finding> findings;  // the first divergence comes first
+  std::vector<SiteResult> sites;  // in graph order
+  bool reaches_logits = false;
+  std::optional<LogitDrift> logit_drift;
+  std::vector<LayerDrift> layer_drift;
+  std::vector<std::string> warnings;
+  std::vector<std::string> notes;
+
+  size_t judged() const {
+    size_t count = 0;
+    for (const SiteResult& site : sites) count += site.judged() ? 1 : 0;
+    return count;
+  }
+};
+
+}  // namespace lockstep::reports
