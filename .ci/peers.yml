@@ -1,0 +1,7 @@
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pip
+  - pytorch-cpu=2.13
+  - llama.cpp=9222=cpu*

@@ -1,0 +1,25 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(STATUS "GoogleTest was not found, so the tests are not built")
+  return()
+endif()
+include(GoogleTest)
+
+add_executable(lockstep_tests
+  engine/avx/kernels_test.cpp
+  engine/model/site_test.cpp
+  engine/precision_test.cpp
+  engine/session_test.cpp
+  harness/job_test.cpp
+  harness/noise_test.cpp
+  harness/tally_test.cpp
+  reference/reference_test.cpp
+  reports/reports_test.cpp)
+# This one replaces malloc, so it is a program of its own.
+add_executable(lockstep_allocation_tests engine/allocation_test.cpp)
+
+foreach(program lockstep_tests lockstep_allocation_tests)
+  target_link_libraries(${program} PRIVATE lockstep_harness GTest::gtest_main)
+  target_compile_options(${program} PRIVATE -O1)  # halves the time that they take to build
+  gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+endforeach()

@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.program import make_model, record  # noqa: E402
+
+
+def folder_from(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to run this")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def stories():
+    return folder_from("LOCKSTEP_STORIES260K")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return folder_from("LOCKSTEP_SMOLLM2")
+
+
+@pytest.fixture(scope="session")
+def gguf(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """The same weights as `gguf`."""
+    return make_model(tmp_path_factory.mktemp("model") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def expected(gguf, tmp_path_factory):
+    """The reference's trace of the built-in input."""
+    return record(gguf, tmp_path_factory.mktemp("trace") / "expected.h5", "--backend", "reference")
+
+
+@pytest.fixture
+def actual(gguf, tmp_path):
+    """The avx backend's trace of the built-in input, which a test may change."""
+    return record(gguf, tmp_path / "actual.h5")

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+gguf_package = pytest.importorskip("gguf")
+
+from tests.support import traces  # noqa: E402
+from tests.support.gguf_files import rewrite  # noqa: E402
+from tests.support.program import listed, make_model, record, refusal  # noqa: E402
+
+Type = gguf_package.GGMLQuantizationType
+ROWS, WIDTH = 64, 512
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    sizes = ("--layers", 1, "--hidden", WIDTH, "--ffn", 32, "--vocab", ROWS)
+    return make_model(tmp_path_factory.mktemp("model") / "wide.gguf", *sizes)
+
+
+def random_rows(kind):
+    """Random bytes, with the blocks whose scales are not finite drawn again."""
+    values, size = gguf_package.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(kind.value).integers(
+        1, 256, (4 * ROWS * WIDTH // values, size), np.uint8
+    )
+    with np.errstate(all="ignore"):
+        finite = np.isfinite(gguf_package.dequantize(blocks, kind)).all(axis=1)
+    return blocks[finite][: ROWS * WIDTH // values].reshape(ROWS, -1)
+
+
+@pytest.mark.parametrize(
+    "backend", [("--backend", "reference"), ("--isa", "auto"), ("--isa", "portable")]
+)
+@pytest.mark.parametrize(
+    "kind", [Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0], ids=lambda kind: kind.name
+)
+def test_decodes_exactly_as_the_package_does(wide, tmp_path, kind, backend):
+    rows = random_rows(kind)
+    model = rewrite(wide, tmp_path / "m.gguf", tensors={"token_embd.weight": (rows, kind)})
+    trace = record(
+        model, tmp_path / "t.h5", "--tokens", listed(range(ROWS)), "--sites", "embed", *backend
+    )
+    np.testing.assert_array_equal(traces.read(trace)["embed"], gguf_package.dequantize(rows, kind))
+
+
+@pytest.mark.parametrize(
+    ("settings", "tensors", "message"),
+    [
+        ({"llama.expert_count": 8}, {}, "mixtures of experts"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope'"),
+        ({"llama.attention.clamp_kqv": 8.0}, {}, "clamp_kqv"),
+        ({"llama.attention.head_count_kv": [4, 2]}, {}, "is a list"),
+        ({}, {"blk.0.attn_sinks.weight": np.zeros(8, np.float32)}, "attn_sinks"),
+        ({}, {"output.weight": (np.zeros((ROWS, 132), np.uint8), Type.IQ2_XXS)}, "IQ2_XXS"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(wide, tmp_path, settings, tensors, message):
+    assert message in refusal("verify", rewrite(wide, tmp_path / "m.gguf", settings, tensors))
