@@ -74,7 +74,7 @@ reports::Verdict check(const Trace& trace, const Model& model, const JudgeOption
   reports::Verdict verdict = start_verdict(trace, &model);
   if (diverges_at_positions(verdict, trace, &model)) return verdict;
   const auto sites = replay_into(verdict, trace, model, options, pairing.before_difference);
-  conclude(verdict, trace, &model, sites, pairing.token_difference);
+  conclude(verdict, &model, sites, pairing.token_difference);
   if (pairing.only_expected > 0 && verdict.findings.empty() && !options.allow_partial) {
     throw Error(
         "trace '{}' lacks the last {} of the input's {} tokens; --allow-partial excuses that",

@@ -47,11 +47,11 @@ bool diverges_at_positions(reports::Verdict& verdict, const Trace& trace, const 
   verdict.findings.push_back(*fault);
   verdict.notes.emplace_back(
       "positions must count up from 0 in each sequence, unless a rewind is recorded");
-  conclude(verdict, trace, model, {}, {});
+  conclude(verdict, model, {}, {});
   return true;
 }
 
-void conclude(reports::Verdict& verdict, const Trace& trace, const Model* model,
+void conclude(reports::Verdict& verdict, const Model* model,
               const std::vector<SiteJudgement>& sites,
               const std::optional<reports::Finding>& token_difference) {
   for (const SiteJudgement& site : sites) {

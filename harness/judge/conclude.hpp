@@ -13,7 +13,7 @@ bool diverges_at_positions(reports::Verdict& verdict, const Trace& trace, const 
 
 // Orders the findings and sets the outcome. A difference in the tokens comes after whatever
 // diverges in the rows before it. Throws if nothing at all was judged.
-void conclude(reports::Verdict& verdict, const Trace& trace, const Model* model,
+void conclude(reports::Verdict& verdict, const Model* model,
               const std::vector<SiteJudgement>& sites,
               const std::optional<reports::Finding>& token_difference);
 

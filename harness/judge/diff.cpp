@@ -162,7 +162,7 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
     verdict.notes.push_back(
         fmt::format("rows that only '{}' has: {}", expected.name, pairing.only_expected));
   }
-  conclude(verdict, actual, model, sites, pairing.token_difference);
+  conclude(verdict, model, sites, pairing.token_difference);
   return verdict;
 }
 
