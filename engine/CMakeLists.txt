@@ -1,10 +1,15 @@
 add_library(lockstep_model
   model/config.cpp
+  model/family.cpp
   model/gguf_file.cpp
   model/gguf_model.cpp
+  model/gguf_rope.cpp
+  model/hf_config.cpp
   model/hf_model.cpp
+  model/hub_cache.cpp
   model/mapped_file.cpp
   model/model.cpp
+  model/model_files.cpp
   model/safetensors.cpp
   model/site.cpp
   model/tensor_store.cpp

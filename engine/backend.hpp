@@ -15,7 +15,7 @@ using Memory = std::unique_ptr<float, void (*)(void*)>;
 // Bounds on the ops to come, so that a backend can allocate its scratch space once.
 struct Workload {
   size_t rows = 0;
-  size_t widest_input = 0;
+  size_t widest_row = 0;  // logits aside
   size_t slots = 0;
 };
 

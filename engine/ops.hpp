@@ -40,12 +40,15 @@ struct RmsNorm {
   Weight gain;
   float eps;
   Rows out;
+  float gain_offset = 0;
 };
 
 struct Linear {
   Rows in;
   Weight weight;
   Rows out;
+  Weight bias = {};
+  float cap = 0;  // unless it is 0, y becomes cap * tanh(y / cap)
 };
 
 struct Rope {
@@ -55,6 +58,7 @@ struct Rope {
   size_t head_dim;
   QkOrder pairing;
   Rows out;
+  float magnitude = 1;
 };
 
 // Writes row r at cache.data + slots[r] * stride.
@@ -73,6 +77,7 @@ struct Attention {
   std::span<const size_t> kv_head_of;  // by query head
   std::span<const KeyRange> visible;   // by row
   float scale;
+  float cap = 0;  // on the scores, as in Linear
   Rows out;
   Rows scores;  // rows x (heads * slots in use), like probs; both empty unless they are recorded
   Rows probs;

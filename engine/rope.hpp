@@ -6,7 +6,11 @@
 
 namespace lockstep::engine {
 
-// The angle by which each pair turns from one position to the next.
-std::vector<double> rope_frequencies(const ModelConfig& config);
+struct Rotation {
+  std::vector<double> frequencies;  // how far each pair turns from one position to the next
+  float magnitude = 1;
+};
+
+Rotation make_rotation(const RopeConfig& rope, size_t pairs);
 
 }  // namespace lockstep::engine

@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "engine/rope.hpp"
-
 namespace lockstep::engine {
 
 Workspace::Workspace(const ModelConfig& config, const SessionLimits& limits, Backend& backend)
     : cache(config.layers),
       positions(limits.step_rows),
       visible(limits.step_rows),
-      frequencies(rope_frequencies(config)) {
+      rotation(make_rotation(config.rope, config.rotated() / 2)),
+      window_rotation(
+          make_rotation(config.window_rope.value_or(config.rope), config.rotated() / 2)) {
   const size_t rows = limits.step_rows;
   for (LayerCache& layer : cache) {
     arena.plan(layer.keys, limits.context, config.kv_width());

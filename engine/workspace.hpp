@@ -4,6 +4,7 @@
 
 #include "engine/arena.hpp"
 #include "engine/model/config.hpp"
+#include "engine/rope.hpp"
 
 namespace lockstep::engine {
 
@@ -37,10 +38,11 @@ struct Workspace {
   Rows up;       // step_rows x ffn
   Rows logits;   // min(step_rows, logit_rows) x vocab
 
-  std::vector<int32_t> positions;   // step_rows
-  std::vector<KeyRange> visible;    // step_rows
-  std::vector<size_t> kv_head_of;   // heads
-  std::vector<double> frequencies;  // rotated pairs
+  std::vector<int32_t> positions;  // step_rows
+  std::vector<KeyRange> visible;   // step_rows
+  std::vector<size_t> kv_head_of;  // heads
+  Rotation rotation;
+  Rotation window_rotation;
 
   // Logits are wide, so a long step computes them a part at a time.
   static constexpr size_t logit_rows = 128;

@@ -1,4 +1,7 @@
 add_library(lockstep_harness
+  conversion/diff_models.cpp
+  conversion/vocabulary.cpp
+  conversion/weights.cpp
   faults/faults.cpp
   faults/injection.cpp
   judge/check.cpp

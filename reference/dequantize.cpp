@@ -1,5 +1,6 @@
 #include "reference/dequantize.hpp"
 
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -28,9 +29,12 @@ double half_at(Block at) {
 
 int byte_at(Block at) { return std::to_integer<int>(*at); }
 
-// Value i of `run` bytes whose low nibbles come first and whose high nibbles follow.
-int nibble_at(Block bytes, size_t i, size_t run) {
-  return byte_at(bytes + i % run) >> (i / run * 4) & 15;
+// Field i of an array of `bits`-wide fields. They fill the lowest bits of `run` bytes, then the
+// next bits of the same bytes, and when those are full the next `run` bytes.
+int field_at(Block bytes, size_t i, size_t bits, size_t run) {
+  const size_t per_run = run * 8 / bits;
+  return byte_at(bytes + i / per_run * run + i % run) >> (i % per_run / run * bits) &
+         ((1 << bits) - 1);
 }
 
 // Each of these gives value i of one block.
@@ -47,7 +51,74 @@ double q8_0(Block block, size_t i) {
 }
 
 // f16 scale, 32 nibbles.
-double q4_0(Block block, size_t i) { return half_at(block) * (nibble_at(block + 2, i, 16) - 8); }
+double q4_0(Block block, size_t i) { return half_at(block) * (field_at(block + 2, i, 4, 16) - 8); }
+
+// f16 scale, f16 minimum, 32 nibbles.
+double q4_1(Block block, size_t i) {
+  return half_at(block) * field_at(block + 4, i, 4, 16) + half_at(block + 2);
+}
+
+// 32 fifth bits, 32 nibbles.
+int five_bits(Block bits, size_t i) {
+  return 16 * field_at(bits, i, 1, 1) + field_at(bits + 4, i, 4, 16);
+}
+
+double q5_0(Block block, size_t i) { return half_at(block) * (five_bits(block + 2, i) - 16); }
+double q5_1(Block block, size_t i) {
+  return half_at(block) * five_bits(block + 4, i) + half_at(block + 2);
+}
+
+// f16 scale, 32 nibbles that choose among uneven levels.
+double iq4_nl(Block block, size_t i) {
+  static constexpr std::array levels = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                        1,    13,   25,  38,  53,  69,  89,  113};
+  return half_at(block) * levels[static_cast<size_t>(field_at(block + 2, i, 4, 16))];
+}
+
+// A K-quant has 256 values in groups, each with a small scale that multiplies the block's f16 one.
+
+// 16 bytes of (scale, minimum) nibbles, 256 2-bit values, f16 scale, f16 scale of the minimums.
+double q2_k(Block block, size_t i) {
+  const int group = byte_at(block + i / 16);
+  return half_at(block + 80) * (group & 15) * field_at(block + 16, i, 2, 32) -
+         half_at(block + 82) * (group >> 4);
+}
+
+// 256 third bits, 256 2-bit values, the low nibbles and then the top bits of 16 scales, f16 scale.
+double q3_k(Block block, size_t i) {
+  const int scale =
+      field_at(block + 96, i / 16, 4, 8) + 16 * field_at(block + 104, i / 16, 2, 4) - 32;
+  return half_at(block + 108) * scale *
+         (field_at(block + 32, i, 2, 32) + 4 * field_at(block, i, 1, 32) - 4);
+}
+
+// f16 scale, f16 scale of the minimums, then eight 6-bit scales and minimums in 12 bytes: four of
+// each in the low bits of a byte, and the others split between a nibble and those bytes' top bits.
+double scaled_k(Block block, size_t group, int level) {
+  const auto six_bits = [&](size_t which) {
+    const int first = byte_at(block + 4 + 4 * which + group % 4);
+    return group < 4 ? first & 63
+                     : field_at(block + 12, group % 4 + 4 * which, 4, 4) + 16 * (first >> 6);
+  };
+  return half_at(block) * six_bits(0) * level - half_at(block + 2) * six_bits(1);
+}
+
+// Scales, 256 nibbles.
+double q4_k(Block block, size_t i) {
+  return scaled_k(block, i / 32, field_at(block + 16, i, 4, 32));
+}
+
+// Scales, 256 fifth bits, 256 nibbles.
+double q5_k(Block block, size_t i) {
+  return scaled_k(block, i / 32,
+                  16 * field_at(block + 16, i, 1, 32) + field_at(block + 48, i, 4, 32));
+}
+
+// 256 nibbles, 256 top pairs of bits, 16 signed scales, f16 scale.
+double q6_k(Block block, size_t i) {
+  const int level = field_at(block, i, 4, 64) + 16 * field_at(block + 128, i, 2, 32) - 32;
+  return half_at(block + 208) * load_unaligned<int8_t>(block + 192 + i / 16) * level;
+}
 
 template <double (*ValueOf)(Block, size_t)>
 Matrix decode(const Weight& weight, RowRange rows) {
@@ -69,6 +140,15 @@ Matrix dequantize(const Weight& weight, RowRange rows) {
     case WeightType::BF16: return decode<bf16>(weight, rows);
     case WeightType::Q8_0: return decode<q8_0>(weight, rows);
     case WeightType::Q4_0: return decode<q4_0>(weight, rows);
+    case WeightType::Q4_1: return decode<q4_1>(weight, rows);
+    case WeightType::Q5_0: return decode<q5_0>(weight, rows);
+    case WeightType::Q5_1: return decode<q5_1>(weight, rows);
+    case WeightType::Q2_K: return decode<q2_k>(weight, rows);
+    case WeightType::Q3_K: return decode<q3_k>(weight, rows);
+    case WeightType::Q4_K: return decode<q4_k>(weight, rows);
+    case WeightType::Q5_K: return decode<q5_k>(weight, rows);
+    case WeightType::Q6_K: return decode<q6_k>(weight, rows);
+    case WeightType::IQ4_NL: return decode<iq4_nl>(weight, rows);
   }
   return {};
 }

@@ -14,13 +14,15 @@ class Builder {
   explicit Builder(const Model& model) : model_(model), config_(model.config()) {}
 
   Graph build() {
-    size_t x = add(SiteKind::Embed, reference::Embed{weight(Role::Embedding)}, {}, hidden());
+    const double scale = config_.scales_embedding ? std::sqrt(config_.hidden) : 1;
+    size_t x = add(SiteKind::Embed, reference::Embed{weight(Role::Embedding), scale}, {}, hidden());
     for (layer_ = 0; layer_ < static_cast<int>(config_.layers); ++layer_) {
       x = add(AttnResidual, Add{}, {x, attention(x)}, hidden());
       x = add(LayerOut, Add{}, {x, feed_forward(x)}, hidden());
     }
     layer_ = no_layer;
-    linear(Logits, Role::Output, norm(FinalNorm, Role::FinalNorm, x), {0, config_.vocab});
+    x = norm(FinalNorm, Role::FinalNorm, x);
+    add(Logits, Linear{weight(Role::Output), {}, config_.logit_cap}, {x}, {0, config_.vocab});
     return std::move(graph_);
   }
 
@@ -28,21 +30,32 @@ class Builder {
   size_t attention(size_t input) {
     const RowShape heads{config_.heads, config_.head_dim};
     const RowShape kv_heads{config_.kv_heads, config_.head_dim};
-    const Rope rope{rope_frequencies(config_), config_.head_dim, model_.qk_order()};
-    const AttentionShape shape{config_.heads, config_.kv_heads, config_.head_dim,
-                               1 / std::sqrt(static_cast<double>(config_.head_dim))};
+    const size_t window = config_.window_of(layer_);
+    const RopeConfig& turning =
+        window > 0 && config_.window_rope ? *config_.window_rope : config_.rope;
+    const Rope rope{rope_frequencies(turning, config_.rotated()), config_.head_dim,
+                    model_.qk_order(), turning.magnitude};
+    const double scale =
+        config_.score_scale ? *config_.score_scale : 1 / std::sqrt(config_.head_dim);
+    const AttentionShape shape{config_.heads, config_.kv_heads,  config_.head_dim,
+                               scale,         config_.score_cap, window};
 
     const size_t x = norm(AttnNorm, Role::AttnNorm, input);
     size_t q = linear(QProj, Role::Q, x, heads);
     size_t k = linear(KProj, Role::K, x, kv_heads);
     const size_t v = linear(VProj, Role::V, x, kv_heads);
+    if (config_.qk_norm) {
+      q = norm(QNorm, Role::QNorm, q);
+      k = norm(KNorm, Role::KNorm, k);
+    }
     q = add(QRope, rope, {q}, heads);
     k = add(KRope, rope, {k}, kv_heads);
     const size_t scores = add(AttnScores, Scores{shape}, {q, k}, {config_.heads, 0});
     add(AttnProbs, Softmax{shape}, {scores}, {config_.heads, 0});
     // From Q, K and V: a fused kernel may get this wrong beside correct probabilities.
     const size_t context = add(AttnContext, Attention{shape}, {q, k, v}, heads);
-    return linear(OProj, Role::O, context, hidden());
+    const size_t out = linear(OProj, Role::O, context, hidden());
+    return config_.post_norms ? norm(AttnPostNorm, Role::AttnPostNorm, out) : out;
   }
 
   size_t feed_forward(size_t input) {
@@ -51,15 +64,17 @@ class Builder {
     const size_t gate = linear(FfnGate, Role::Gate, x, wide);
     const size_t up = linear(FfnUp, Role::Up, x, wide);
     const size_t act = add(FfnAct, GatedActivation{config_.activation}, {gate, up}, wide);
-    return linear(FfnDown, Role::Down, act, hidden());
+    const size_t out = linear(FfnDown, Role::Down, act, hidden());
+    return config_.post_norms ? norm(FfnPostNorm, Role::FfnPostNorm, out) : out;
   }
 
   size_t norm(SiteKind kind, Role gain, size_t x) {
-    return add(kind, RmsNorm{weight(gain), config_.norm_eps}, {x}, graph_[x].shape);
+    return add(kind, RmsNorm{weight(gain), config_.norm_eps, config_.storage.gain_offset}, {x},
+               graph_[x].shape);
   }
 
   size_t linear(SiteKind kind, Role matrix, size_t x, RowShape shape) {
-    return add(kind, Linear{weight(matrix)}, {x}, shape);
+    return add(kind, Linear{weight(matrix), model_.bias(matrix, layer_)}, {x}, shape);
   }
 
   size_t add(SiteKind kind, Op op, std::vector<size_t> inputs, RowShape shape) {

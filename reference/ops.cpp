@@ -41,7 +41,7 @@ Matrix compute(const Embed& op, const Call& call) {
 }
 
 Matrix compute(const RmsNorm& op, const Call& call) {
-  const std::vector<double> gain = dequantize_row(op.gain, 0);
+  const std::vector<double> gain = op.gains();
   return by_row(call, call.input(0).cols, [&](size_t row, std::span<double> y) {
     for (size_t start = 0; start < y.size(); start += gain.size()) {
       const auto x = call.input(0)[row].subspan(start, gain.size());
@@ -56,6 +56,10 @@ Matrix compute(const Linear& op, const Call& call) {
   call.compute.for_each_tile(op.weight, [&](const Matrix& weights) {
     call.compute.products->multiply(call.input(0), weights, y);
   });
+  const std::vector<double> bias = op.biases();
+  call.compute.for_each(call.rows, [&](size_t row) {
+    for (size_t i = 0; i < y.cols; ++i) y[row][i] = soft_cap(y[row][i] + bias[i], op.cap);
+  });
   return y;
 }
 
@@ -65,8 +69,8 @@ Matrix compute(const Rope& op, const Call& call) {
     std::ranges::copy(x, y.begin());
     for (size_t pair = 0; pair < op.frequencies.size(); ++pair) {
       const double angle = call.timeline[row].position * op.frequencies[pair];
-      const double cos = std::cos(angle);
-      const double sin = std::sin(angle);
+      const double cos = op.magnitude * std::cos(angle);
+      const double sin = op.magnitude * std::sin(angle);
       const auto [a, b] = op.columns(pair);
       for (size_t head = 0; head < y.size(); head += op.head_dim) {
         y[head + a] = x[head + a] * cos - x[head + b] * sin;
@@ -120,6 +124,16 @@ Matrix compute(const GatedActivation& op, const Call& call) {
 
 }  // namespace
 
+std::vector<double> RmsNorm::gains() const {
+  std::vector<double> values = dequantize_row(gain, 0);
+  for (double& value : values) value += gain_offset;
+  return values;
+}
+
+std::vector<double> Linear::biases() const {
+  return bias.empty() ? std::vector<double>(weight.rows) : dequantize_row(bias, 0);
+}
+
 bool reads_history(const Op& op, size_t input) {
   return input > 0 && (std::holds_alternative<Scores>(op) || std::holds_alternative<Attention>(op));
 }
@@ -128,8 +142,10 @@ Matrix evaluate(const Op& op, const Call& call) {
   return std::visit([&](const auto& one) { return compute(one, call); }, op);
 }
 
-VisibleKeys visible_keys(const AttentionShape& /*shape*/, const Timeline& timeline, size_t row) {
-  return {timeline.history(row), 0};
+VisibleKeys visible_keys(const AttentionShape& shape, const Timeline& timeline, size_t row) {
+  const std::vector<size_t> history = timeline.history(row);
+  const size_t seen = shape.window == 0 ? history.size() : std::min(history.size(), shape.window);
+  return {{history.end() - static_cast<ptrdiff_t>(seen), history.end()}, history.size() - seen};
 }
 
 std::vector<double> head_scores(const AttentionShape& shape, std::span<const double> query_row,
@@ -137,8 +153,8 @@ std::vector<double> head_scores(const AttentionShape& shape, std::span<const dou
   std::vector<double> scores;
   scores.reserve(visible.rows.size());
   for (const size_t key : visible.rows) {
-    scores.push_back(shape.scale *
-                     dot(shape.head_of(query_row, head), shape.kv_head_of(keys[key], head)));
+    const double product = dot(shape.head_of(query_row, head), shape.kv_head_of(keys[key], head));
+    scores.push_back(soft_cap(shape.scale * product, shape.cap));
   }
   return scores;
 }
@@ -151,6 +167,8 @@ std::vector<double> softmax(std::span<const double> scores) {
   for (double& probability : p) probability /= total;
   return p;
 }
+
+double soft_cap(double x, double cap) { return cap == 0 ? x : cap * std::tanh(x / cap); }
 
 double activate(Activation kind, double x) {
   using std::numbers::pi;

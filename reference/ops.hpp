@@ -19,22 +19,31 @@ struct Embed {
   double scale = 1;
 };
 
-// (x) -> gain * x / sqrt(mean(x^2) + eps), over each stretch of gain.cols values
+// (x) -> (gain + gain_offset) * x / sqrt(mean(x^2) + eps), over each stretch of gain.cols values
 struct RmsNorm {
   Weight gain;
   double eps = 0;
+  double gain_offset = 0;
+
+  std::vector<double> gains() const;
 };
 
-// (x) -> weight x
+// (x) -> soft_cap(weight x + bias)
 struct Linear {
   Weight weight;
+  Weight bias = {};
+  double cap = 0;
+
+  // Zeros if there is none.
+  std::vector<double> biases() const;
 };
 
-// (x) -> each head's pairs, turned by position * frequency
+// (x) -> each head's pairs, turned by position * frequency and multiplied by magnitude
 struct Rope {
   std::vector<double> frequencies;
   size_t head_dim = 0;
   QkOrder pairing = QkOrder::Halves;
+  double magnitude = 1;
 
   // The two columns of a head that make up a pair.
   std::pair<size_t, size_t> columns(size_t pair) const {
@@ -48,6 +57,8 @@ struct AttentionShape {
   size_t kv_heads = 0;
   size_t head_dim = 0;
   double scale = 1;
+  double cap = 0;
+  size_t window = 0;  // unless it is 0, a row sees only this many keys, up to its own
 
   std::span<const double> head_of(std::span<const double> row, size_t head) const {
     return row.subspan(head * head_dim, head_dim);
@@ -57,7 +68,7 @@ struct AttentionShape {
   }
 };
 
-// (q, k) -> scale * q . k for each visible key, and 0 for the rest
+// (q, k) -> soft_cap(scale * q . k) for each visible key, and 0 for the rest
 struct Scores {
   AttentionShape shape;
 };
@@ -67,7 +78,7 @@ struct Softmax {
   AttentionShape shape;
 };
 
-// (q, k, v) -> sum over visible keys of softmax(scale * q . k) * v
+// (q, k, v) -> sum over visible keys of softmax(scores) * v
 struct Attention {
   AttentionShape shape;
 };
@@ -109,6 +120,8 @@ std::vector<double> head_scores(const AttentionShape& shape, std::span<const dou
                                 const Matrix& keys, const VisibleKeys& visible, size_t head);
 std::vector<double> softmax(std::span<const double> scores);
 
+// cap * tanh(x / cap), or x if cap is 0.
+double soft_cap(double x, double cap);
 double activate(Activation kind, double x);
 
 }  // namespace lockstep::reference

@@ -7,6 +7,6 @@
 namespace lockstep::reference {
 
 // Radians per position, for each rotated pair.
-std::vector<double> rope_frequencies(const ModelConfig& config);
+std::vector<double> rope_frequencies(const RopeConfig& rope, size_t rotated);
 
 }  // namespace lockstep::reference

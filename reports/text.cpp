@@ -14,11 +14,6 @@ namespace {
 
 constexpr size_t most_listed = 6;
 
-// An aligned line. All text from files and users passes through here.
-std::string line(std::string_view label, std::string_view text) {
-  return fmt::format("  {:<11}{}\n", label, printable(text));
-}
-
 std::string name_of(const Place& place) {
   return place.layer ? fmt::format("layer {}, {}", *place.layer, place.site) : place.site;
 }
@@ -64,24 +59,25 @@ std::string describe_first(const Finding& first, const Palette& palette) {
                          number_ranges(first.heads), first.head_count);
   }
   std::string text = fmt::format("{} at {}\n", palette.bad("DIVERGED"), palette.strong(where));
-  text +=
-      line("token",
-           fmt::format("position {}{} in step {}: id {}{}", first.position,
-                       first.sequence == 0 ? "" : fmt::format(" of sequence {}", first.sequence),
-                       first.step, first.token,
-                       first.token_text ? fmt::format(" \"{}\"", *first.token_text) : ""));
+  text += labelled(
+      "token",
+      fmt::format("position {}{} in step {}: id {}{}", first.position,
+                  first.sequence == 0 ? "" : fmt::format(" of sequence {}", first.sequence),
+                  first.step, first.token,
+                  first.token_text ? fmt::format(" \"{}\"", *first.token_text) : ""));
   const std::string values =
       fmt::format("expected {:.9g}, got {:.9g}", first.expected, first.actual);
   if (first.place.site == "tokens" || first.place.site == "positions")
-    return text + line("value", values);
+    return text + labelled("value", values);
 
   const std::string head = first.head_count > 0 ? fmt::format("head {}, ", first.head) : "";
-  text += line("value", fmt::format("{}column {}: {}", head, first.column, values));
-  text += line("error", size_of_error(first));
-  text += line("extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
-                                     counted(first.rows, "row")));
+  text += labelled("value", fmt::format("{}column {}: {}", head, first.column, values));
+  text += labelled("error", size_of_error(first));
+  text += labelled("extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
+                                         counted(first.rows, "row")));
   if (first.after) {
-    text += line("span", fmt::format("the fault is here, or in a site that was not judged after {}",
+    text +=
+        labelled("span", fmt::format("the fault is here, or in a site that was not judged after {}",
                                      name_of(*first.after)));
   }
   return text;
@@ -94,7 +90,7 @@ std::string describe_outcome(const Verdict& verdict, const Palette& palette) {
       others.push_back(verdict.findings[i].place);
     const bool independent = verdict.method == "replay";
     return describe_first(verdict.findings.front(), palette) +
-           (others.empty() ? "" : line(independent ? "also" : "after it", by_site(others)));
+           (others.empty() ? "" : labelled(independent ? "also" : "after it", by_site(others)));
   }
   if (verdict.outcome == Outcome::Error) return palette.doubtful("NOT JUDGED") + "\n";
   std::string text =
@@ -102,8 +98,8 @@ std::string describe_outcome(const Verdict& verdict, const Palette& palette) {
                   verdict.judged() == 1 ? "s" : "", counted(verdict.rows, "token"));
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
   if (closest != verdict.sites.end() && closest->ratio > 0) {
-    text += line("closest", fmt::format("{}, at {:.2g} of the limit", name_of(closest->place),
-                                        closest->ratio));
+    text += labelled("closest", fmt::format("{}, at {:.2g} of the limit", name_of(closest->place),
+                                            closest->ratio));
   }
   return text;
 }
@@ -111,12 +107,12 @@ std::string describe_outcome(const Verdict& verdict, const Palette& palette) {
 std::string describe_drift(const Verdict& verdict) {
   std::string text;
   if (const auto& drift = verdict.logit_drift) {
-    text += line(
+    text += labelled(
         "logits",
         fmt::format("off by up to {:.2g} ({:.2g} of a row); KL mean {:.2g}, max {:.2g}",
                     drift->largest_difference, drift->relative, drift->mean_kl, drift->largest_kl));
-    text += line("top token",
-                 fmt::format("the same in {} of {}", drift->same_top, counted(drift->rows, "row")));
+    text += labelled("top token", fmt::format("the same in {} of {}", drift->same_top,
+                                              counted(drift->rows, "row")));
   }
   constexpr size_t per_line = 8;
   for (size_t first = 0; first < verdict.layer_drift.size(); first += per_line) {
@@ -125,7 +121,7 @@ std::string describe_drift(const Verdict& verdict) {
       const LayerDrift& drift = verdict.layer_drift[i];
       figures += fmt::format("{}{}: {:.0e}", i == first ? "" : "  ", drift.layer, drift.relative);
     }
-    text += line(first == 0 ? "by layer" : "", figures);
+    text += labelled(first == 0 ? "by layer" : "", figures);
   }
   return text.empty() ? text : "\nDrift from the expected run\n" + text;
 }
@@ -142,19 +138,19 @@ std::string describe_method(const Verdict& verdict) {
 
 std::string describe_coverage(const Verdict& verdict) {
   std::string text = "\nWhat was judged\n";
-  if (!verdict.model.empty()) text += line("model", verdict.model);
-  text += line("candidate", verdict.candidate);
-  for (const std::string& fault : verdict.injected) text += line("planted", fault);
-  text += line("input", fmt::format("{} in steps of {}", counted(verdict.rows, "token"),
-                                    step_sizes(verdict.steps)));
-  if (!verdict.method.empty()) text += line("method", describe_method(verdict));
+  if (!verdict.model.empty()) text += labelled("model", verdict.model);
+  text += labelled("candidate", verdict.candidate);
+  for (const std::string& fault : verdict.injected) text += labelled("planted", fault);
+  text += labelled("input", fmt::format("{} in steps of {}", counted(verdict.rows, "token"),
+                                        step_sizes(verdict.steps)));
+  if (!verdict.method.empty()) text += labelled("method", describe_method(verdict));
   if (const auto& numerics = verdict.numerics) {
-    text +=
-        line("numerics", fmt::format("{}, {} cache, {} attention (source: {})", numerics->precision,
-                                     numerics->kv, numerics->attention, numerics->source));
+    text += labelled("numerics",
+                     fmt::format("{}, {} cache, {} attention (source: {})", numerics->precision,
+                                 numerics->kv, numerics->attention, numerics->source));
   }
-  text += line("sites", fmt::format("{} judged; the logits {} among them", verdict.judged(),
-                                    verdict.reaches_logits ? "are" : "are NOT"));
+  text += labelled("sites", fmt::format("{} judged; the logits {} among them", verdict.judged(),
+                                        verdict.reaches_logits ? "are" : "are NOT"));
   for (const auto& [status, label] :
        {std::pair{SiteStatus::Unjudged, "too noisy"}, std::pair{SiteStatus::Missing, "missing"},
         std::pair{SiteStatus::Omitted, "left out"}}) {
@@ -162,9 +158,9 @@ std::string describe_coverage(const Verdict& verdict) {
     for (const SiteResult& site : verdict.sites) {
       if (site.status == status) places.push_back(site.place);
     }
-    if (!places.empty()) text += line(label, by_site(places));
+    if (!places.empty()) text += labelled(label, by_site(places));
   }
-  for (const std::string& note : verdict.notes) text += line("note", note);
+  for (const std::string& note : verdict.notes) text += labelled("note", note);
   return text;
 }
 
@@ -174,7 +170,7 @@ std::string render_text(const Verdict& verdict, bool colour) {
   const Palette palette{colour};
   std::string text = describe_outcome(verdict, palette);
   for (const std::string& warning : verdict.warnings)
-    text += palette.doubtful(line("warning", warning));
+    text += palette.doubtful(labelled("warning", warning));
   if (!verdict.sites.empty()) text.append("\n").append(render_site_map(verdict.sites, palette));
   return text + describe_drift(verdict) + describe_coverage(verdict);
 }

@@ -39,6 +39,10 @@ std::string printable(std::string_view bytes, std::string_view kept) {
   return text;
 }
 
+std::string labelled(std::string_view label, std::string_view text) {
+  return fmt::format("  {:<11}{}\n", label, printable(text));
+}
+
 std::string number_ranges(const std::vector<size_t>& numbers) {
   return join_runs(numbers, 1, [](size_t first, size_t length) {
     return fmt::format("{}-{}", first, first + length - 1);

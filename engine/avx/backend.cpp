@@ -44,16 +44,16 @@ class CpuBackend final : public engine::Backend {
     const size_t group = kernels_.packed_rows;
     const size_t rows = parts_of(std::min(workload.rows, panel_rows), group) * group;
     const size_t each =
-        std::max({panel_scratch, workload.widest_input, workload.slots, scratch_.width});
+        std::max({panel_scratch, workload.widest_row, workload.slots, scratch_.width});
     arena_.plan(packed_, std::max(rows, packed_.count),
-                std::max(workload.widest_input, packed_.width));
+                std::max(workload.widest_row, packed_.width));
     arena_.plan(scratch_, threads_,
                 parts_of(each, engine::memory_alignment) * engine::memory_alignment);
     arena_.commit(*this);
   }
 
   void run(Site /*site*/, const engine::Op& op) override {
-    std::visit([this](const auto& one) { compute(one); }, op);
+    std::visit([this](const auto& one) { this->compute(one); }, op);
   }
 
   std::span<const float> read(Rows rows) override { return {rows.data, rows.size()}; }
@@ -91,6 +91,7 @@ class CpuBackend final : public engine::Backend {
   void compute(const engine::RmsNorm& op) {
     for_each(op.out.count, [&](size_t row, float* gain) {
       kernels_.decode(op.gain, 0, gain);
+      for (float& value : std::span(gain, op.gain.cols)) value += op.gain_offset;
       for (size_t at = 0; at < op.in.width; at += op.gain.cols) {
         kernels_.rms_norm(op.in.row(row) + at, gain, op.eps, op.gain.cols, op.out.row(row) + at);
       }
@@ -105,6 +106,10 @@ class CpuBackend final : public engine::Backend {
       part.in = op.in.slice(first, rows);
       part.out = op.out.slice(first, rows);
       multiply(part);
+    }
+    if (!op.bias.empty() || op.cap != 0) {
+      for_each(op.out.count,
+               [&](size_t row, float* scratch) { kernels_.bias_and_cap(op, row, scratch); });
     }
     round(op.out);
   }

@@ -29,6 +29,8 @@ struct Kernels {
   void (*pack)(engine::Rows in, float* packed);
   // One panel of a product of up to panel_rows rows, packed one group after another.
   void (*linear_panel)(const engine::Linear& op, const float* packed, size_t first, float* scratch);
+  // Scratch: the bias.
+  void (*bias_and_cap)(const engine::Linear& op, size_t row, float* scratch);
   void (*rms_norm)(const float* in, const float* gain, float eps, size_t size, float* out);
   // Scratch: one float for each pair's cosine and sine.
   void (*rope)(const engine::Rope& op, size_t row, float* scratch);

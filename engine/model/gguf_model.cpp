@@ -1,89 +1,41 @@
-#include <set>
+#include <cmath>
 
-#include "engine/model/error.hpp"
-#include "engine/model/gguf_file.hpp"
-#include "engine/model/model.hpp"
+#include "engine/model/family.hpp"
+#include "engine/model/gguf_rope.hpp"
+#include "engine/model/model_files.hpp"
 #include "engine/model/tokenizer/readers.hpp"
 
 namespace lockstep {
 namespace {
 
-// The keys under an architecture's prefix. It remembers which were read, so that one that was not
-// can be refused.
-class Settings {
- public:
-  Settings(const GgufMetadata& metadata, std::string_view architecture)
-      : metadata_(metadata), prefix_(std::string(architecture) + ".") {}
+namespace fs = std::filesystem;
 
-  size_t count(std::string_view name) { return required(metadata_.count(key(name)), name); }
-  size_t count(std::string_view name, size_t fallback) {
-    return metadata_.count(key(name)).value_or(fallback);
+// Only the first part of a split file holds the model's metadata.
+GgufMetadata read_parts(const fs::path& file, TensorStore& store) {
+  GgufMetadata metadata = read_gguf(file, store);
+  const size_t parts = metadata.count("split.count").value_or(1);
+  if (parts <= 1) return metadata;
+  const auto ending = [&](size_t part) {
+    return fmt::format("-{:05}-of-{:05}.gguf", part + 1, parts);
+  };
+  const size_t named = metadata.count("split.no").value_or(0);
+  const std::string name = file.filename().string();
+  if (!name.ends_with(ending(named)))
+    throw Error("this part of a split file must have a name that ends in {}", ending(named));
+  for (size_t part = 0; part < parts; ++part) {
+    if (part == named) continue;
+    const std::string sibling = name.substr(0, name.size() - ending(named).size()) + ending(part);
+    GgufMetadata other =
+        concerning(sibling, [&] { return read_gguf(file.parent_path() / sibling, store); });
+    if (part == 0) metadata = std::move(other);
   }
-  float real(std::string_view name) {
-    return static_cast<float>(required(metadata_.number(key(name)), name));
-  }
-  float real(std::string_view name, float fallback) {
-    return static_cast<float>(metadata_.number(key(name)).value_or(fallback));
-  }
-  std::string_view text(std::string_view name, std::string_view fallback) {
-    return metadata_.text(key(name)).value_or(fallback);
-  }
-
-  void ignore(std::string_view name) { key(name); }
-
-  void refuse_unless(std::string_view name, double supported) {
-    const double value = metadata_.number(key(name)).value_or(supported);
-    if (value != supported) throw Error("{} = {} is not supported", key(name), value);
-  }
-
-  void refuse_unread() const {
-    for (const std::string& key : metadata_.keys()) {
-      if (key.starts_with(prefix_) && !read_.contains(key)) {
-        throw Error("setting '{}' is not supported", key);
-      }
-    }
-  }
-
- private:
-  const std::string& key(std::string_view name) {
-    return *read_.insert(prefix_ + std::string(name)).first;
-  }
-
-  template <typename Value>
-  Value required(std::optional<Value> value, std::string_view name) {
-    if (!value) throw Error("setting '{}' is missing", key(name));
-    return *value;
-  }
-
-  const GgufMetadata& metadata_;
-  std::string prefix_;
-  std::set<std::string> read_;
-};
-
-void read_rope(Settings& settings, ModelConfig& config) {
-  config.rope_theta = settings.real("rope.freq_base", 10000);
-  settings.refuse_unless("rope.dimension_count", static_cast<double>(config.head_dim));
-  const std::string_view scaling = settings.text("rope.scaling.type", "none");
-  if (scaling != "none") throw Error("RoPE scaling '{}' is not supported", scaling);
+  return metadata;
 }
 
-ModelConfig read_config(const GgufMetadata& metadata, const TensorStore& store) {
-  ModelConfig config;
-  config.family = metadata.text("general.architecture").value_or("");
-  if (config.family != "llama") {
-    throw Error("architecture '{}' is not supported (supported: llama)", config.family);
-  }
-  if (metadata.count("split.count").value_or(1) > 1) {
-    throw Error("split GGUF files are not supported");
-  }
+void read_sizes(GgufSettings& settings, const TensorStore& store, ModelConfig& config) {
   const auto embedding = store.tensors.find("token_embd.weight");
   if (embedding == store.tensors.end() || embedding->second.shape.empty()) {
     throw Error("tensor 'token_embd.weight' is missing");
-  }
-
-  Settings settings(metadata, config.family);
-  if (settings.count("expert_count", 0) > 0) {
-    throw Error("mixtures of experts (expert_count) are not supported");
   }
   config.layers = settings.count("block_count");
   config.hidden = settings.count("embedding_length");
@@ -94,26 +46,79 @@ ModelConfig read_config(const GgufMetadata& metadata, const TensorStore& store) 
       settings.count("attention.key_length", config.hidden / std::max<size_t>(config.heads, 1));
   config.vocab = embedding->second.shape[0];
   config.context = settings.count("context_length", 0);
-  config.norm_eps = settings.real("attention.layer_norm_rms_epsilon");
-  config.tied_output = !store.tensors.contains("output.weight");
-  read_rope(settings, config);
-
   settings.refuse_unless("attention.value_length", static_cast<double>(config.head_dim));
-  settings.refuse_unless("attention.causal", 1);
-  for (const auto* descriptive :
-       {"vocab_size", "tensor_data_layout", "expert_used_count", "rope.scaling.finetuned"}) {
-    settings.ignore(descriptive);
+}
+
+// GGUF states these only by the tensors that it holds.
+void read_storage(const TensorStore& store, ModelConfig& config) {
+  const auto has = [&](const char* name) { return store.tensors.contains(name); };
+  config.tied_output = !has("output.weight");
+  config.qkv_bias = has("blk.0.attn_q.bias") || has("blk.0.attn_qkv.bias");
+  config.o_bias = has("blk.0.attn_output.bias");
+  config.ffn_bias = has("blk.0.ffn_up.bias");
+  config.storage.fused_qkv = has("blk.0.attn_qkv.weight");
+  config.storage.fused_gate_up =
+      !has("blk.0.ffn_gate.weight") && family_named(config.family).hf_storage.fused_gate_up;
+}
+
+void read_attention(GgufSettings& settings, const Family& family, ModelConfig& config) {
+  const size_t window = settings.count("attention.sliding_window", 0);
+  const std::string_view pattern_key = "attention.sliding_window_pattern";
+  // A period, or a flag for each layer.
+  const std::vector<double> flags = settings.numbers(pattern_key);
+  config.set_window(window,
+                    flags.size() > 1 ? 0 : settings.count(pattern_key, family.window_period));
+  if (flags.size() > 1) {
+    if (flags.size() != config.layers)
+      throw Error("'{}' does not have a flag for each layer", pattern_key);
+    std::erase_if(config.windowed_layers,
+                  [&](int layer) { return flags[static_cast<size_t>(layer)] == 0; });
   }
+
+  if (config.layers == family.layers_with_hidden_scale && config.heads > 0) {
+    const size_t share = config.hidden / config.heads;
+    config.set_score_scale(1 / std::sqrt(share));
+  }
+  if (const float scale = settings.real("attention.scale", 0); scale != 0)
+    config.set_score_scale(scale);
+  config.score_cap = settings.real("attn_logit_softcapping", 0);
+  settings.refuse_unless("attention.causal", 1);
+}
+
+ModelConfig read_config(const GgufMetadata& metadata, TensorStore& store) {
+  const std::string_view architecture = metadata.text("general.architecture").value_or("");
+  for (const std::string& key : metadata.keys()) {
+    if (!key.starts_with(fmt::format("{}.", architecture))) continue;
+    // Some converters write an expert count of 0 for a dense model.
+    const bool counts_nothing =
+        key.ends_with("_count") && metadata.numbers(key) == std::vector{0.0};
+    if (!counts_nothing) refuse_other_kinds(key);
+  }
+  const Family& family = gguf_family(architecture);
+  ModelConfig config = family.base_config();
+  GgufSettings settings(metadata, architecture);
+  read_sizes(settings, store, config);
+  read_storage(store, config);
+  read_attention(settings, family, config);
+  read_gguf_rope(settings, store, config);
+  if (config.unrotated > 0 && !family.has_partial_rotation) {
+    throw Error("partial rotation (rope.dimension_count) is not supported for {}", architecture);
+  }
+  config.norm_eps = settings.real("attention.layer_norm_rms_epsilon");
+  config.logit_cap = settings.real("final_logit_softcapping", 0);
+  for (const auto* unused :
+       {"vocab_size", "tensor_data_layout", "expert_count", "expert_used_count"})
+    settings.ignore(unused);
   settings.refuse_unread();
   return config;
 }
 
 }  // namespace
 
-ModelFiles read_gguf_model(const std::filesystem::path& file) {
+ModelFiles read_gguf_model(const fs::path& file) {
   ModelFiles files;
   files.format = ModelFormat::Gguf;
-  const GgufMetadata metadata = read_gguf(file, files.store);
+  const GgufMetadata metadata = read_parts(file, files.store);
   files.config = read_config(metadata, files.store);
   files.read_tokenizer = [metadata] { return read_gguf_tokenizer(metadata); };
   return files;

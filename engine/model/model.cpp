@@ -1,53 +1,17 @@
 #include "engine/model/model.hpp"
 
 #include <algorithm>
-#include <set>
 
-#include "engine/model/named.hpp"
+#include "engine/model/error.hpp"
 
 namespace lockstep {
 namespace {
 
-namespace fs = std::filesystem;
-
-ModelFiles read_files(const fs::path& path) {
-  if (!fs::exists(path)) throw Error("no such file or folder");
-  if (fs::is_directory(path)) return read_hf_model(path);
-  if (path.extension() == ".safetensors" || path.filename() == "config.json") {
-    throw Error("name the folder that holds this file");
-  }
-  return read_gguf_model(path);
-}
-
-Weight bind(const TensorStore& store, const std::string& name, const TensorSpec& spec) {
-  const auto found = store.tensors.find(name);
-  if (found == store.tensors.end()) throw Error("tensor '{}' is missing", name);
-  const StoredTensor& tensor = found->second;
-  if (tensor.type == nullptr) {
-    throw Error("tensor '{}' has weight type {}, which is not supported (supported: {})", name,
-                tensor.type_name, list_names(weight_types));
-  }
-  if (tensor.shape != spec.shape) {
-    throw Error("tensor '{}' has shape [{}] where the configuration needs [{}]", name,
-                fmt::join(tensor.shape, ", "), fmt::join(spec.shape, ", "));
-  }
-  return {tensor.type->type, spec.rows(), spec.cols(), tensor.data};
-}
-
 std::map<TensorId, Weight> bind_all(const ModelFiles& files) {
   std::map<TensorId, Weight> weights;
-  std::set<std::string> used;
-  for (const TensorSpec& spec : tensor_specs(files.config)) {
-    const std::string& name = spec.name(files.format);
-    const bool tied = spec.id.role == Role::Output && files.config.tied_output;
-    weights[spec.id] = tied && !files.store.tensors.contains(name) ? weights.at({Role::Embedding})
-                                                                   : bind(files.store, name, spec);
-    used.insert(name);
-  }
-  for (const auto& [name, tensor] : files.store.tensors) {
-    // Old checkpoints saved this buffer, which transformers recomputes from the configuration.
-    if (used.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
-    throw Error("tensor '{}' belongs to a feature that is not supported", name);
+  for (const TensorSpec& spec : tensor_specs(files.config)) weights[spec.id] = files.bind(spec);
+  if (const auto unused = files.unused_tensors(); !unused.empty()) {
+    throw Error("tensor '{}' belongs to a feature that is not supported", unused.front());
   }
   // Versions of transformers disagree on which of the two to use.
   const auto embedding = weights.at({Role::Embedding}).bytes();
@@ -61,12 +25,14 @@ std::map<TensorId, Weight> bind_all(const ModelFiles& files) {
 
 }  // namespace
 
-Model::Model(const fs::path& path) : path_(path) {
-  concerning(fmt::format("model '{}'", path.string()), [&] {
-    files_ = read_files(path);
-    files_.config.validate();
-    weights_ = bind_all(files_);
-  });
+Model::Model(const std::filesystem::path& path)
+    : files_(read_model_files(path)),
+      weights_(
+          concerning(fmt::format("model '{}'", path.string()), [&] { return bind_all(files_); })) {}
+
+Weight Model::bias(Role role, int layer) const {
+  const auto found = weights_.find({role, layer, true});
+  return found == weights_.end() ? Weight{} : found->second;
 }
 
 const Tokenizer& Model::tokenizer() const {
@@ -75,7 +41,7 @@ const Tokenizer& Model::tokenizer() const {
       tokenizer_ = std::make_unique<Tokenizer>(files_.read_tokenizer());
     } catch (const std::exception& error) {
       throw Error("model '{}' has no usable tokenizer ({}); work with ids: --tokens, --ids",
-                  path_.string(), error.what());
+                  path().string(), error.what());
     }
   }
   return *tokenizer_;

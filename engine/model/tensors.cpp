@@ -2,26 +2,88 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
+#include "engine/model/family.hpp"
+
 namespace lockstep {
 namespace {
 
-void add_layer(std::vector<TensorSpec>& specs, const ModelConfig& c, int layer) {
-  const auto add = [&](Role role, std::string_view gguf, std::string_view hf,
-                       std::vector<size_t> shape) {
-    specs.push_back({{role, layer},
-                     fmt::format("blk.{}.{}", layer, gguf),
-                     fmt::format("model.layers.{}.{}", layer, hf),
-                     std::move(shape)});
+struct Names {
+  std::string_view gguf;
+  std::string_view hf;
+};
+
+struct Output {
+  Role role;
+  Names names;
+  size_t width;
+};
+
+class LayerSpecs {
+ public:
+  LayerSpecs(std::vector<TensorSpec>& specs, int layer) : specs_(specs), layer_(layer) {}
+
+  void gain(Role role, Names names, size_t width) { add({role, layer_}, names, {width}); }
+
+  // Projections of one input. With `fused` they share one tensor of that name.
+  void project(size_t inputs, const std::vector<Output>& outputs, bool has_bias,
+               std::optional<Names> fused = {}) {
+    size_t total = 0;
+    for (const Output& output : outputs) total += output.width;
+    for (const bool bias : has_bias ? std::vector{false, true} : std::vector{false}) {
+      size_t first = 0;
+      for (const auto& [role, names, width] : outputs) {
+        add({role, layer_, bias}, fused.value_or(names),
+            bias ? std::vector{width} : std::vector{width, inputs});
+        if (!fused) continue;
+        specs_.back().first = std::exchange(first, first + width);
+        specs_.back().stored_extent = total;
+      }
+    }
+  }
+
+ private:
+  void add(TensorId id, Names names, std::vector<size_t> shape) {
+    const char* part = id.bias ? "bias" : "weight";
+    specs_.push_back({id, fmt::format("blk.{}.{}.{}", layer_, names.gguf, part),
+                      fmt::format("model.layers.{}.{}.{}", layer_, names.hf, part),
+                      std::move(shape)});
+  }
+
+  std::vector<TensorSpec>& specs_;
+  int layer_;
+};
+
+void add_layer(std::vector<TensorSpec>& specs, const ModelConfig& c, int index) {
+  const auto fused_if = [](bool fused, Names names) {
+    return fused ? std::optional(names) : std::nullopt;
   };
-  add(Role::AttnNorm, "attn_norm.weight", "input_layernorm.weight", {c.hidden});
-  add(Role::Q, "attn_q.weight", "self_attn.q_proj.weight", {c.q_width(), c.hidden});
-  add(Role::K, "attn_k.weight", "self_attn.k_proj.weight", {c.kv_width(), c.hidden});
-  add(Role::V, "attn_v.weight", "self_attn.v_proj.weight", {c.kv_width(), c.hidden});
-  add(Role::O, "attn_output.weight", "self_attn.o_proj.weight", {c.hidden, c.q_width()});
-  add(Role::FfnNorm, "ffn_norm.weight", "post_attention_layernorm.weight", {c.hidden});
-  add(Role::Gate, "ffn_gate.weight", "mlp.gate_proj.weight", {c.ffn, c.hidden});
-  add(Role::Up, "ffn_up.weight", "mlp.up_proj.weight", {c.ffn, c.hidden});
-  add(Role::Down, "ffn_down.weight", "mlp.down_proj.weight", {c.hidden, c.ffn});
+  LayerSpecs layer(specs, index);
+  layer.gain(Role::AttnNorm, {"attn_norm", "input_layernorm"}, c.hidden);
+  layer.project(c.hidden,
+                {{Role::Q, {"attn_q", "self_attn.q_proj"}, c.q_width()},
+                 {Role::K, {"attn_k", "self_attn.k_proj"}, c.kv_width()},
+                 {Role::V, {"attn_v", "self_attn.v_proj"}, c.kv_width()}},
+                c.qkv_bias, fused_if(c.storage.fused_qkv, {"attn_qkv", "self_attn.qkv_proj"}));
+  if (c.qk_norm) {
+    layer.gain(Role::QNorm, {"attn_q_norm", "self_attn.q_norm"}, c.head_dim);
+    layer.gain(Role::KNorm, {"attn_k_norm", "self_attn.k_norm"}, c.head_dim);
+  }
+  layer.project(c.q_width(), {{Role::O, {"attn_output", "self_attn.o_proj"}, c.hidden}}, c.o_bias);
+  // Hugging Face's "post_attention_layernorm" is a post-norm only in a model that has post-norms.
+  if (c.post_norms)
+    layer.gain(Role::AttnPostNorm, {"post_attention_norm", "post_attention_layernorm"}, c.hidden);
+  layer.gain(Role::FfnNorm,
+             {"ffn_norm", c.post_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm"},
+             c.hidden);
+  layer.project(c.hidden,
+                {{Role::Gate, {"ffn_gate", "mlp.gate_proj"}, c.ffn},
+                 {Role::Up, {"ffn_up", "mlp.up_proj"}, c.ffn}},
+                c.ffn_bias, fused_if(c.storage.fused_gate_up, {"ffn_up", "mlp.gate_up_proj"}));
+  layer.project(c.ffn, {{Role::Down, {"ffn_down", "mlp.down_proj"}, c.hidden}}, c.ffn_bias);
+  if (c.post_norms)
+    layer.gain(Role::FfnPostNorm, {"post_ffw_norm", "post_feedforward_layernorm"}, c.hidden);
 }
 
 }  // namespace
@@ -37,14 +99,14 @@ std::vector<TensorSpec> tensor_specs(const ModelConfig& c) {
 }
 
 QkOrder stored_qk_order(const ModelConfig& config, ModelFormat format) {
-  return format == ModelFormat::Gguf && config.family == "llama" ? QkOrder::Interleaved
-                                                                 : QkOrder::Halves;
+  return format == ModelFormat::Gguf ? family_named(config.family).gguf_order : QkOrder::Halves;
 }
 
-size_t stored_row(const TensorSpec& spec, const ModelConfig& config, QkOrder order, size_t row) {
-  if (order == QkOrder::Halves || !spec.follows_qk_order()) return row;
-  const size_t within_head = row % config.head_dim;
-  return row - within_head + interleaved_index(within_head, config.head_dim);
+size_t stored_index(const TensorSpec& spec, const ModelConfig& config, QkOrder order,
+                    size_t index) {
+  if (order == QkOrder::Halves || !spec.follows_qk_order()) return index;
+  const size_t within_head = index % config.head_dim;
+  return index - within_head + interleaved_index(within_head, config.head_dim);
 }
 
 }  // namespace lockstep

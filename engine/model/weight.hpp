@@ -9,7 +9,22 @@
 
 namespace lockstep {
 
-enum class WeightType { F32, F16, BF16, Q8_0, Q4_0 };
+enum class WeightType {
+  F32,
+  F16,
+  BF16,
+  Q8_0,
+  Q4_0,
+  Q4_1,
+  Q5_0,
+  Q5_1,
+  Q2_K,
+  Q3_K,
+  Q4_K,
+  Q5_K,
+  Q6_K,
+  IQ4_NL
+};
 
 struct WeightTypeInfo {
   WeightType type;
@@ -17,15 +32,25 @@ struct WeightTypeInfo {
   uint32_t gguf_id;
   size_t block_values;
   size_t block_bytes;
+  int bits;  // of one value: its level in a block, or a float's significand
   std::string_view safetensors_name = {};  // empty where safetensors has no such type
 };
 
 inline constexpr auto weight_types = std::to_array<WeightTypeInfo>({
-    {WeightType::F32, "f32", 0, 1, 4, "F32"},
-    {WeightType::F16, "f16", 1, 1, 2, "F16"},
-    {WeightType::BF16, "bf16", 30, 1, 2, "BF16"},
-    {WeightType::Q8_0, "q8_0", 8, 32, 34},
-    {WeightType::Q4_0, "q4_0", 2, 32, 18},
+    {WeightType::F32, "f32", 0, 1, 4, 24, "F32"},
+    {WeightType::F16, "f16", 1, 1, 2, 11, "F16"},
+    {WeightType::BF16, "bf16", 30, 1, 2, 8, "BF16"},
+    {WeightType::Q8_0, "q8_0", 8, 32, 34, 8},
+    {WeightType::Q4_0, "q4_0", 2, 32, 18, 4},
+    {WeightType::Q4_1, "q4_1", 3, 32, 20, 4},
+    {WeightType::Q5_0, "q5_0", 6, 32, 22, 5},
+    {WeightType::Q5_1, "q5_1", 7, 32, 24, 5},
+    {WeightType::Q2_K, "q2_k", 10, 256, 84, 2},
+    {WeightType::Q3_K, "q3_k", 11, 256, 110, 3},
+    {WeightType::Q4_K, "q4_k", 12, 256, 144, 4},
+    {WeightType::Q5_K, "q5_k", 13, 256, 176, 5},
+    {WeightType::Q6_K, "q6_k", 14, 256, 210, 6},
+    {WeightType::IQ4_NL, "iq4_nl", 20, 32, 18, 4},
 });
 
 constexpr const WeightTypeInfo& info(WeightType type) {
@@ -43,6 +68,7 @@ struct Weight {
   size_t cols = 0;
   const std::byte* data = nullptr;  // at any alignment
 
+  bool empty() const { return data == nullptr; }
   size_t row_bytes() const { return bytes_for(type, cols); }
   std::span<const std::byte> bytes() const { return {data, rows * row_bytes()}; }
   std::span<const std::byte> row(size_t index) const {

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "engine/model/family.hpp"
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
 #include "harness/cli/commands.hpp"
@@ -16,7 +17,7 @@ class Options {
   Options(CLI::App& command, Arguments& arguments) : command_(command), a_(arguments) {}
 
   void verify() {
-    text("MODEL", a_.model, "GGUF file or Hugging Face folder (default: a built-in model)");
+    text("MODEL", a_.model, "GGUF file, or Hugging Face folder or cached id (default: built-in)");
     text("--out", a_.output, "Keep reference.h5 and candidate.h5 in this folder", "DIR");
     input();
     engine();
@@ -57,6 +58,13 @@ class Options {
     foreign_trace();
   }
 
+  void diff_models() {
+    text("A", a_.source_model, "The source model")->required();
+    text("B", a_.model, "Its conversion")->required();
+    threads();
+    json();
+  }
+
   void show() {
     text("TRACE", a_.trace, "The trace to look at")->required();
     text("SITE", a_.site, "Such as logits or layers/3/q_rope");
@@ -84,6 +92,7 @@ class Options {
     text("--format", make.format, "gguf or hf (default: by OUTPUT's name)", "NAME");
     text("--shape", make.shape, "tiny (default), 135m, 1b or 8b; the sizes below change it",
          "NAME");
+    text("--family", make.family, list_names(families()), "NAME");
     text("--type", make.type, "Of the weights: " + list_names(weight_types), "NAME");
     count("--seed", make.seed, "Default: 0");
     count("--layers", make.layers, "Number of layers");
@@ -95,6 +104,15 @@ class Options {
     count("--vocab", make.vocab, "From 260 up the model gets a tokenizer");
     count("--context", make.context, "The context length to declare");
     real("--rope-theta", make.rope_theta, "RoPE base");
+    text("--rope-scaling", make.rope_scaling, "none, linear, llama3 or yarn", "NAME");
+    real("--rope-factor", make.rope_factor, "Of the scaling (default: 8)");
+    count("--original-context", make.original_context,
+          "For llama3 and yarn (default: context / factor)");
+    count("--rotated", make.rotated, "Columns of a head that RoPE turns");
+    count("--window", make.window, "Sliding window (default: 16 for Gemma, else none)");
+    real("--score-cap", make.score_cap, "Soft cap on attention scores");
+    real("--logit-cap", make.logit_cap, "Soft cap on logits");
+    command_.add_flag("--biases", make.biases, "Give a Llama's projections biases");
     real("--norm-eps", make.norm_eps, "Norm epsilon");
     command_.add_flag_callback(
         "--tied", [&make] { make.tied = true; }, "Use the embedding as output matrix");
@@ -105,7 +123,9 @@ class Options {
   }
 
  private:
-  void model() { text("MODEL", a_.model, "GGUF file or Hugging Face folder")->required(); }
+  void model() {
+    text("MODEL", a_.model, "GGUF file, or Hugging Face folder or cached id")->required();
+  }
   void threads() { count("--threads", a_.threads, "Default: every core"); }
 
   void input() {
@@ -148,8 +168,10 @@ class Options {
 
   void judging() {
     filter();
-    text("--json", a_.json, "Write the verdict; - is standard output", "FILE");
+    json();
   }
+
+  void json() { text("--json", a_.json, "Write the verdict; - is standard output", "FILE"); }
 
   void foreign_trace() {
     text("--qk-order", a_.qk_order, "Of the judged trace: interleaved or halves", "NAME");
@@ -214,6 +236,8 @@ constexpr auto commands = std::to_array<CommandInfo>({
     {"check", check_command, &Options::check, "Judge one trace by replay",
      "run.h5 --model model.gguf"},
     {"diff", diff_command, &Options::diff, "Compare two traces", "expected.h5 actual.h5"},
+    {"diff-models", diff_models_command, &Options::diff_models,
+     "Compare a converted model with its source", "source-folder model.gguf"},
     {"show", show_command, &Options::show, "List a trace, or look at one tensor",
      "run.h5 layers/3/q_rope --rows 0-2"},
     {"generate", generate_command, &Options::generate, "Print the greedy continuation",

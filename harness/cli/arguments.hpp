@@ -10,10 +10,14 @@ namespace lockstep::cli {
 // Only what the user gave is set; the rest comes from `shape`.
 struct ModelArguments {
   std::string shape = "tiny";
+  std::string family = "llama";
   std::string type = "f32";
+  std::string rope_scaling = "none";
   std::optional<std::string> format;
   std::optional<size_t> layers, hidden, ffn, heads, kv_heads, head_dim, vocab, context;
-  std::optional<float> rope_theta, norm_eps;
+  std::optional<size_t> window, rotated, original_context;
+  std::optional<float> rope_theta, rope_factor, norm_eps, score_cap, logit_cap;
+  bool biases = false;
   std::optional<bool> tied;
   uint64_t seed = 0;
   size_t shards = 1;
@@ -22,6 +26,7 @@ struct ModelArguments {
 // The command line as typed. A command reads the part that it accepts.
 struct Arguments {
   std::optional<std::string> model;
+  std::optional<std::string> source_model;
   std::optional<std::string> trace;  // for diff, ACTUAL
   std::optional<std::string> expected;
   std::optional<std::string> site;

@@ -2,6 +2,7 @@
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/resolve.hpp"
+#include "harness/conversion/diff_models.hpp"
 #include "harness/judge/check.hpp"
 #include "harness/judge/diff.hpp"
 #include "harness/judge/verify.hpp"
@@ -65,6 +66,12 @@ int diff_command(const Arguments& arguments) {
   std::optional<Model> model;
   if (arguments.model) options.model = &model.emplace(*arguments.model);
   return publish(arguments, diff(*expected, *actual, options));
+}
+
+int diff_models_command(const Arguments& arguments) {
+  const Model source(arguments.source_model.value());
+  const ModelFiles conversion = read_model_files(arguments.model.value());
+  return publish(arguments, diff_models(source, conversion, threads_of(arguments)));
 }
 
 }  // namespace lockstep::cli

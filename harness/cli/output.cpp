@@ -32,7 +32,8 @@ bool starts_with(const fs::path& file, std::string_view signature) {
   return MappedFile(file).text().starts_with(signature);
 }
 
-void write_json(const Arguments& arguments, const reports::Verdict& verdict) {
+template <typename Verdict>
+void write_json(const Arguments& arguments, const Verdict& verdict) {
   if (!arguments.json) return;
   if (arguments.json == "-") return fmt::print("{}", reports::render_json(verdict));
   const fs::path target = *arguments.json;
@@ -41,6 +42,12 @@ void write_json(const Arguments& arguments, const reports::Verdict& verdict) {
     throw Error("'{}' is a trace, and will not be overwritten by a verdict", target.string());
   }
   write_file(target, reports::render_json(verdict));
+}
+
+template <typename Verdict>
+void write_reports(const Arguments& arguments, const Verdict& verdict) {
+  write_json(arguments, verdict);
+  if (arguments.json != "-") fmt::print("{}", reports::render_text(verdict, wants_colour(stdout)));
 }
 
 reports::Verdict error_verdict(const std::string& message) {
@@ -63,7 +70,8 @@ void warn_past_context(const ModelConfig& config, size_t positions) {
 
 void protect_inputs(const Arguments& a, const fs::path& target) {
   if (!fs::is_regular_file(target)) return;
-  for (const auto& input : {a.model, a.trace, a.expected, a.prompt_file, a.tokens_file}) {
+  for (const auto& input :
+       {a.model, a.source_model, a.trace, a.expected, a.prompt_file, a.tokens_file}) {
     std::error_code absent;
     if (input && fs::equivalent(*input, target, absent)) {
       throw Error("'{}' is an input, and will not be overwritten", target.string());
@@ -80,9 +88,13 @@ void withdraw_old_verdict(const Arguments& arguments) {
   write_json(arguments, error_verdict("the run did not finish"));
 }
 
+int publish(const Arguments& arguments, const reports::ModelComparison& comparison) {
+  write_reports(arguments, comparison);
+  return static_cast<int>(comparison.outcome());
+}
+
 int publish(const Arguments& arguments, const reports::Verdict& verdict) {
-  write_json(arguments, verdict);
-  if (arguments.json != "-") fmt::print("{}", reports::render_text(verdict, wants_colour(stdout)));
+  write_reports(arguments, verdict);
   if (verdict.outcome == reports::Outcome::Error) complain("error: " + verdict.error);
   return static_cast<int>(verdict.outcome);
 }

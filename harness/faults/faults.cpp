@@ -19,6 +19,15 @@ void embed_scale(Embed& op, Planting& planting) { op.scale = static_cast<float>(
 
 void norm_eps(RmsNorm& op, Planting& planting) { op.eps = static_cast<float>(planting.value); }
 
+void norm_gain_offset(RmsNorm& op, Planting& /*planting*/) { op.gain_offset = 1 - op.gain_offset; }
+
+void bias_dropped(Linear& op, Planting& /*planting*/) { op.bias = {}; }
+
+void softcap_missing(Op& op, Planting& /*planting*/) {
+  if (auto* attention = std::get_if<Attention>(&op)) attention->cap = 0;
+  if (auto* linear = std::get_if<Linear>(&op)) linear->cap = 0;
+}
+
 void weight_transposed(Linear& op, Planting& planting) {
   const Weight weight = op.weight;
   std::vector<float>& misread = planting.weights[weight.data];
@@ -82,6 +91,10 @@ void mask_missing(Attention& op, Planting& planting) {
   for (KeyRange& range : own_ranges(op, planting)) range.end = op.visible.back().end;
 }
 
+void window_ignored(Attention& op, Planting& planting) {
+  for (KeyRange& range : own_ranges(op, planting)) range.begin = 0;
+}
+
 // The causal mask hides the slots past the end from every row of a step but the last.
 void cache_overread(Attention& op, Planting& planting) {
   size_t& end = own_ranges(op, planting).back().end;
@@ -96,7 +109,8 @@ void gate_up_swapped(GatedActivation& op, Planting& /*planting*/) { std::swap(op
 
 std::vector<Fault> list_faults() {
   using S = SiteKind;
-  const std::vector norms = {S::AttnNorm, S::FfnNorm, S::FinalNorm};
+  const std::vector norms = {S::AttnNorm, S::QNorm,       S::KNorm,    S::AttnPostNorm,
+                             S::FfnNorm,  S::FfnPostNorm, S::FinalNorm};
   const std::vector projections = {S::QProj,   S::KProj, S::VProj,   S::OProj,
                                    S::FfnGate, S::FfnUp, S::FfnDown, S::Logits};
   const std::vector rope = {S::QRope, S::KRope};
@@ -105,6 +119,13 @@ std::vector<Fault> list_faults() {
   return {
       {"embed-scale", "multiplies the embedding by VALUE", {S::Embed}, on<Embed, embed_scale>, 2},
       {"norm-eps", "normalises with VALUE as epsilon", norms, on<RmsNorm, norm_eps>, 1e-3},
+      {"norm-gain-offset", "multiplies by 1 + gain where the gain is meant, or the reverse", norms,
+       on<RmsNorm, norm_gain_offset>},
+      {"bias-dropped", "forgets the bias", projections, on<Linear, bias_dropped>},
+      {"softcap-missing",
+       "leaves out the soft cap",
+       {S::AttnScores, S::AttnContext, S::Logits},
+       softcap_missing},
       {.name = "weight-transposed",
        .description = "reads an [out, in] matrix as [in, out]",
        .sites = projections,
@@ -123,6 +144,7 @@ std::vector<Fault> list_faults() {
       {"gqa-mapping", "gives head h the KV head h mod n", attention, on<Attention, gqa_mapping>},
       {"mask-missing", "lets a row see the later rows of its step", masking,
        on<Attention, mask_missing>},
+      {"window-ignored", "attends past the sliding window", masking, on<Attention, window_ignored>},
       {"cache-overread", "attends to VALUE zeroed slots past the end", masking,
        on<Attention, cache_overread>, 4, true},
       {"cache-stride", "advances the cache by one element instead of one row", attention,

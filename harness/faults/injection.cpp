@@ -1,7 +1,6 @@
 #include "harness/faults/injection.hpp"
 
 #include <cmath>
-#include <functional>
 
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
@@ -71,7 +70,9 @@ class FaultyBackend final : public engine::Backend {
     const auto spares_weights = [](const Injection& one) {
       return one.site == SiteKind::AttnContext;
     };
-    plant(changed, site, std::not_fn(spares_weights));
+    plant(changed, site, [&](const Injection& one) {
+      return !spares_weights(one) && one.site != SiteKind::Logits;
+    });
     inner_->run(site, changed);
     attention->scores = attention->probs = {};
     if (plant(changed, site, spares_weights)) inner_->run(site, changed);

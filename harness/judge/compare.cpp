@@ -40,10 +40,12 @@ Cell compare_by_drift(Values expected, Values actual, double row_mean_square,
 }
 
 // Masked scores mean nothing, so both sides get zeros there.
-void clear_masked(Matrix& scores, RowShape shape, const Timeline& timeline) {
+void clear_masked(Matrix& scores, RowShape shape, const Timeline& timeline, size_t window) {
   for (size_t row = scores.rows.begin; row < scores.rows.end; ++row) {
     for (size_t i = 0; i < scores.cols; ++i) {
-      if (i % shape.width > timeline.depth(row)) scores[row][i] = 0;
+      const size_t key = i % shape.width;
+      const size_t own = timeline.depth(row);
+      if (key > own || (window > 0 && own - key >= window)) scores[row][i] = 0;
     }
   }
 }
@@ -57,8 +59,9 @@ SiteJudgement compare_site(const TracePair& traces, Site site, const Limits& lim
   for (const PairedRows& part : parts) {
     auto [expected, actual] = traces.read(site, part);
     if (site.kind == SiteKind::AttnScores) {
+      const size_t window = window_in(traces.expected->info.config, site.layer);
       for (Matrix* scores : {&expected, &actual})
-        clear_masked(*scores, shape, traces.actual->timeline);
+        clear_masked(*scores, shape, traces.actual->timeline, window);
     }
     for (size_t row = part.actual.begin; row < part.actual.end; ++row) {
       const bool by_drift = limits.kind == Limits::Kind::Drift;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "reference/dequantize.hpp"
-
 namespace lockstep {
 namespace {
 
@@ -26,6 +24,14 @@ double combined(Terms... terms) {
 double floor_of(const Numerics& numerics) {
   if (numerics.precision != Precision::F16) return 1e-37;
   return numerics.flush_to_zero ? smallest_normal_f16 : 0x1p-24;
+}
+
+// For a sum whose terms have squares that add up to `terms`, and that gives `y` after any soft cap.
+// A cap flattens the sum's error, and rounds three times itself; its tanh may cancel near 0.
+double product_noise(double terms, double y, double relative, double cap, double u) {
+  if (cap == 0) return relative * std::sqrt(terms + square(y));
+  const double slope = 1 - square(y / cap);
+  return combined(relative * std::sqrt(square(slope) * terms + square(y)), u * y, e * cap);
 }
 
 // Each function fills `noise_`, which starts as zeros.
@@ -69,7 +75,7 @@ class NoiseModel {
   }
 
   void predict(const RmsNorm& op) {
-    const std::vector<double> gain = dequantize_row(op.gain, 0);
+    const std::vector<double> gain = op.gains();
     const size_t width = gain.size();
     call_.compute.for_each(y_.rows, [&](size_t row) {
       for (size_t start = 0; start < y_.cols; start += width) {
@@ -105,8 +111,9 @@ class NoiseModel {
         e * (std::sqrt(width) + (numerics_.truncating_accumulator ? width / 16 : 0));
     const double parts = std::max(1.0, static_cast<double>(numerics_.split_k) / 2);
     const double relative = combined(product_u_, summing) * std::sqrt(parts);
+    const std::vector<double> bias = op.biases();
     for_each_element([&](size_t row, size_t i) {
-      return relative * std::sqrt(noise_[row][i] + square(y_[row][i]));
+      return product_noise(noise_[row][i] + square(bias[i]), y_[row][i], relative, op.cap, u_);
     });
   }
 
@@ -117,7 +124,8 @@ class NoiseModel {
       for (size_t pair = 0; pair < op.frequencies.size(); ++pair) {
         // An f32 frequency that comes from a recurrence is off by one rounding for each pair.
         const double angle = call_.timeline[row].position * op.frequencies[pair];
-        const double relative = combined(u_, e * angle * static_cast<double>(1 + pair));
+        const double relative =
+            combined(u_, op.magnitude == 1 ? 0 : e, e * angle * static_cast<double>(1 + pair));
         const auto [a, b] = op.columns(pair);
         for (size_t head = 0; head < y.size(); head += op.head_dim) {
           noise_[row][head + a] = noise_[row][head + b] =
@@ -135,8 +143,8 @@ class NoiseModel {
     double terms = 0;
 #pragma omp simd reduction(+ : terms)
     for (size_t i = 0; i < q.size(); ++i) terms += square(q[i] * k[i]);
-    return std::sqrt((square(u) + square(e) * static_cast<double>(q.size())) *
-                     (square(score) + square(shape.scale) * terms));
+    const double relative = std::sqrt(square(u) + square(e) * static_cast<double>(q.size()));
+    return product_noise(square(shape.scale) * terms, score, relative, shape.cap, u);
   }
 
   void predict(const Scores& op) {

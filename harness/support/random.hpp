@@ -9,7 +9,7 @@ namespace lockstep {
 // model everywhere.
 class Random {
  public:
-  explicit Random(std::initializer_list<uint64_t> seeds) {
+  Random(std::initializer_list<uint64_t> seeds) {
     for (const uint64_t seed : seeds) state_ = bits() ^ seed;
   }
 

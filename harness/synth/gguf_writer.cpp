@@ -1,4 +1,5 @@
-#include "engine/model/gguf_file.hpp"
+#include "engine/model/family.hpp"
+#include "engine/model/gguf_rope.hpp"
 #include "harness/support/files.hpp"
 #include "harness/support/progress.hpp"
 #include "harness/synth/random_model.hpp"
@@ -48,9 +49,22 @@ struct Metadata {
   uint64_t count = 0;
 };
 
+void describe_rope(Metadata& metadata, const std::string& prefix, const ModelConfig& config) {
+  const RopeConfig& rope = config.rope;
+  metadata.add_count(prefix + "dimension_count", config.rotated());
+  metadata.add_real(prefix + "freq_base", rope.theta);
+  if (config.window_rope) metadata.add_real(prefix + "freq_base_swa", config.window_rope->theta);
+  if (rope.scaling != RopeScaling::Linear && rope.scaling != RopeScaling::Yarn) return;
+  metadata.add_text(prefix + "scaling.type", std::string(name_of(rope.scaling)));
+  metadata.add_real(prefix + "scaling.factor", rope.factor);
+  if (rope.scaling == RopeScaling::Yarn)
+    metadata.add_count(prefix + "scaling.original_context_length", rope.original_context);
+}
+
 void describe_config(Metadata& metadata, const ModelConfig& config) {
-  const std::string prefix = config.family + ".";
-  metadata.add_text("general.architecture", config.family);
+  const std::string architecture(family_named(config.family).gguf_architecture);
+  const std::string prefix = architecture + ".";
+  metadata.add_text("general.architecture", architecture);
   metadata.add_count(prefix + "block_count", config.layers);
   metadata.add_count(prefix + "context_length", config.context);
   metadata.add_count(prefix + "embedding_length", config.hidden);
@@ -61,8 +75,10 @@ void describe_config(Metadata& metadata, const ModelConfig& config) {
   metadata.add_count(prefix + "attention.key_length", config.head_dim);
   metadata.add_count(prefix + "attention.value_length", config.head_dim);
   metadata.add_real(prefix + "attention.layer_norm_rms_epsilon", config.norm_eps);
-  metadata.add_count(prefix + "rope.dimension_count", config.head_dim);
-  metadata.add_real(prefix + "rope.freq_base", config.rope_theta);
+  if (config.window > 0) metadata.add_count(prefix + "attention.sliding_window", config.window);
+  if (config.score_cap > 0) metadata.add_real(prefix + "attn_logit_softcapping", config.score_cap);
+  if (config.logit_cap > 0) metadata.add_real(prefix + "final_logit_softcapping", config.logit_cap);
+  describe_rope(metadata, prefix + "rope.", config);
 }
 
 void describe_tokenizer(Metadata& metadata, const ToyVocabulary& vocabulary) {
@@ -82,23 +98,23 @@ void describe_tokenizer(Metadata& metadata, const ToyVocabulary& vocabulary) {
   metadata.add_count("tokenizer.ggml.eos_token_id", 2);
 }
 
-std::string header_of(const ModelRecipe& recipe, const std::vector<TensorSpec>& specs) {
+std::string header_of(const ModelRecipe& recipe, const std::vector<FileTensor>& tensors) {
   Metadata metadata;
   describe_config(metadata, recipe.config);
   describe_tokenizer(metadata, ToyVocabulary(recipe.config.vocab));
   std::string header = "GGUF";
   put<uint32_t>(header, 3);
-  put<uint64_t>(header, specs.size());
+  put<uint64_t>(header, tensors.size());
   put(header, metadata.count);
   header += metadata.bytes;
   uint64_t offset = 0;
-  for (const TensorSpec& spec : specs) {
-    put(header, spec.gguf_name);
-    put(header, static_cast<uint32_t>(spec.shape.size()));
-    for (size_t axis = spec.shape.size(); axis-- > 0;) put<uint64_t>(header, spec.shape[axis]);
-    put(header, info(recipe.type_of(spec, ModelFormat::Gguf)).gguf_id);
+  for (const FileTensor& tensor : tensors) {
+    put(header, tensor.name);
+    put(header, static_cast<uint32_t>(tensor.shape.size()));
+    for (size_t axis = tensor.shape.size(); axis-- > 0;) put<uint64_t>(header, tensor.shape[axis]);
+    put(header, info(tensor.type).gguf_id);
     put(header, offset);
-    offset += recipe.bytes_of(spec, ModelFormat::Gguf);
+    offset += tensor.bytes();
     offset += padding_after(offset);
   }
   return header.append(padding_after(header.size()), '\0');
@@ -108,14 +124,21 @@ std::string header_of(const ModelRecipe& recipe, const std::vector<TensorSpec>& 
 
 void write_gguf(const ModelRecipe& recipe, const std::filesystem::path& file) {
   recipe.config.validate();
-  const std::vector<TensorSpec> specs = recipe.stored_tensors();
+  std::vector<FileTensor> tensors = recipe.file_tensors(ModelFormat::Gguf);
+  const size_t pairs = recipe.config.rotated() / 2;
+  if (recipe.config.rope.scaling == RopeScaling::Llama3)
+    tensors.push_back({"rope_freqs.weight", {pairs}, WeightType::F32, {}});
   Progress progress("writing the model");
   write_file(file, [&](std::ostream& out) {
-    out << header_of(recipe, specs);
-    for (size_t i = 0; i < specs.size(); ++i) {
-      progress.update(static_cast<double>(i) / static_cast<double>(specs.size()));
-      recipe.write_values(out, specs[i], ModelFormat::Gguf);
-      out << std::string(padding_after(recipe.bytes_of(specs[i], ModelFormat::Gguf)), '\0');
+    out << header_of(recipe, tensors);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      progress.update(static_cast<double>(i) / static_cast<double>(tensors.size()));
+      recipe.write_values(out, tensors[i], ModelFormat::Gguf);
+      std::string rest;
+      if (tensors[i].parts.empty()) {
+        for (const float divisor : llama3_divisors(recipe.config.rope, pairs)) put(rest, divisor);
+      }
+      out << rest.append(padding_after(tensors[i].bytes()), '\0');
     }
   });
 }

@@ -1,3 +1,4 @@
+#include "engine/model/family.hpp"
 #include "engine/model/json_file.hpp"
 #include "harness/support/files.hpp"
 #include "harness/support/progress.hpp"
@@ -11,26 +12,65 @@ namespace fs = std::filesystem;
 
 constexpr ModelFormat format = ModelFormat::HuggingFace;
 
+Json rope_scaling_json(const RopeConfig& rope) {
+  if (rope.scaling == RopeScaling::None) return nullptr;
+  Json json = {{"rope_type", name_of(rope.scaling)}, {"factor", as_written(rope.factor)}};
+  if (rope.scaling != RopeScaling::Linear)
+    json["original_max_position_embeddings"] = rope.original_context;
+  if (rope.scaling == RopeScaling::Llama3) {
+    json["low_freq_factor"] = as_written(rope.slow_turns);
+    json["high_freq_factor"] = as_written(rope.fast_turns);
+  }
+  return json;
+}
+
+// Every setting for which the family has a default of its own.
+Json features_json(const ModelConfig& config, const Family& family) {
+  const Json defaults = Json::parse(family.hf_defaults);
+  const auto or_null = [](auto value) { return value > 0 ? Json(value) : Json(); };
+  Json json = {{family.hf_activation_key(), name_of(config.activation)}};
+  if (family.has_window) json["sliding_window"] = or_null(config.window);
+  if (family.has_score_cap) json["attn_logit_softcapping"] = or_null(as_written(config.score_cap));
+  if (family.has_logit_cap) json["final_logit_softcapping"] = or_null(as_written(config.logit_cap));
+  if (defaults.contains("use_sliding_window"))
+    json.update({{"use_sliding_window", config.window > 0}, {"max_window_layers", 0}});
+  if (defaults.contains("query_pre_attn_scalar")) json["query_pre_attn_scalar"] = config.head_dim;
+  if (config.window_rope) json["rope_local_base_freq"] = as_written(config.window_rope->theta);
+  if (config.o_bias) json["attention_bias"] = true;
+  if (config.ffn_bias) json["mlp_bias"] = true;
+  if (config.unrotated > 0) {
+    // transformers rounds the product down, so the share must not fall short.
+    json["partial_rotary_factor"] = std::nextafter(
+        static_cast<double>(config.rotated()) / static_cast<double>(config.head_dim), 1.0);
+  }
+  return json;
+}
+
 Json config_json(const ModelRecipe& recipe) {
   const ModelConfig& config = recipe.config;
   const char* wide_type = recipe.type == WeightType::F32 ? "float32" : "float16";
-  return {{"architectures", {"LlamaForCausalLM"}},
-          {"model_type", config.family},
-          {"num_hidden_layers", config.layers},
-          {"hidden_size", config.hidden},
-          {"intermediate_size", config.ffn},
-          {"num_attention_heads", config.heads},
-          {"num_key_value_heads", config.kv_heads},
-          {"head_dim", config.head_dim},
-          {"vocab_size", config.vocab},
-          {"max_position_embeddings", config.context},
-          {"hidden_act", name_of(config.activation)},
-          {"rms_norm_eps", as_written(config.norm_eps)},
-          {"rope_theta", as_written(config.rope_theta)},
-          {"tie_word_embeddings", config.tied_output},
-          {"torch_dtype", recipe.type == WeightType::BF16 ? "bfloat16" : wide_type},
-          {"bos_token_id", 1},
-          {"eos_token_id", 2}};
+  const Family& family = family_named(config.family);
+  Json json = {{"architectures", {family.hf_class}},
+               {"model_type", config.family},
+               {"num_hidden_layers", config.layers},
+               {"hidden_size", config.hidden},
+               {"intermediate_size", config.ffn},
+               {"num_attention_heads", config.heads},
+               {"num_key_value_heads", config.kv_heads},
+               {"head_dim", config.head_dim},
+               {"vocab_size", config.vocab},
+               {"max_position_embeddings", config.context},
+
+               {"rms_norm_eps", as_written(config.norm_eps)},
+               {"rope_theta", as_written(config.rope.theta)},
+               {"rope_scaling", rope_scaling_json(config.rope)},
+               {"tie_word_embeddings", config.tied_output},
+               {"torch_dtype", recipe.type == WeightType::BF16 ? "bfloat16" : wide_type},
+               {"bos_token_id", 1},
+               {"eos_token_id", 2},
+               {"pad_token_id", nullptr}};
+  json.update(features_json(config, family));
+  return json;
 }
 
 Json tokenizer_json(const ToyVocabulary& vocabulary) {
@@ -64,14 +104,14 @@ Json tokenizer_json(const ToyVocabulary& vocabulary) {
   return json;
 }
 
-std::string shard_header(const ModelRecipe& recipe, std::span<const TensorSpec> specs) {
+std::string shard_header(std::span<const FileTensor> tensors) {
   Json json = {{"__metadata__", {{"format", "pt"}}}};
   size_t offset = 0;
-  for (const TensorSpec& spec : specs) {
-    const size_t end = offset + recipe.bytes_of(spec, format);
-    json[spec.hf_name] = {{"dtype", info(recipe.type).safetensors_name},
-                          {"shape", spec.shape},
-                          {"data_offsets", {offset, end}}};
+  for (const FileTensor& tensor : tensors) {
+    const size_t end = offset + tensor.bytes();
+    json[tensor.name] = {{"dtype", info(tensor.type).safetensors_name},
+                         {"shape", tensor.shape},
+                         {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = json.dump();
@@ -81,25 +121,25 @@ std::string shard_header(const ModelRecipe& recipe, std::span<const TensorSpec> 
 }
 
 void write_weights(const ModelRecipe& recipe, const fs::path& folder, size_t shards) {
-  const std::vector<TensorSpec> specs = recipe.stored_tensors();
-  if (shards == 0 || shards > specs.size())
-    throw Error("this model can have 1 to {} shards", specs.size());
+  const std::vector<FileTensor> tensors = recipe.file_tensors(format);
+  if (shards == 0 || shards > tensors.size())
+    throw Error("this model can have 1 to {} shards", tensors.size());
   Progress progress("writing the model");
   Json index;
   size_t total = 0;
   for (size_t shard = 0; shard < shards; ++shard) {
-    const size_t first = shard * specs.size() / shards;
-    const size_t end = (shard + 1) * specs.size() / shards;
+    const size_t first = shard * tensors.size() / shards;
+    const size_t end = (shard + 1) * tensors.size() / shards;
     const std::string name =
         shards == 1 ? "model.safetensors"
                     : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards);
     write_file(folder / name, [&](std::ostream& out) {
-      out << shard_header(recipe, std::span(specs).subspan(first, end - first));
+      out << shard_header(std::span(tensors).subspan(first, end - first));
       for (size_t i = first; i < end; ++i) {
-        progress.update(static_cast<double>(i) / static_cast<double>(specs.size()));
-        recipe.write_values(out, specs[i], format);
-        index["weight_map"][specs[i].hf_name] = name;
-        total += recipe.bytes_of(specs[i], format);
+        progress.update(static_cast<double>(i) / static_cast<double>(tensors.size()));
+        recipe.write_values(out, tensors[i], format);
+        index["weight_map"][tensors[i].name] = name;
+        total += tensors[i].bytes();
       }
     });
   }

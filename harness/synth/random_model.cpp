@@ -11,21 +11,57 @@ namespace lockstep {
 namespace {
 
 // From the name, so that adding a kind of tensor leaves the values of the others alone.
-uint64_t seed_of(std::string_view name) {
-  uint64_t seed = 0;
-  for (const char letter : name) seed = Random({seed, static_cast<uint8_t>(letter)}).bits();
+uint64_t seed_of(const TensorSpec& spec) {
+  uint64_t seed = spec.first;
+  for (const char letter : spec.hf_name) seed = Random({seed, static_cast<uint8_t>(letter)}).bits();
   return seed;
 }
 
-// Activations stay near 1 at any width, and attention is neither flat nor one-hot.
-std::vector<float> random_row(const TensorSpec& spec, Random random) {
-  float mean = 0;
+// A row in Hugging Face's layout. Activations stay near 1 at any width, and attention is neither
+// flat nor one-hot.
+std::vector<float> random_row(const ModelRecipe& recipe, const TensorSpec& spec, Random random) {
+  const float mean = spec.is_gain() ? 1 - recipe.config.storage.gain_offset : 0;
   float spread = (spec.follows_qk_order() ? 1.3F : 1) / std::sqrt(static_cast<float>(spec.cols()));
   if (spec.id.role == Role::Embedding) spread = 0.1F;
-  if (spec.shape.size() == 1) std::tie(mean, spread) = std::pair(1.0F, 0.2F);
+  if (spec.shape.size() == 1) spread = 0.2F;
   std::vector<float> values(spec.cols());
-  for (float& value : values) value = mean + spread * random.normal();
+  // Rounded now, so that a vector kept in f32 equals the one that a folder stores in 16 bits.
+  for (float& value : values) value = round_like(recipe.type, mean + spread * random.normal());
   return values;
+}
+
+// What a converter does to a bias or a gain.
+std::vector<float> converted_vector(const std::vector<float>& values, const TensorSpec& spec,
+                                    const ModelConfig& config) {
+  const QkOrder order = stored_qk_order(config, ModelFormat::Gguf);
+  std::vector<float> converted(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    converted[stored_index(spec, config, order, i)] =
+        values[i] + (spec.is_gain() ? config.storage.gain_offset : 0);
+  }
+  return converted;
+}
+
+void write_part(std::ostream& out, const ModelRecipe& recipe, const TensorSpec& spec,
+                WeightType type, ModelFormat format) {
+  const size_t row_bytes = bytes_for(type, spec.cols());
+  const uint64_t tensor_seed = seed_of(spec);
+  const QkOrder order = stored_qk_order(recipe.config, format);
+  std::vector<size_t> source_rows(spec.rows());
+  for (size_t row = 0; row < spec.rows(); ++row)
+    source_rows[stored_index(spec, recipe.config, order, row)] = row;
+  std::vector<std::byte> bytes;
+  for (const RowRange rows : RowSet({0, spec.rows()}).parts(spec.cols())) {
+    bytes.assign(rows.size() * row_bytes, {});
+    reference::Compute{recipe.threads}.for_each(rows, [&](size_t row) {
+      std::vector<float> values =
+          random_row(recipe, spec, Random({recipe.seed, tensor_seed, source_rows[row]}));
+      if (format == ModelFormat::Gguf && spec.shape.size() == 1)
+        values = converted_vector(values, spec, recipe.config);
+      quantize(type, values, std::span(bytes).subspan((row - rows.begin) * row_bytes, row_bytes));
+    });
+    out.write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
+  }
 }
 
 ModelShape shape(std::string_view name, size_t layers, size_t hidden, size_t ffn, size_t heads,
@@ -39,8 +75,8 @@ ModelShape shape(std::string_view name, size_t layers, size_t hidden, size_t ffn
            .head_dim = hidden / heads,
            .vocab = vocab,
            .context = 8192,
-           .rope_theta = rope_theta,
-           .tied_output = tied}};
+           .tied_output = tied,
+           .rope = {rope_theta}}};
 }
 
 }  // namespace
@@ -55,43 +91,21 @@ const std::vector<ModelShape>& model_shapes() {
   return shapes;
 }
 
-std::vector<TensorSpec> ModelRecipe::stored_tensors() const {
-  std::vector<TensorSpec> specs = tensor_specs(config);
-  std::erase_if(specs, [&](const TensorSpec& spec) {
-    return config.tied_output && spec.id.role == Role::Output;
-  });
-  return specs;
+std::vector<FileTensor> ModelRecipe::file_tensors(ModelFormat format) const {
+  std::vector<FileTensor> tensors;
+  for (const TensorSpec& spec : tensor_specs(config)) {
+    if (config.tied_output && spec.id.role == Role::Output) continue;
+    WeightType stored = spec.cols() % info(type).block_values == 0 ? type : WeightType::F16;
+    if (format == ModelFormat::Gguf && spec.shape.size() == 1) stored = WeightType::F32;
+    if (spec.first == 0) tensors.push_back({spec.name(format), spec.stored_shape(), stored, {}});
+    tensors.back().parts.push_back(spec);
+  }
+  return tensors;
 }
 
-WeightType ModelRecipe::type_of(const TensorSpec& spec, ModelFormat format) const {
-  if (format == ModelFormat::Gguf && spec.shape.size() == 1) return WeightType::F32;
-  return spec.cols() % info(type).block_values == 0 ? type : WeightType::F16;
-}
-
-size_t ModelRecipe::bytes_of(const TensorSpec& spec, ModelFormat format) const {
-  return spec.rows() * bytes_for(type_of(spec, format), spec.cols());
-}
-
-void ModelRecipe::write_values(std::ostream& out, const TensorSpec& spec,
+void ModelRecipe::write_values(std::ostream& out, const FileTensor& tensor,
                                ModelFormat format) const {
-  const WeightType stored = type_of(spec, format);
-  const size_t row_bytes = bytes_for(stored, spec.cols());
-  const uint64_t tensor_seed = seed_of(spec.hf_name);
-  std::vector<size_t> source_rows(spec.rows());
-  for (size_t row = 0; row < spec.rows(); ++row) {
-    source_rows[stored_row(spec, config, stored_qk_order(config, format), row)] = row;
-  }
-  std::vector<std::byte> bytes;
-  for (const RowRange part : RowSet({0, spec.rows()}).parts(spec.cols())) {
-    bytes.assign(part.size() * row_bytes, {});
-    reference::Compute{threads}.for_each(part, [&](size_t row) {
-      std::vector<float> values = random_row(spec, Random({seed, tensor_seed, source_rows[row]}));
-      // So that a vector kept in f32 equals the one that a folder stores in 16 bits.
-      for (float& value : values) value = round_like(type, value);
-      quantize(stored, values, std::span(bytes).subspan((row - part.begin) * row_bytes, row_bytes));
-    });
-    out.write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
-  }
+  for (const TensorSpec& part : tensor.parts) write_part(out, *this, part, tensor.type, format);
 }
 
 }  // namespace lockstep

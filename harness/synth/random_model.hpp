@@ -9,6 +9,17 @@
 
 namespace lockstep {
 
+// One tensor of a file. A fused one has several parts.
+struct FileTensor {
+  std::string name;
+  std::vector<size_t> shape;
+  WeightType type;
+  std::vector<TensorSpec> parts;
+
+  size_t values() const { return shape.size() == 2 ? shape[0] * shape[1] : shape[0]; }
+  size_t bytes() const { return bytes_for(type, values()); }
+};
+
 // A seeded random model. The same recipe gives the same values in either format, on any machine.
 struct ModelRecipe {
   ModelConfig config;
@@ -16,11 +27,9 @@ struct ModelRecipe {
   uint64_t seed = 0;
   size_t threads = 1;
 
-  std::vector<TensorSpec> stored_tensors() const;
   // As in converted models, GGUF keeps vectors in f32, and rows that do not fill blocks in f16.
-  WeightType type_of(const TensorSpec& spec, ModelFormat format) const;
-  size_t bytes_of(const TensorSpec& spec, ModelFormat format) const;
-  void write_values(std::ostream& out, const TensorSpec& spec, ModelFormat format) const;
+  std::vector<FileTensor> file_tensors(ModelFormat format) const;
+  void write_values(std::ostream& out, const FileTensor& tensor, ModelFormat format) const;
 };
 
 struct ModelShape {

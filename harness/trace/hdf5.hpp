@@ -22,9 +22,8 @@ class Handle {
 
   // Unlike the destructor, this reports a failure to write.
   void close();
-  operator hid_t() const {
-    return id_;
-  }  // NOLINT(google-explicit-constructor): passed to the C API
+  // NOLINTNEXTLINE(google-explicit-constructor): handles are passed straight to the C API
+  operator hid_t() const { return id_; }
 
  private:
   hid_t id_;

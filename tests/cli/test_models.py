@@ -1,18 +1,15 @@
-import json
 import random
 import shutil
 
 import pytest
 
 from tests.support import traces
+from tests.support.families import configure
 from tests.support.program import ids, make_model, record, refusal, run
 
 
 def configured(folder, tmp_path, **settings):
-    copy = shutil.copytree(folder, tmp_path / "model")
-    config = json.loads((copy / "config.json").read_text())
-    (copy / "config.json").write_text(json.dumps({**config, **settings}))
-    return copy
+    return configure(shutil.copytree(folder, tmp_path / "model"), **settings)
 
 
 def identity(model, tmp_path):
@@ -77,7 +74,8 @@ def test_a_folder_is_refused_by_name(folder, tmp_path, settings, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b"llama", b"mamba", "'mamba'"),
+        (b"llama", b"mamba", "state-space models"),
+        (b"llama", b"bloom", "'bloom'"),
         (b"llama.rope.freq_base", b"llama.ssm.state_size", "llama.ssm.state_size"),
         (b"blk.3.ffn_up.weight", b"blk.3.ffn_xp.weight", "'blk.3.ffn_up.weight' is missing"),
         (b"GGUF\x03", b"GGUF\x01", "version 1"),

@@ -133,7 +133,7 @@ TEST(Noise, RopeWithF32AnglesAtFarPositions) {
       y[b] = x[b] * std::cos(angle) + x[a] * std::sin(angle);
     }
   }
-  const reference::Rope op{reference::rope_frequencies({.head_dim = d}), d};
+  const reference::Rope op{reference::rope_frequencies({}, d), d};
   Case{op, {matrix_of(x, d)}, y, timeline}.expect_clean_but_sees({}, 1.0001F);
 }
 

@@ -8,6 +8,8 @@ from tests.support.gguf_files import rewrite  # noqa: E402
 from tests.support.program import listed, make_model, record, refusal  # noqa: E402
 
 Type = gguf_package.GGMLQuantizationType
+NAMES = "F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL"
+TYPES = [Type[name] for name in NAMES.split()]
 ROWS, WIDTH = 64, 512
 
 
@@ -31,9 +33,7 @@ def random_rows(kind):
 @pytest.mark.parametrize(
     "backend", [("--backend", "reference"), ("--isa", "auto"), ("--isa", "portable")]
 )
-@pytest.mark.parametrize(
-    "kind", [Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0], ids=lambda kind: kind.name
-)
+@pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
 def test_decodes_exactly_as_the_package_does(wide, tmp_path, kind, backend):
     rows = random_rows(kind)
     model = rewrite(wide, tmp_path / "m.gguf", tensors={"token_embd.weight": (rows, kind)})
@@ -47,6 +47,7 @@ def test_decodes_exactly_as_the_package_does(wide, tmp_path, kind, backend):
     ("settings", "tensors", "message"),
     [
         ({"llama.expert_count": 8}, {}, "mixtures of experts"),
+        ({"llama.attention.kv_lora_rank": 512}, {}, "latent attention"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope'"),
         ({"llama.attention.clamp_kqv": 8.0}, {}, "clamp_kqv"),
         ({"llama.attention.head_count_kv": [4, 2]}, {}, "is a list"),

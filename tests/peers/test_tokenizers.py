@@ -1,7 +1,6 @@
 """Holds the tokenizers to the `tokenizers` and `sentencepiece` packages."""
 
 import io
-import json
 import random
 import shutil
 from pathlib import Path
@@ -14,7 +13,7 @@ pytest.importorskip("gguf")
 from tokenizers import AddedToken, Regex, normalizers, processors  # noqa: E402
 from tokenizers import pre_tokenizers as pre  # noqa: E402
 
-from tests.support.gguf_files import rewrite  # noqa: E402
+from tests.support.gguf_files import byte_level_fields, rewrite  # noqa: E402
 from tests.support.program import ids, listed, make_model, output, refusal  # noqa: E402
 
 TEXTS = [
@@ -43,6 +42,11 @@ LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN_PATTERN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 MARK_SPACES = normalizers.Replace(" ", "▁")
 
 
@@ -57,6 +61,9 @@ STYLES = {
     "gpt-2": (None, pre.ByteLevel(add_prefix_space=False)),
     "llama-bpe": (None, split_then_bytes(LLAMA3_PATTERN)),
     "smollm": (None, pre.Sequence([pre.Digits(True), pre.ByteLevel(add_prefix_space=False)])),
+    "qwen2": (normalizers.NFC(), split_then_bytes(LLAMA3_PATTERN.replace("{1,3}", ""))),
+    "tekken": (None, split_then_bytes(TEKKEN_PATTERN)),
+    "dbrx": (None, split_then_bytes(LLAMA3_PATTERN)),
     "prefixed": (
         normalizers.NFKC(),
         pre.Sequence([pre.Digits(), pre.ByteLevel(add_prefix_space=True)]),
@@ -65,6 +72,7 @@ STYLES = {
     "pieces-first": (None, pre.Metaspace(prepend_scheme="first", split=False)),
     "pieces-always": (normalizers.NFC(), pre.Metaspace(prepend_scheme="always", split=True)),
     "pieces-split": (None, pre.Split(" ", "merged_with_previous")),
+    "pieces-gemma": (MARK_SPACES, pre.Split(" ", "merged_with_previous")),
 }
 
 
@@ -83,7 +91,9 @@ def corpus():
 
 def train(style):
     pieces = style.startswith("pieces")
-    model = tokenizers.models.BPE(byte_fallback=pieces, ignore_merges=style == "llama-bpe")
+    model = tokenizers.models.BPE(
+        byte_fallback=pieces, ignore_merges=style in ("llama-bpe", "tekken")
+    )
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.normalizer, tokenizer.pre_tokenizer = STYLES[style]
     special = ["<unk>", "<s>", "</s>"] + [f"<0x{byte:02X}>" for byte in range(256) if pieces]
@@ -101,25 +111,18 @@ def assert_same_ids(model, encode, texts=None):
         assert ids("tokenize", model, f"--prompt={text}") == encode(text), repr(text)
 
 
-def byte_level_gguf(tokenizer, name, tmp_path, adds_bos):
-    pieces = [tokenizer.id_to_token(index) for index in range(tokenizer.get_vocab_size())]
-    added = tokenizer.get_added_tokens_decoder()
-    settings = {
-        "model": "gpt2",
-        "pre": name,
-        "tokens": pieces,
-        "token_type": [3 if index in added else 1 for index in range(len(pieces))],
-        "merges": [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]],
-        "add_bos_token": adds_bos,
-        "scores": None,
-    }
-    return with_tokenizer(settings, tmp_path)
-
-
-def with_tokenizer(settings, tmp_path):
-    sizes = ("--layers", 1, "--hidden", 4, "--heads", 1, "--vocab", len(settings["tokens"]))
-    keys = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
-    return rewrite(make_model(tmp_path / "base.gguf", *sizes), tmp_path / "m.gguf", keys)
+def with_tokenizer(fields, tmp_path):
+    sizes = (
+        "--layers",
+        1,
+        "--hidden",
+        4,
+        "--heads",
+        1,
+        "--vocab",
+        len(fields["tokenizer.ggml.tokens"]),
+    )
+    return rewrite(make_model(tmp_path / "base.gguf", *sizes), tmp_path / "m.gguf", fields)
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -136,10 +139,10 @@ def test_tokenizer_json(tmp_path, style):
     assert_same_ids(model, lambda text: tokenizer.encode(text).ids)
 
 
-@pytest.mark.parametrize("style", ["gpt-2", "llama-bpe", "smollm"])
+@pytest.mark.parametrize("style", ["gpt-2", "llama-bpe", "smollm", "qwen2", "tekken", "dbrx"])
 def test_byte_level_gguf(tmp_path, style):
     tokenizer = train(style)
-    model = byte_level_gguf(tokenizer, style, tmp_path, adds_bos=True)
+    model = with_tokenizer(byte_level_fields(tokenizer, style), tmp_path)
     assert_same_ids(model, lambda text: tokenizer.encode(text).ids)
     tokens = listed(tokenizer.encode(TEXTS[2]).ids)
     assert output("generate", model, "--tokens", tokens, "-n", 0) == TEXTS[2] + "\n"
@@ -161,8 +164,8 @@ def test_sentencepiece_gguf(tmp_path):
     )
     peer = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
     settings = {
-        "tokens": peer.id_to_piece(list(range(700))),
-        "scores": peer.get_score(list(range(700))),
+        "tokenizer.ggml.tokens": peer.id_to_piece(list(range(700))),
+        "tokenizer.ggml.scores": peer.get_score(list(range(700))),
     }
     plain = [text for text in all_texts() if "<s>" not in text]
     assert_same_ids(with_tokenizer(settings, tmp_path), lambda text: [1, *peer.encode(text)], plain)
@@ -176,7 +179,7 @@ def test_the_random_models_own_tokenizer(gguf, folder):
 
 def test_smollm2(smollm2, tmp_path):
     tokenizer = tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
-    for model in (smollm2, byte_level_gguf(tokenizer, "smollm", tmp_path, adds_bos=False)):
+    for model in (smollm2, with_tokenizer(byte_level_fields(tokenizer, "smollm"), tmp_path)):
         assert_same_ids(model, lambda text: tokenizer.encode(text).ids)
 
 

@@ -1,30 +1,22 @@
 """Writes GGUF files with the gguf package, which shares no code with Lockstep."""
 
+import json
+
 import gguf
+import numpy as np
 
 Kind = gguf.GGUFValueType
 
 
-def rewrite(source, target, settings=(), tensors=()):
-    """Copies a model with some settings and tensors replaced. None removes one.
-
-    A tensor is an array, or a pair of raw bytes and their type.
-    """
-    reader = gguf.GGUFReader(source)
-    fields = {
-        name: field.contents()
-        for name, field in reader.fields.items()
-        if not name.startswith("GGUF.")
-    }
-    fields.update(settings)
+def write(target, fields, tensors):
+    """A tensor is an array, or a pair of raw bytes and their type. None is left out."""
     writer = gguf.GGUFWriter(target, fields.pop("general.architecture"))
     for name, value in fields.items():
         if value is not None:
             writer.add_key_value(
                 name, value, Kind.UINT32 if type(value) is int else Kind.get_type(value)
             )
-    stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
-    for name, tensor in {**stored, **dict(tensors)}.items():
+    for name, tensor in tensors.items():
         if tensor is not None:
             data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, data, raw_dtype=kind)
@@ -33,3 +25,65 @@ def rewrite(source, target, settings=(), tensors=()):
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def tensors_of(source):
+    return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(source).tensors}
+
+
+def rewrite(source, target, settings=(), tensors=()):
+    """Copies a model with some settings and tensors replaced."""
+    reader = gguf.GGUFReader(source)
+    fields = {
+        name: field.contents()
+        for name, field in reader.fields.items()
+        if not name.startswith("GGUF.")
+    }
+    stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    return write(target, {**fields, **dict(settings)}, {**stored, **dict(tensors)})
+
+
+def byte_level_fields(tokenizer, pre_tokenizer):
+    """The GGUF form of a `tokenizers` tokenizer."""
+    pieces = [tokenizer.id_to_token(index) for index in range(tokenizer.get_vocab_size())]
+    added = tokenizer.get_added_tokens_decoder()
+    fields = {
+        "model": "gpt2",
+        "pre": pre_tokenizer,
+        "tokens": pieces,
+        "token_type": [3 if index in added else 1 for index in range(len(pieces))],
+        "merges": [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]],
+        "add_bos_token": bool(tokenizer.encode("").ids),
+        "scores": None,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+
+
+def convert_llama(folder, target, pre_tokenizer):
+    """An unsharded Llama folder as f16 GGUF."""
+    from safetensors.torch import load_file
+    from tokenizers import Tokenizer
+
+    config = json.loads((folder / "config.json").read_text())
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    fields = {
+        "general.architecture": "llama",
+        "llama.block_count": config["num_hidden_layers"],
+        "llama.context_length": config["max_position_embeddings"],
+        "llama.embedding_length": config["hidden_size"],
+        "llama.feed_forward_length": config["intermediate_size"],
+        "llama.attention.head_count": config["num_attention_heads"],
+        "llama.attention.head_count_kv": config["num_key_value_heads"],
+        "llama.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "llama.rope.freq_base": float(config["rope_theta"]),
+        **byte_level_fields(Tokenizer.from_file(str(folder / "tokenizer.json")), pre_tokenizer),
+    }
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        values = tensor.half().numpy() if tensor.ndim == 2 else tensor.float().numpy()
+        if "q_proj" in name or "k_proj" in name:
+            pairs = np.arange(len(values)).reshape(-1, 2, head_dim // 2)
+            values = values[pairs.transpose(0, 2, 1).ravel()]
+        tensors[names.get_name(name, try_suffixes=[".weight"])] = values
+    return write(target, fields, tensors)

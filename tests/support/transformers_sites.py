@@ -10,12 +10,21 @@ MODULE_SITES = {
     "self_attn.q_proj": "q_proj",
     "self_attn.k_proj": "k_proj",
     "self_attn.v_proj": "v_proj",
+    "self_attn.q_norm": "q_norm",
+    "self_attn.k_norm": "k_norm",
+    "self_attn.qkv_proj": "qkv",
+    "mlp.gate_up_proj": "gate_up",
     "self_attn.o_proj": "o_proj",
     "post_attention_layernorm": "ffn_norm",
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
     "": "layer_out",
+}
+POST_NORM_SITES = {
+    "post_attention_layernorm": "attn_post_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "ffn_post_norm",
 }
 INPUT_SITES = {
     "attn_norm": "embed",
@@ -29,6 +38,7 @@ SITES_WITH_HEADS = ("q_proj", "k_proj", "v_proj", "attn_context")
 class Recorder:
     def __init__(self, model):
         self.head_dim = model.model.layers[0].self_attn.head_dim
+        self.config = model.config
         self.layer = 0
         self.sites = {}
 
@@ -40,11 +50,24 @@ class Recorder:
         name = f"layers/{self.layer}/{site}" if in_layer else site
         self.sites.setdefault(name, values.double().numpy().copy())
 
+    def parts(self, site, result):
+        if site == "gate_up":
+            return dict(zip(("ffn_gate", "ffn_up"), result.chunk(2, -1), strict=True))
+        if site == "qkv":
+            kv = self.config.num_key_value_heads * self.head_dim
+            parts = result.split([result.shape[-1] - 2 * kv, kv, kv], -1)
+            return dict(zip(("q_proj", "k_proj", "v_proj"), parts, strict=True))
+        return {site: result}
+
     def hook(self, site):
         def record(_module, inputs, result):
             if site in INPUT_SITES:
                 self.keep(INPUT_SITES[site], inputs[0])
-            self.keep(site, result)
+            for name, part in self.parts(site, result).items():
+                # Gemma 3 normalises Q and K after moving the heads to the front.
+                self.keep(
+                    name, part, heads_first=part.ndim == 4 and "gemma" in self.config.model_type
+                )
             self.layer += site == "layer_out"
 
         return record
@@ -73,9 +96,11 @@ def record_sites(model, tokens):
     recorder = Recorder(model)
     hooks = [model.model.norm.register_forward_hook(recorder.hook("final_norm"))]
     for layer in model.model.layers:
+        has_post_norms = hasattr(layer, "post_feedforward_layernorm")
+        sites = MODULE_SITES | (POST_NORM_SITES if has_post_norms else {})
         for name, module in layer.named_modules():
-            if name in MODULE_SITES:
-                hooks.append(module.register_forward_hook(recorder.hook(MODULE_SITES[name])))
+            if name in sites:
+                hooks.append(module.register_forward_hook(recorder.hook(sites[name])))
     source, functional = sys.modules[type(model).__module__], torch.nn.functional
     with (
         torch.no_grad(),

@@ -54,6 +54,7 @@ LOCKSTEP_SIMD void attention(const engine::Attention& op, size_t row, size_t hea
 
   for (size_t j = 0; j < weights.size(); ++j)
     weights[j] = op.scale * dot(query, keys + j * stride, size);
+  if (op.cap != 0) soft_cap(scratch, weights.size(), op.cap);
   expose(op, op.scores, row, head, scratch);
   softmax(scratch, weights.size());
   expose(op, op.probs, row, head, scratch);

@@ -87,4 +87,13 @@ LOCKSTEP_SIMD void linear_panel(const engine::Linear& op, const float* packed, s
   }
 }
 
+LOCKSTEP_SIMD void bias_and_cap(const engine::Linear& op, size_t row, float* scratch) {
+  float* out = op.out.row(row);
+  if (!op.bias.empty()) {
+    decode(op.bias, 0, scratch);
+    for (size_t i = 0; i < op.out.width; ++i) out[i] += scratch[i];
+  }
+  if (op.cap != 0) soft_cap(out, op.out.width, op.cap);
+}
+
 }  // namespace lockstep::avx::LOCKSTEP_ISA

@@ -28,8 +28,8 @@ LOCKSTEP_SIMD void rope(const engine::Rope& op, size_t row, float* scratch) {
   float* sines = scratch + pairs;
   for (size_t pair = 0; pair < pairs; ++pair) {
     const double angle = op.positions[row] * op.frequencies[pair];
-    cosines[pair] = static_cast<float>(std::cos(angle));
-    sines[pair] = static_cast<float>(std::sin(angle));
+    cosines[pair] = static_cast<float>(op.magnitude * std::cos(angle));
+    sines[pair] = static_cast<float>(op.magnitude * std::sin(angle));
   }
   const size_t spacing = op.pairing == QkOrder::Interleaved ? 2 : 1;
   const size_t partner = op.pairing == QkOrder::Interleaved ? 1 : pairs;

@@ -55,4 +55,18 @@ LOCKSTEP_SIMD Vec exp(Vec x) {
   return x < lowest ? Vec{} : series * reinterpret_cast<Vec>(power_of_two);
 }
 
+// x becomes cap * tanh(x / cap).
+LOCKSTEP_SIMD void soft_cap(float* values, size_t count, float cap) {
+  for (size_t i = 0; i < count; i += lanes) {
+    const Vec x = load(values + i, count - i) / cap;
+    const Vec square = x * x;
+    // Near 0 the exponential form cancels, so a series takes over.
+    Vec series = splat(62.0F / 2835);
+    for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F})
+      series = fma(series, square, splat(term));
+    const Vec tanh = square < 0.0625F ? x * series : 1 - 2 / (exp(x + x) + 1);
+    store(values + i, cap * tanh, count - i);
+  }
+}
+
 }  // namespace lockstep::avx::LOCKSTEP_ISA

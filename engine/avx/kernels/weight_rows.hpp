@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "engine/avx/kernels/blocks.hpp"
+#include "engine/avx/kernels/super_blocks.hpp"
 
 // Decoding a row of weights, and its product with a vector, for every weight type.
 namespace lockstep::avx::LOCKSTEP_ISA {

@@ -14,11 +14,20 @@ struct WordRule {
   bool isolates_digits = false;
   bool whole_words_first = false;
   bool adds_bos = false;
+  bool composes = false;  // NFC
 };
 
 constexpr std::string_view llama3_pattern =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|)"
     R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+constexpr std::string_view qwen2_pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
+    R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view tekken_pattern =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|)"
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|)"
+    R"(\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 constexpr auto word_rules = std::to_array<WordRule>({
     {.name = "gpt-2", .pattern = stages::gpt2_pattern},
@@ -26,6 +35,10 @@ constexpr auto word_rules = std::to_array<WordRule>({
     {.name = "llama-bpe", .pattern = llama3_pattern, .whole_words_first = true, .adds_bos = true},
     {.name = "llama3", .pattern = llama3_pattern, .whole_words_first = true, .adds_bos = true},
     {.name = "llama-v3", .pattern = llama3_pattern, .whole_words_first = true, .adds_bos = true},
+    {.name = "dbrx", .pattern = llama3_pattern},  // Phi-4
+    {.name = "qwen2", .pattern = qwen2_pattern, .composes = true},
+    {.name = "deepseek-r1-qwen", .pattern = qwen2_pattern, .composes = true},
+    {.name = "tekken", .pattern = tekken_pattern, .whole_words_first = true, .adds_bos = true},
 });
 
 bool flag(const GgufMetadata& metadata, std::string_view name, bool fallback) {
@@ -59,6 +72,13 @@ void read_sentencepiece(const GgufMetadata& metadata, TokenizerSpec& spec) {
   if (flag(metadata, "remove_extra_whitespaces", false)) {
     throw Error("remove_extra_whitespaces is not supported");
   }
+  // GGUF has no place for this property of Phi-3's own tokens.
+  if (metadata.text("general.architecture") == "phi3") {
+    for (AddedToken& token : spec.added) {
+      token.strips_right =
+          token.text != "<unk>" && token.text != "<s>" && token.text != "<|endoftext|>";
+    }
+  }
   spec.byte_fallback = true;
   spec.adds_space = flag(metadata, "add_space_prefix", true);
   if (spec.adds_space) spec.normalizers.push_back(stages::prepend(" "));
@@ -70,6 +90,8 @@ void read_byte_level(const GgufMetadata& metadata, const WordRule& rule, Tokeniz
     spec.merges.push_back(parse_merge(merge));
   }
   spec.byte_level = true;
+  if (rule.composes)
+    spec.normalizers.emplace_back([](auto text) { return normalize(text, NormalForm::Nfc); });
   spec.whole_words_first = rule.whole_words_first;
   if (rule.isolates_digits) spec.pre_tokenizers.push_back(stages::split_on(Regex(R"(\p{N})")));
   spec.pre_tokenizers.push_back(stages::split_on(Regex(rule.pattern)));

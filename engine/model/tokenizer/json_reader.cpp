@@ -127,7 +127,7 @@ void read_bpe(const Json& model, TokenizerSpec& spec) {
   const auto type = field<std::string>(model, "type", "BPE");
   if (type != "BPE") throw Error("tokenizer model '{}' is not supported (supported: BPE)", type);
   for (const auto* key : {"continuing_subword_prefix", "end_of_word_suffix", "dropout"}) {
-    if (has_field(model, key) && model[key] != std::string() && model[key] != 0) {
+    if (has_field(model, key) && model[key] != "" && model[key] != 0) {
       throw Error("'{}' is not supported", key);
     }
   }

@@ -10,6 +10,7 @@ namespace lockstep {
 
 Tokenizer::Tokenizer(TokenizerSpec spec) : spec_(std::move(spec)), bpe_(spec_) {
   for (AddedToken token : spec_.added) {
+    added_texts_[token.id] = token.text;
     if (token.normalized) token.text = normalized(token.text);
     if (!token.text.empty()) (token.normalized ? normalized_added_ : raw_added_).push_back(token);
   }
@@ -77,8 +78,7 @@ std::vector<Token> Tokenizer::encode(std::string_view text) const {
 }
 
 std::string Tokenizer::bytes_of(Token id) const {
-  const auto added = std::ranges::find(spec_.added, id, &AddedToken::id);
-  if (added != spec_.added.end()) return added->text;
+  if (const auto added = added_texts_.find(id); added != added_texts_.end()) return added->second;
   if (id < 0 || static_cast<size_t>(id) >= spec_.pieces.size()) return {};
   const std::string& piece = spec_.pieces[static_cast<size_t>(id)];
   if (spec_.byte_level) return from_byte_alphabet(piece);

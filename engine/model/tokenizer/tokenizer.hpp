@@ -22,6 +22,8 @@ class Tokenizer {
   // The text of a sequence, without the BOS and leading space that `encode` adds.
   std::string decode(std::span<const Token> ids) const;
 
+  const TokenizerSpec& spec() const { return spec_; }
+
  private:
   struct Segment {
     std::string_view text;
@@ -34,6 +36,7 @@ class Tokenizer {
 
   TokenizerSpec spec_;
   Bpe bpe_;
+  std::unordered_map<Token, std::string> added_texts_;
   std::vector<AddedToken> raw_added_;  // longest first, like the next
   std::vector<AddedToken> normalized_added_;
 };

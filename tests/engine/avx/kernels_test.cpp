@@ -72,17 +72,21 @@ class Kernel : public testing::TestWithParam<std::string> {
     expect_matches(reference::Linear{*weight}, {matrix_of(x, inputs)}, out);
   }
 
-  void test_attention(size_t head_dim, size_t cached, size_t rows, float spread) {
+  void test_attention(size_t head_dim, size_t cached, size_t rows, float spread, float cap = 0,
+                      size_t window = 0) {
     SCOPED_TRACE(
         fmt::format("head size {}, {} rows after {}, spread {}", head_dim, rows, cached, spread));
-    const reference::AttentionShape shape{6, 2, head_dim, 0.25};
+    const reference::AttentionShape shape{6, 2, head_dim, 0.25, cap, window};
     const size_t slots = cached + rows;
     const size_t kv_width = 2 * head_dim;
     Floats q = normal_values(random, rows * 6 * head_dim, spread);
     Floats k = normal_values(random, slots * kv_width);
     Floats v = normal_values(random, slots * kv_width);
     std::vector<engine::KeyRange> visible(rows);
-    for (size_t row = 0; row < rows; ++row) visible[row] = {0, cached + row + 1};
+    for (size_t row = 0; row < rows; ++row) {
+      const size_t end = cached + row + 1;
+      visible[row] = {window == 0 ? 0 : end - std::min(end, window), end};
+    }
     const std::vector<size_t> kv_head_of = {0, 0, 0, 1, 1, 1};
     const Output out(rows, 6 * head_dim);
     const Output scores(rows, 6 * slots);
@@ -94,6 +98,7 @@ class Kernel : public testing::TestWithParam<std::string> {
                           .kv_head_of = kv_head_of,
                           .visible = visible,
                           .scale = 0.25F,
+                          .cap = cap,
                           .out = out.rows(),
                           .scores = scores.rows(),
                           .probs = probs.rows()});
@@ -159,6 +164,20 @@ TEST_P(Kernel, LinearAtAwkwardRowAndOutputCounts) {
   }
 }
 
+TEST_P(Kernel, BiasAndSoftCap) {
+  for (const size_t outputs : awkward_widths) {
+    for (const float cap : {0.0F, 0.1F, 3.0F, 50.0F}) {
+      SCOPED_TRACE(fmt::format("{} outputs, cap {}", outputs, cap));
+      const OwnedWeight weight(normal_values(random, outputs * 9), 9);
+      const OwnedWeight bias(normal_values(random, outputs, 3), outputs, WeightType::F16);
+      Floats x = normal_values(random, 5 * 9);
+      const Output out(5, outputs);
+      run(engine::Linear{rows_of(x, 9), *weight, out.rows(), *bias, cap});
+      expect_matches(reference::Linear{*weight, *bias, cap}, {matrix_of(x, 9)}, out);
+    }
+  }
+}
+
 TEST_P(Kernel, RmsNormOfRowsAndOfHeads) {
   for (const size_t width : awkward_widths) {
     for (const size_t heads : {1, 3}) {
@@ -197,6 +216,7 @@ TEST_P(Kernel, Attention) {
     test_attention(head_dim, 0, 19, 1);
     test_attention(head_dim, 31, 3, 1);
     test_attention(head_dim, 256, 1, 1);
+    test_attention(head_dim, 9, 30, 20, 50, 17);
     test_attention(head_dim, 5, 12, 200);  // scores far past where exp overflows
   }
 }

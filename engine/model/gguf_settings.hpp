@@ -1,0 +1,64 @@
+#pragma once
+
+#include <set>
+
+#include "engine/model/error.hpp"
+#include "engine/model/gguf_file.hpp"
+
+namespace lockstep {
+
+// The keys under an architecture's prefix. It remembers which were read, so that one that was not
+// can be refused.
+class GgufSettings {
+ public:
+  GgufSettings(const GgufMetadata& metadata, std::string_view architecture)
+      : metadata_(metadata), prefix_(std::string(architecture) + ".") {}
+
+  size_t count(std::string_view name) { return required(metadata_.count(key(name)), name); }
+  size_t count(std::string_view name, size_t fallback) {
+    return metadata_.count(key(name)).value_or(fallback);
+  }
+  float real(std::string_view name) {
+    return static_cast<float>(required(metadata_.number(key(name)), name));
+  }
+  float real(std::string_view name, float fallback) {
+    return static_cast<float>(metadata_.number(key(name)).value_or(fallback));
+  }
+  std::string_view text(std::string_view name, std::string_view fallback) {
+    return metadata_.text(key(name)).value_or(fallback);
+  }
+
+  std::vector<double> numbers(std::string_view name) { return metadata_.numbers(key(name)); }
+
+  void ignore(std::string_view name) { key(name); }
+
+  void refuse_unless(std::string_view name, double supported) {
+    const double value = metadata_.number(key(name)).value_or(supported);
+    if (value != supported) throw Error("{} = {} is not supported", key(name), value);
+  }
+
+  void refuse_unread() const {
+    for (const std::string& key : metadata_.keys()) {
+      if (key.starts_with(prefix_) && !read_.contains(key)) {
+        throw Error("setting '{}' is not supported", key);
+      }
+    }
+  }
+
+ private:
+  const std::string& key(std::string_view name) {
+    return *read_.insert(prefix_ + std::string(name)).first;
+  }
+
+  template <typename Value>
+  Value required(std::optional<Value> value, std::string_view name) {
+    if (!value) throw Error("setting '{}' is missing", key(name));
+    return *value;
+  }
+
+  const GgufMetadata& metadata_;
+  std::string prefix_;
+  std::set<std::string> read_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+pytest.importorskip("gguf")
+pytest.importorskip("torch")
+
+from tests.support import llama_cpp, traces  # noqa: E402
+from tests.support.families import RECIPES  # noqa: E402
+from tests.support.gguf_files import convert_llama  # noqa: E402
+from tests.support.program import judge, make_model, passes, record, refusal  # noqa: E402
+
+PROMPT = "the quick brown fox jumps over the lazy dog and then runs on into the woods"
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_logits_match(tmp_path, name):
+    recipe = list(RECIPES[name])
+    if "--window" in recipe:  # llama.cpp applies a window only to Gemma
+        recipe[recipe.index("--window") + 1] = 0
+    model = make_model(tmp_path / "m.gguf", *recipe)
+    tokens, theirs = llama_cpp.last_logits(model, PROMPT, tmp_path)
+    assert len(tokens) > 32
+    ours = traces.read(
+        record(model, tmp_path / "t.h5", "--prompt", PROMPT, "--backend", "reference")
+    )
+    assert list(ours["tokens"]) == tokens
+    # Its GELU is a table of f16 values.
+    limit = 3e-3 if name.startswith("gemma") else 2e-5
+    assert np.abs(ours["logits"][-1] - theirs).max() < limit * np.abs(theirs).max()
+
+
+def test_a_split_file_is_the_same_model(gguf, expected, tmp_path):
+    llama_cpp.tool("llama-gguf-split", "--split-max-tensors", 15, gguf, tmp_path / "m")
+    parts = sorted(tmp_path.glob("m-*.gguf"))
+    assert len(parts) == 3
+    for part in parts[:2]:
+        trace = record(part, tmp_path / "t.h5", "--backend", "reference")
+        passes("diff", expected, trace, "--exact")
+    parts[2].unlink()
+    assert f"{parts[2].name}: no such file" in refusal("verify", parts[0])
+
+
+@pytest.mark.parametrize(
+    "kind", ["Q2_K", "Q3_K_M", "Q4_1", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_M", "Q6_K", "IQ4_NL"]
+)
+def test_its_quantised_copy_is_a_sound_conversion(tmp_path, kind):
+    source = make_model(tmp_path / "m.gguf", "--layers", 2, "--hidden", 256, "--ffn", 512)
+    llama_cpp.tool("llama-quantize", source, tmp_path / "q.gguf", kind)
+    passes("verify", tmp_path / "q.gguf")
+    assert judge("diff-models", source, tmp_path / "q.gguf")["findings"] == []
+
+
+@pytest.fixture(scope="module")
+def smollm2_gguf(smollm2, tmp_path_factory):
+    return convert_llama(smollm2, tmp_path_factory.mktemp("smollm2") / "f16.gguf", "smollm")
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M", "Q6_K"])
+def test_quantised_smollm2(smollm2, smollm2_gguf, tmp_path, kind):
+    model = tmp_path / "q.gguf"
+    llama_cpp.tool("llama-quantize", smollm2_gguf, model, kind)
+    assert passes("verify", model, "--prompt", PROMPT)["coverage"]["judged"] == 513
+    verdict = judge("diff-models", smollm2, model)
+    assert (verdict["findings"], verdict["coverage"]) == ([], {"tensors": 273, "vocabulary": True})
+    # llama.cpp rounds the inputs of each product to 8 bits, so the logits agree only roughly.
+    tokens, theirs = llama_cpp.last_logits(model, PROMPT, tmp_path)
+    ours = traces.read(record(model, tmp_path / "t.h5", "--prompt", PROMPT, "--sites", "logits"))
+    assert list(ours["tokens"]) == tokens
+    assert np.corrcoef(ours["logits"][-1], theirs)[0, 1] > 0.99
