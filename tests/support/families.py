@@ -15,6 +15,7 @@ RECIPES = {
     "mistral": ("--family", "mistral", "--window", 12),
     "qwen2": ("--family", "qwen2", "--window", 12),
     "qwen2-yarn": ("--family", "qwen2", *YARN, "--tied"),
+    "qwen3": ("--family", "qwen3", "--head-dim", 24, "--window", 12),
     "gemma2": ("--family", "gemma2", "--head-dim", 24, "--score-cap", 3, "--logit-cap", 2),
     "gemma3": ("--family", "gemma3_text", "--layers", 7, "--head-dim", 24, "--rope-theta", 1e6),
     "gemma3-linear": ("--family", "gemma3_text", "--layers", 7, "--rope-theta", 1e6, *LINEAR),
