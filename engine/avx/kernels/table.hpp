@@ -11,7 +11,7 @@
 
 namespace lockstep::avx::LOCKSTEP_ISA {
 
-const Kernels& kernels() {  // NOLINT(misc-definitions-in-headers): included once for each namespace
+const Kernels& kernels() {
   static constexpr Kernels table{name,      supported,    packed_rows,     decode,   linear_direct,
                                  pack,      linear_panel, bias_and_cap,    rms_norm, rope,
                                  attention, add,          gated_activation};
