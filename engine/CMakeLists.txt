@@ -25,10 +25,11 @@ target_link_libraries(lockstep_model
   PUBLIC lockstep_common
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::utf8proc)
 
-add_library(lockstep_engine forward.cpp precision.cpp rope.cpp session.cpp workspace.cpp)
+add_library(lockstep_engine
+  cache_spec.cpp forward.cpp kv_cache.cpp precision.cpp rope.cpp session.cpp workspace.cpp)
 target_link_libraries(lockstep_engine PUBLIC lockstep_model)
 
-add_library(lockstep_avx avx/backend.cpp avx/isa_portable.cpp avx/kernels.cpp)
+add_library(lockstep_avx avx/backend.cpp avx/cache_rows.cpp avx/isa_portable.cpp avx/kernels.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(lockstep_avx PRIVATE avx/isa_avx2.cpp avx/isa_avx512.cpp)
   # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.

@@ -17,6 +17,7 @@ struct Workload {
   size_t rows = 0;
   size_t widest_row = 0;  // logits aside
   size_t slots = 0;
+  size_t encoded_cache_width = 0;  // of keys, or 0 if the cache is f32
 };
 
 struct BackendOptions {
@@ -41,6 +42,21 @@ class Backend {
 
   // The values in host memory, valid until the next call.
   virtual std::span<const float> read(Rows rows) = 0;
+};
+
+// Passes everything on. A class that changes ops on their way overrides `run`.
+class ForwardingBackend : public Backend {
+ public:
+  explicit ForwardingBackend(std::unique_ptr<Backend> inner) : inner_(std::move(inner)) {}
+
+  std::string device() const override { return inner_->device(); }
+  Memory allocate(size_t floats) override { return inner_->allocate(floats); }
+  void prepare(const Workload& workload) override { inner_->prepare(workload); }
+  void run(Site site, const Op& op) override { inner_->run(site, op); }
+  std::span<const float> read(Rows rows) override { return inner_->read(rows); }
+
+ private:
+  std::unique_ptr<Backend> inner_;
 };
 
 }  // namespace lockstep::engine

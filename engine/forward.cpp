@@ -10,21 +10,16 @@ using enum SiteKind;
 
 class Pass {
  public:
-  Pass(const Model& model, Backend& backend, Workspace& workspace, size_t first_position,
-       size_t rows, Observer* observer)
+  Pass(const Model& model, Backend& backend, Workspace& workspace, size_t rows, Observer* observer)
       : model_(model),
         config_(model.config()),
         backend_(backend),
         space_(workspace),
         observer_(observer),
         rows_(rows),
-        slots_(first_position + rows) {
-    for (size_t row = 0; row < rows; ++row) {
-      space_.positions[row] = static_cast<int32_t>(first_position + row);
-    }
-  }
+        slots_(static_cast<size_t>(std::ranges::max(positions())) + 1) {}
 
-  std::span<const float> run(std::span<const Token> tokens) {
+  void run(std::span<const Token> tokens) {
     const Rows stream = step(space_.stream);
     const float scale =
         config_.scales_embedding ? std::sqrt(static_cast<float>(config_.hidden)) : 1;
@@ -34,7 +29,7 @@ class Pass {
       emit(LayerOut, Add{stream, ffn_block(stream), stream});
     }
     layer_ = no_layer;
-    return logits(norm(FinalNorm, Role::FinalNorm, stream, space_.normed));
+    logits(norm(FinalNorm, Role::FinalNorm, stream, space_.normed));
   }
 
  private:
@@ -63,49 +58,66 @@ class Pass {
   }
 
   Rows attend(Rows q, Rows k, Rows v) {
-    const Site site{AttnContext, layer_};
-    const auto& cache = space_.cache[static_cast<size_t>(layer_)];
-    backend_.run({AttnScores, layer_}, Store{k, positions(), k.width, cache.keys});
-    backend_.run(site, Store{v, positions(), v.width, cache.values});
     const size_t window = config_.window_of(layer_);
     for (size_t row = 0; row < rows_; ++row) {
       const size_t end = static_cast<size_t>(positions()[row]) + 1;
       space_.visible[row] = {window > 0 && end > window ? end - window : 0, end};
     }
-
-    const size_t weight_rows = wanted(AttnScores) || wanted(AttnProbs) ? rows_ : 0;
-    const Attention op{
-        .queries = q,
-        .keys = cache.keys,
-        .values = cache.values,
-        .head_dim = config_.head_dim,
-        .kv_head_of = space_.kv_head_of,
-        .visible = std::span(space_.visible).first(rows_),
-        .scale = config_.score_scale.value_or(1 / std::sqrt(static_cast<float>(config_.head_dim))),
-        .cap = config_.score_cap,
-        .out = step(space_.context),
-        .scores = {space_.scores.data, weight_rows, config_.heads * slots_},
-        .probs = {space_.probs.data, weight_rows, config_.heads * slots_}};
-    backend_.run(site, op);
-    show(AttnScores, op.scores);
-    show(AttnProbs, op.probs);
-    show(AttnContext, op.out);
-    return op.out;
+    for (size_t first = 0, end = 0; first < rows_; first = end) {
+      while (end < rows_ && space_.sequences[end] == space_.sequences[first]) ++end;
+      attend_in_sequence(first, q.slice(first, end - first), k.slice(first, end - first),
+                         v.slice(first, end - first));
+    }
+    show(AttnScores, attention_weights(space_.scores, 0, rows_));
+    show(AttnProbs, attention_weights(space_.probs, 0, rows_));
+    show(AttnContext, step(space_.context));
+    return step(space_.context);
   }
 
-  // The last row always gets an op of its own, so its bits are the same with and without the rest.
-  std::span<const float> logits(Rows normed) {
+  // For consecutive rows of one sequence, from row `first` of the step.
+  void attend_in_sequence(size_t first, Rows q, Rows k, Rows v) {
+    const size_t sequence = space_.sequences[first];
+    const auto position = static_cast<size_t>(positions()[first]);
+    space_.cache.store(sequence, layer_, KvCache::Keys, position, k);
+    space_.cache.store(sequence, layer_, KvCache::Values, position, v);
+    backend_.run({AttnContext, layer_},
+                 Attention{.queries = q,
+                           .keys = space_.cache.pages(sequence, layer_, KvCache::Keys),
+                           .values = space_.cache.pages(sequence, layer_, KvCache::Values),
+                           .head_dim = config_.head_dim,
+                           .kv_head_of = space_.kv_head_of,
+                           .visible = std::span(space_.visible).subspan(first, q.count),
+                           .scale = config_.score_scale.value_or(
+                               1 / std::sqrt(static_cast<float>(config_.head_dim))),
+                           .cap = config_.score_cap,
+                           .out = space_.context.slice(first, q.count),
+                           .scores = attention_weights(space_.scores, first, q.count),
+                           .probs = attention_weights(space_.probs, first, q.count)});
+  }
+
+  Rows attention_weights(Rows buffer, size_t first, size_t count) const {
+    if (!wanted(AttnScores) && !wanted(AttnProbs)) return {};
+    return Rows{buffer.data, rows_, config_.heads * slots_}.slice(first, count);
+  }
+
+  // A sequence's last row always gets an op of its own, so its bits are the same whether or not an
+  // observer wants the other rows.
+  void logits(Rows normed) {
     const auto project = [&](size_t first, size_t count) {
       const Rows out = space_.logits.slice(0, count);
       return emit(
           Logits,
           Linear{normed.slice(first, count), weight(Role::Output), out, {}, config_.logit_cap});
     };
-    const size_t last = rows_ - 1;
-    for (size_t first = 0; first < last && wanted(Logits); first += space_.logits.count) {
-      project(first, std::min(space_.logits.count, last - first));
+    for (size_t row = 0, done = 0; row < rows_; ++row) {
+      const size_t sequence = space_.sequences[row];
+      if (static_cast<size_t>(positions()[row]) + 1 < space_.cache.length(sequence)) continue;
+      for (; done < row && wanted(Logits); done += space_.logits.count) {
+        project(done, std::min(space_.logits.count, row - done));
+      }
+      std::ranges::copy(backend_.read(project(row, 1)), space_.last_logits[sequence].begin());
+      done = row + 1;
     }
-    return backend_.read(project(last, 1));
   }
 
   Rows norm(SiteKind kind, Role gain, Rows in, Rows out) {
@@ -148,16 +160,15 @@ class Pass {
   Workspace& space_;
   Observer* observer_;
   size_t rows_;
-  size_t slots_;  // in use after this step
+  size_t slots_;  // of the longest sequence in this step
   int layer_ = no_layer;
 };
 
 }  // namespace
 
-std::span<const float> forward(const Model& model, Backend& backend, Workspace& workspace,
-                               std::span<const Token> tokens, size_t first_position,
-                               Observer* observer) {
-  return Pass(model, backend, workspace, first_position, tokens.size(), observer).run(tokens);
+void forward(const Model& model, Backend& backend, Workspace& workspace,
+             std::span<const Token> tokens, Observer* observer) {
+  Pass(model, backend, workspace, tokens.size(), observer).run(tokens);
 }
 
 }  // namespace lockstep::engine

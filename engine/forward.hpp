@@ -6,10 +6,9 @@
 
 namespace lockstep::engine {
 
-// Runs `tokens` at the positions from `first_position` on, and returns the last row's logits.
-// The caller has checked that they fit the workspace. `observer` may be null.
-std::span<const float> forward(const Model& model, Backend& backend, Workspace& workspace,
-                               std::span<const Token> tokens, size_t first_position,
-                               Observer* observer);
+// Runs `tokens` in the sequences and at the positions that the workspace holds, for which its cache
+// has room, and leaves each sequence's last logits there. `observer` may be null.
+void forward(const Model& model, Backend& backend, Workspace& workspace,
+             std::span<const Token> tokens, Observer* observer);
 
 }  // namespace lockstep::engine

@@ -21,7 +21,20 @@ struct Rows {
   Rows slice(size_t first, size_t rows) const { return {row(first), rows, width}; }
 };
 
-// The cache slots [begin, end) that one row attends to.
+// Consecutive positions of one sequence's keys or values, in the backend's memory.
+struct CachePage {
+  WeightType type = WeightType::F32;
+  std::byte* data = nullptr;
+  size_t width = 0;  // kv_heads * head_dim
+  size_t first = 0;  // the position in slot 0
+  size_t slots = 0;
+
+  size_t end() const { return first + slots; }
+  size_t row_bytes() const { return bytes_for(type, width); }
+  std::byte* slot(size_t position) const { return data + (position - first) * row_bytes(); }
+};
+
+// The positions [begin, end) that one row attends to.
 struct KeyRange {
   size_t begin = 0;
   size_t end = 0;
@@ -61,18 +74,31 @@ struct Rope {
   float magnitude = 1;
 };
 
-// Writes row r at cache.data + slots[r] * stride.
+// Writes row r, in the page's type, (slot + r) * stride bytes into the page.
 struct Store {
   Rows in;
-  std::span<const int32_t> slots;
+  CachePage page;
+  size_t slot;
   size_t stride;
-  Rows cache;
 };
 
+// Copies a page into one of another type.
+struct Convert {
+  CachePage from;
+  CachePage to;
+};
+
+// Sets every bit, which reads as NaN in every type of cache.
+struct Poison {
+  std::byte* data;
+  size_t bytes;
+};
+
+// For rows of one sequence.
 struct Attention {
-  Rows queries;  // rows x (heads * head_dim)
-  Rows keys;     // slots x (kv_heads * head_dim), like values
-  Rows values;
+  Rows queries;                     // rows x (heads * head_dim)
+  std::span<const CachePage> keys;  // from position 0 on, like values
+  std::span<const CachePage> values;
   size_t head_dim;
   std::span<const size_t> kv_head_of;  // by query head
   std::span<const KeyRange> visible;   // by row
@@ -96,6 +122,7 @@ struct GatedActivation {
   Rows out;
 };
 
-using Op = std::variant<Embed, RmsNorm, Linear, Rope, Store, Attention, Add, GatedActivation>;
+using Op = std::variant<Embed, RmsNorm, Linear, Rope, Store, Convert, Poison, Attention, Add,
+                        GatedActivation>;
 
 }  // namespace lockstep::engine

@@ -5,17 +5,15 @@
 namespace lockstep::engine {
 
 Workspace::Workspace(const ModelConfig& config, const SessionLimits& limits, Backend& backend)
-    : cache(config.layers),
+    : cache(config, limits, backend),
+      last_logits(limits.sequences, std::vector<float>(config.vocab)),
+      sequences(limits.step_rows),
       positions(limits.step_rows),
       visible(limits.step_rows),
       rotation(make_rotation(config.rope, config.rotated() / 2)),
       window_rotation(
           make_rotation(config.window_rope.value_or(config.rope), config.rotated() / 2)) {
   const size_t rows = limits.step_rows;
-  for (LayerCache& layer : cache) {
-    arena.plan(layer.keys, limits.context, config.kv_width());
-    arena.plan(layer.values, limits.context, config.kv_width());
-  }
   for (Rows* buffer : {&stream, &normed, &branch}) arena.plan(*buffer, rows, config.hidden);
   for (Rows* buffer : {&q, &context}) arena.plan(*buffer, rows, config.q_width());
   for (Rows* buffer : {&k, &v}) arena.plan(*buffer, rows, config.kv_width());
@@ -25,7 +23,8 @@ Workspace::Workspace(const ModelConfig& config, const SessionLimits& limits, Bac
   }
   arena.plan(logits, std::min(rows, logit_rows), config.vocab);
   arena.commit(backend);
-  backend.prepare({rows, std::max({config.hidden, config.q_width(), config.ffn}), limits.context});
+  backend.prepare({rows, std::max({config.hidden, config.q_width(), config.ffn}), limits.context,
+                   limits.cache.is_exact() ? 0 : config.kv_width()});
 
   for (size_t head = 0; head < config.heads; ++head) {
     kv_head_of.push_back(head / (config.heads / config.kv_heads));

@@ -3,28 +3,17 @@
 #include <vector>
 
 #include "engine/arena.hpp"
-#include "engine/model/config.hpp"
+#include "engine/kv_cache.hpp"
 #include "engine/rope.hpp"
 
 namespace lockstep::engine {
 
-struct SessionLimits {
-  size_t context = 0;              // cache slots
-  size_t step_rows = 0;            // the most rows in one forward call
-  bool attention_weights = false;  // room for an observer to see scores and probabilities
-};
-
-// Everything that a forward pass writes to, allocated once.
+// Everything that a forward pass writes to.
 struct Workspace {
   Workspace(const ModelConfig& config, const SessionLimits& limits, Backend& backend);
 
-  struct LayerCache {
-    Rows keys;    // context x kv_width
-    Rows values;  // context x kv_width
-  };
-
   Arena arena;
-  std::vector<LayerCache> cache;
+  KvCache cache;
   Rows stream;   // step_rows x hidden: the residual stream
   Rows normed;   // step_rows x hidden
   Rows branch;   // step_rows x hidden: what a block adds to the stream
@@ -38,9 +27,11 @@ struct Workspace {
   Rows up;       // step_rows x ffn
   Rows logits;   // min(step_rows, logit_rows) x vocab
 
-  std::vector<int32_t> positions;  // step_rows
-  std::vector<KeyRange> visible;   // step_rows
-  std::vector<size_t> kv_head_of;  // heads
+  std::vector<std::vector<float>> last_logits;  // sequences x vocab
+  std::vector<size_t> sequences;                // step_rows
+  std::vector<int32_t> positions;               // step_rows
+  std::vector<KeyRange> visible;                // step_rows
+  std::vector<size_t> kv_head_of;               // heads
   Rotation rotation;
   Rotation window_rotation;
 

@@ -4,11 +4,14 @@ add_library(lockstep_harness
   conversion/weights.cpp
   faults/faults.cpp
   faults/injection.cpp
+  judge/cache_cost.cpp
+  judge/cached.cpp
   judge/check.cpp
   judge/compare.cpp
   judge/conclude.cpp
   judge/diff.cpp
   judge/drift.cpp
+  judge/invariants.cpp
   judge/noise.cpp
   judge/options.cpp
   judge/pairing.cpp
@@ -16,6 +19,7 @@ add_library(lockstep_harness
   judge/span.cpp
   judge/tally.cpp
   judge/verify.cpp
+  run/effect.cpp
   run/job.cpp
   run/record.cpp
   run/runner.cpp

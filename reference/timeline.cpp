@@ -10,6 +10,7 @@ void Timeline::append(const RowInfo& row) {
   std::vector<size_t>& live = live_rows_[row.sequence];
   depths_.push_back(live.size());
   previous_.push_back(live.empty() ? rows_.size() : live.back());
+  cold_from_.push_back(INT32_MAX);
   followed_.push_back(false);
   if (!live.empty()) followed_[live.back()] = true;
   live.push_back(rows_.size());
@@ -31,6 +32,24 @@ void Timeline::rewind(const Rewind& rewind) {
   }
   live.resize(static_cast<size_t>(rewind.kept));
   rewinds_.push_back(rewind);
+}
+
+void Timeline::quantize(const Quantization& event) {
+  const std::vector<size_t>& live = live_rows_[event.sequence];
+  if (event.begin < 0 || event.begin > event.end || static_cast<size_t>(event.end) > live.size()) {
+    throw Error("step {} quantises positions {} to {} of sequence {}, which has {} tokens",
+                event.step, event.begin, event.end, event.sequence, live.size());
+  }
+  for (auto depth = static_cast<size_t>(event.begin); depth < static_cast<size_t>(event.end);
+       ++depth) {
+    cold_from_[live[depth]] = std::min(cold_from_[live[depth]], event.step);
+  }
+  quantizations_.push_back(event);
+}
+
+size_t Timeline::length(int32_t sequence) const {
+  const auto live = live_rows_.find(sequence);
+  return live == live_rows_.end() ? 0 : live->second.size();
 }
 
 std::vector<size_t> Timeline::step_sizes() const {

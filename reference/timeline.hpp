@@ -23,6 +23,15 @@ struct Rewind {
   int32_t kept = 0;
 };
 
+// From `step` on, positions [begin, end) of `sequence` are read from the cold part of a mixed
+// cache.
+struct Quantization {
+  int32_t step = 0;
+  int32_t sequence = 0;
+  int32_t begin = 0;
+  int32_t end = 0;
+};
+
 // The rows of a run in the order they were computed, and which earlier rows each one follows.
 class Timeline {
  public:
@@ -30,11 +39,15 @@ class Timeline {
   // The next step of sequence 0.
   void append_step(std::span<const Token> tokens);
   void rewind(const Rewind& rewind);
+  void quantize(const Quantization& event);
 
   size_t size() const { return rows_.size(); }
   const RowInfo& operator[](size_t row) const { return rows_[row]; }
   const std::vector<RowInfo>& rows() const { return rows_; }
   const std::vector<Rewind>& rewinds() const { return rewinds_; }
+  const std::vector<Quantization>& quantizations() const { return quantizations_; }
+  bool is_cold(size_t row, int32_t step) const { return step >= cold_from_[row]; }
+  size_t length(int32_t sequence) const;
   std::vector<size_t> step_sizes() const;
 
   // How many tokens of its sequence come before a row. In a correct run this is its position.
@@ -52,6 +65,8 @@ class Timeline {
  private:
   std::vector<RowInfo> rows_;
   std::vector<Rewind> rewinds_;
+  std::vector<Quantization> quantizations_;
+  std::vector<int32_t> cold_from_;
   std::vector<size_t> depths_;
   std::vector<size_t> previous_;
   std::vector<bool> followed_;

@@ -21,8 +21,6 @@ Json value_or_name(double value) {
   return value;
 }
 
-double bounded(double figure) { return std::isfinite(figure) ? figure : infinite_ratio; }
-
 Json describe(const Finding& finding) {
   return {{"layer", or_null(finding.place.layer)},
           {"site", finding.place.site},
@@ -62,7 +60,7 @@ Json describe(const LayerDrift& drift) {
 
 Json describe(const LogitDrift& drift) {
   return {{"rows", drift.rows},
-          {"top1_agreement", static_cast<double>(drift.same_top) / static_cast<double>(drift.rows)},
+          {"top1_agreement", drift.top_agreement()},
           {"relative", bounded(drift.relative)},
           {"max_abs", bounded(drift.largest_difference)},
           {"kl_mean", bounded(drift.mean_kl)},
@@ -74,6 +72,13 @@ Json describe(const NumericsUsed& numerics) {
           {"kv", numerics.kv},
           {"attention", numerics.attention},
           {"source", numerics.source}};
+}
+
+Json describe(const Invariant& invariant) {
+  return {{"name", invariant.name},
+          {"method", invariant.method},
+          {"holds", !invariant.first},
+          {"first", invariant.first ? describe(*invariant.first) : Json()}};
 }
 
 template <typename Item>
@@ -116,6 +121,7 @@ std::string render_json(const Verdict& verdict) {
                  {"rows", verdict.rows},
                  {"steps", verdict.steps},
                  {"products", text_or_null(verdict.products)}};
+  if (!verdict.invariants.empty()) json["invariants"] = describe_all(verdict.invariants);
   json["warnings"] = verdict.warnings;
   json["notes"] = verdict.notes;
   json["sites"] = describe_all(verdict.sites);

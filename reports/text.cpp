@@ -93,6 +93,10 @@ std::string describe_outcome(const Verdict& verdict, const Palette& palette) {
            (others.empty() ? "" : labelled(independent ? "also" : "after it", by_site(others)));
   }
   if (verdict.outcome == Outcome::Error) return palette.doubtful("NOT JUDGED") + "\n";
+  if (!verdict.invariants.empty()) {
+    return fmt::format("{}: all {} invariants hold\n", palette.good("PASS"),
+                       verdict.invariants.size());
+  }
   std::string text =
       fmt::format("{}: {} agree{} on {}\n", palette.good("PASS"), counted(verdict.judged(), "site"),
                   verdict.judged() == 1 ? "s" : "", counted(verdict.rows, "token"));
@@ -100,6 +104,17 @@ std::string describe_outcome(const Verdict& verdict, const Palette& palette) {
   if (closest != verdict.sites.end() && closest->ratio > 0) {
     text += labelled("closest", fmt::format("{}, at {:.2g} of the limit", name_of(closest->place),
                                             closest->ratio));
+  }
+  return text;
+}
+
+std::string describe_invariants(const std::vector<Invariant>& invariants, const Palette& palette) {
+  std::string text = "\n";
+  for (const auto& [name, claim, method, first] : invariants) {
+    text += fmt::format(
+        "  {}  {:<11}{:<8}{}\n", first ? palette.bad("FAILS") : "holds", name, method,
+        first ? fmt::format("{}: {}, position {}", claim, name_of(first->place), first->position)
+              : claim);
   }
   return text;
 }
@@ -171,7 +186,10 @@ std::string render_text(const Verdict& verdict, bool colour) {
   std::string text = describe_outcome(verdict, palette);
   for (const std::string& warning : verdict.warnings)
     text += palette.doubtful(labelled("warning", warning));
-  if (!verdict.sites.empty()) text.append("\n").append(render_site_map(verdict.sites, palette));
+  if (!verdict.invariants.empty()) text += describe_invariants(verdict.invariants, palette);
+  const bool map_tells = verdict.invariants.empty() || verdict.outcome != Outcome::Pass;
+  if (map_tells && !verdict.sites.empty())
+    text.append("\n").append(render_site_map(verdict.sites, palette));
   return text + describe_drift(verdict) + describe_coverage(verdict);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -13,6 +14,8 @@ enum class Outcome { Pass = 0, Diverged = 1, Error = 2 };
 
 // Stands for a ratio that is not finite, which JSON cannot hold.
 inline constexpr double infinite_ratio = 1e300;
+
+inline double bounded(double figure) { return std::isfinite(figure) ? figure : infinite_ratio; }
 
 struct Place {
   std::optional<int> layer;
@@ -72,6 +75,8 @@ struct LogitDrift {
   double largest_difference = 0;
   double mean_kl = 0;
   double largest_kl = 0;
+
+  double top_agreement() const { return static_cast<double>(same_top) / static_cast<double>(rows); }
 };
 
 struct LayerDrift {
@@ -84,6 +89,13 @@ struct NumericsUsed {
   std::string kv;
   std::string attention;
   std::string source;  // "flags", "trace" or "inferred"
+};
+
+struct Invariant {
+  std::string name;
+  std::string claim;
+  std::string method;            // "exact" or "replay"
+  std::optional<Finding> first;  // none if it holds
 };
 
 struct Verdict {
@@ -104,6 +116,8 @@ struct Verdict {
   bool reaches_logits = false;
   std::optional<LogitDrift> logit_drift;
   std::vector<LayerDrift> layer_drift;
+  // With these, the rest describes the run of the first that fails or, if all hold, the first run.
+  std::vector<Invariant> invariants;
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
 

@@ -7,9 +7,11 @@ include(GoogleTest)
 
 add_executable(lockstep_tests
   engine/avx/kernels_test.cpp
+  engine/kv_cache_test.cpp
   engine/model/site_test.cpp
   engine/precision_test.cpp
   engine/session_test.cpp
+  harness/invariants_test.cpp
   harness/job_test.cpp
   harness/noise_test.cpp
   harness/tally_test.cpp

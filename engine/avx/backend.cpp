@@ -6,6 +6,7 @@
 #include <new>
 
 #include "engine/arena.hpp"
+#include "engine/avx/cache_rows.hpp"
 #include "engine/avx/kernels.hpp"
 #include "engine/model/error.hpp"
 
@@ -49,6 +50,9 @@ class CpuBackend final : public engine::Backend {
                 std::max(workload.widest_row, packed_.width));
     arena_.plan(scratch_, threads_,
                 parts_of(each, engine::memory_alignment) * engine::memory_alignment);
+    const size_t decoded = std::max(workload.slots * workload.encoded_cache_width, decoded_.width);
+    arena_.plan(decoded_, 2,
+                parts_of(decoded, engine::memory_alignment) * engine::memory_alignment);
     arena_.commit(*this);
   }
 
@@ -140,15 +144,46 @@ class CpuBackend final : public engine::Backend {
 
   static void compute(const engine::Store& op) {
     for (size_t row = 0; row < op.in.count; ++row) {
-      std::copy_n(op.in.row(row), op.in.width,
-                  op.cache.data + static_cast<size_t>(op.slots[row]) * op.stride);
+      encode_cache_row(op.page.type, {op.in.row(row), op.in.width},
+                       op.page.data + (op.slot + row) * op.stride);
     }
   }
 
+  void compute(const engine::Convert& op) {
+    const Weight from{op.from.type, op.from.slots, op.from.width, op.from.data};
+    for_each(from.rows, [&](size_t slot, float* values) {
+      kernels_.decode(from, slot, values);
+      encode_cache_row(op.to.type, {values, from.cols}, op.to.slot(op.to.first + slot));
+    });
+  }
+
+  static void compute(const engine::Poison& op) { std::fill_n(op.data, op.bytes, std::byte{0xFF}); }
+
+  // An f32 cache is read in place. Any other is decoded once, for all the heads and rows.
+  Rows in_f32(std::span<const engine::CachePage> pages, engine::KeyRange needed, float* scratch) {
+    const engine::CachePage& front = pages.front();
+    if (front.type == WeightType::F32)
+      return {reinterpret_cast<float*>(front.data), front.slots, front.width};
+    const Rows rows{scratch, needed.end, front.width};
+    constexpr size_t part = 64;
+    for_each(parts_of(needed.end - needed.begin, part), [&](size_t index, float* /*scratch*/) {
+      const size_t begin = needed.begin + index * part;
+      auto page = std::ranges::upper_bound(pages, begin, {}, &engine::CachePage::end);
+      for (size_t position = begin; position < std::min(begin + part, needed.end); ++position) {
+        if (position == page->end()) ++page;
+        kernels_.decode({page->type, 1, page->width, page->slot(position)}, 0, rows.row(position));
+      }
+    });
+    return rows;
+  }
+
   void compute(const engine::Attention& op) {
+    const engine::KeyRange needed{op.visible.front().begin, op.visible.back().end};
+    const Rows keys = in_f32(op.keys, needed, decoded_.row(0));
+    const Rows values = in_f32(op.values, needed, decoded_.row(1));
     // Head by head, so that a head's keys stay in cache from one row to the next.
     for_each(op.kv_head_of.size() * op.out.count, [&](size_t index, float* scratch) {
-      kernels_.attention(op, index % op.out.count, index / op.out.count, scratch);
+      kernels_.attention(op, keys, values, index % op.out.count, index / op.out.count, scratch);
     });
     for (const Rows rows : {op.scores, op.probs, op.out}) round(rows);
   }
@@ -169,6 +204,7 @@ class CpuBackend final : public engine::Backend {
   Precision precision_;
   engine::Arena arena_;
   Rows packed_;   // the input rows of a product, transposed in groups
+  Rows decoded_;  // one layer's keys, then its values
   Rows scratch_;  // a row for each thread
 };
 

@@ -34,8 +34,9 @@ struct Kernels {
   void (*rms_norm)(const float* in, const float* gain, float eps, size_t size, float* out);
   // Scratch: one float for each pair's cosine and sine.
   void (*rope)(const engine::Rope& op, size_t row, float* scratch);
-  // Scratch: one float for each visible key.
-  void (*attention)(const engine::Attention& op, size_t row, size_t head, float* scratch);
+  // Keys and values are the op's in f32. Scratch: one float for each visible key.
+  void (*attention)(const engine::Attention& op, engine::Rows keys, engine::Rows values, size_t row,
+                    size_t head, float* scratch);
   void (*add)(const engine::Add& op, size_t row);
   void (*gated_activation)(const engine::GatedActivation& op, size_t row);
 };

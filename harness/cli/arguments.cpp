@@ -58,6 +58,21 @@ class Options {
     foreign_trace();
   }
 
+  void invariants() {
+    text("MODEL", a_.model, "GGUF file, or Hugging Face folder or cached id (default: built-in)");
+    input();
+    engine();
+    judging();
+  }
+
+  void cache_report() {
+    model();
+    input();
+    engine();
+    command_.get_option("--kv")->description("The caches to try, between commas (default: all)");
+    json();
+  }
+
   void diff_models() {
     text("A", a_.source_model, "The source model")->required();
     text("B", a_.model, "Its conversion")->required();
@@ -138,11 +153,7 @@ class Options {
   void numerics() {
     text("--precision", a_.precision, "f32, tf32, f16 or bf16: used by a backend, or held to",
          "NAME");
-    const auto require_f32 = [](const std::string& name) {
-      if (name != "f32") throw Error("--kv {} is not supported (supported: f32)", name);
-    };
-    command_.add_option_function<std::string>("--kv", require_f32, "The cache's storage: f32")
-        ->type_name("NAME");
+    text("--kv", a_.cache, "The cache: f32, f16, bf16, q8_0, q4_0 or mixed", "NAME");
     text("--products", a_.products, "How the reference multiplies: scalar, openblas or auto",
          "NAME");
     threads();
@@ -158,6 +169,19 @@ class Options {
         ->type_name("FAULT[=VALUE][@LAYER[:SITE]]")
         ->allow_extra_args(false);
     numerics();
+    mixed_cache();
+  }
+
+  void mixed_cache() {
+    MixedCacheArguments& mixed = a_.mixed;
+    count("--kv-window", mixed.window,
+          "Latest tokens that a mixed cache keeps in f16 (default: 32)");
+    count("--kv-threshold", mixed.threshold, "Length at which it starts to quantise (default: 64)");
+    count("--kv-group", mixed.group, "Tokens that it quantises at once (default: 32)");
+    text("--kv-keys", mixed.keys, "Type of old keys: f16, q8_0 (default) or q4_0", "NAME");
+    text("--kv-values", mixed.values, "Type of old values: f16, q8_0 or q4_0 (default)", "NAME");
+    text("--kv-layers", mixed.layers, "Layers that it quantises (default: all)", "0-3,7");
+    real("--kv-budget", mixed.budget_mb, "Megabytes; past 80% of them the window shrinks");
   }
 
   void filter() {
@@ -238,6 +262,10 @@ constexpr auto commands = std::to_array<CommandInfo>({
     {"diff", diff_command, &Options::diff, "Compare two traces", "expected.h5 actual.h5"},
     {"diff-models", diff_models_command, &Options::diff_models,
      "Compare a converted model with its source", "source-folder model.gguf"},
+    {"invariants", invariants_command, &Options::invariants,
+     "Check that batching, resets, threads and recording change no result", "model.gguf --kv q8_0"},
+    {"cache-report", cache_report_command, &Options::cache_report,
+     "Measure what each kind of KV cache saves and costs", "model.gguf --prompt-file book.txt"},
     {"show", show_command, &Options::show, "List a trace, or look at one tensor",
      "run.h5 layers/3/q_rope --rows 0-2"},
     {"generate", generate_command, &Options::generate, "Print the greedy continuation",

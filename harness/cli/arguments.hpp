@@ -23,6 +23,14 @@ struct ModelArguments {
   size_t shards = 1;
 };
 
+struct MixedCacheArguments {
+  std::optional<size_t> window, threshold, group;
+  std::optional<std::string> keys, values, layers;
+  std::optional<double> budget_mb;
+
+  bool any() const { return window || threshold || group || keys || values || layers || budget_mb; }
+};
+
 // The command line as typed. A command reads the part that it accepts.
 struct Arguments {
   std::optional<std::string> model;
@@ -42,6 +50,8 @@ struct Arguments {
   std::string products = "auto";
   std::optional<size_t> threads;
   std::optional<std::string> precision;
+  std::optional<std::string> cache;
+  MixedCacheArguments mixed;
   std::vector<std::string> injections;
 
   std::string layers, sites;

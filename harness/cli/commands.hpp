@@ -9,6 +9,8 @@ int verify_command(const Arguments& arguments);
 int check_command(const Arguments& arguments);
 int diff_command(const Arguments& arguments);
 int diff_models_command(const Arguments& arguments);
+int invariants_command(const Arguments& arguments);
+int cache_report_command(const Arguments& arguments);
 int trace_command(const Arguments& arguments);
 int generate_command(const Arguments& arguments);
 int tokenize_command(const Arguments& arguments);

@@ -5,6 +5,7 @@
 #include "harness/conversion/diff_models.hpp"
 #include "harness/judge/check.hpp"
 #include "harness/judge/diff.hpp"
+#include "harness/judge/invariants.hpp"
 #include "harness/judge/verify.hpp"
 #include "harness/support/files.hpp"
 #include "harness/synth/random_model.hpp"
@@ -21,25 +22,36 @@ fs::path write_builtin_model(const fs::path& folder) {
   return file;
 }
 
+// Judges a run of the model that was named, or of the built-in one.
+template <typename Judge>
+int judge_run(const Arguments& arguments, const Judge& judge) {
+  const JudgeOptions options = judge_options_of(arguments);
+  const ScratchFolder scratch;
+  const Model model(arguments.model
+                        ? fs::path(*arguments.model)
+                        : write_builtin_model(arguments.output.value_or(scratch.path())));
+  const RunSpec spec = run_spec_of(arguments, model);
+  const Job job = job_of(arguments, model, spec);
+  warn_past_context(model.config(), job.rows());
+  reports::Verdict verdict = judge(model, spec, job, options);
+  if (!arguments.model) verdict.model = "built-in";
+  return publish(arguments, verdict);
+}
+
 }  // namespace
 
 int verify_command(const Arguments& arguments) {
-  const JudgeOptions options = judge_options_of(arguments);
   const std::optional<fs::path> out = arguments.output;
   if (out) {
     for (const char* file : {reference_file, candidate_file})
       protect_inputs(arguments, *out / file);
     fs::create_directories(*out);
   }
-  const ScratchFolder scratch;
-  const Model model(arguments.model ? fs::path(*arguments.model)
-                                    : write_builtin_model(out.value_or(scratch.path())));
-  const Job job = job_of(arguments, model);
-  const RunSpec spec = run_spec_of(arguments, model);
-  warn_past_context(model.config(), job.rows());
-  reports::Verdict verdict = verify(model, spec, job, options, out);
-  if (!arguments.model) verdict.model = "built-in";
-  return publish(arguments, verdict);
+  return judge_run(arguments, [&](const auto&... run) { return verify(run..., out); });
+}
+
+int invariants_command(const Arguments& arguments) {
+  return judge_run(arguments, check_invariants);
 }
 
 int check_command(const Arguments& arguments) {

@@ -99,6 +99,11 @@ int publish(const Arguments& arguments, const reports::Verdict& verdict) {
   return static_cast<int>(verdict.outcome);
 }
 
+int publish(const Arguments& arguments, const reports::CacheReport& report) {
+  write_reports(arguments, report);
+  return 0;
+}
+
 int publish_error(const Arguments& arguments, const std::string& message) {
   complain("error: " + message);
   try {

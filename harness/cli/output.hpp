@@ -4,6 +4,7 @@
 
 #include "engine/model/config.hpp"
 #include "harness/cli/arguments.hpp"
+#include "reports/cache_report.hpp"
 #include "reports/model_comparison.hpp"
 #include "reports/verdict.hpp"
 
@@ -24,6 +25,7 @@ void withdraw_old_verdict(const Arguments& arguments);
 // To the terminal and to --json. Returns the exit status.
 int publish(const Arguments& arguments, const reports::Verdict& verdict);
 int publish(const Arguments& arguments, const reports::ModelComparison& comparison);
+int publish(const Arguments& arguments, const reports::CacheReport& report);
 int publish_error(const Arguments& arguments, const std::string& message);
 
 }  // namespace lockstep::cli

@@ -2,6 +2,8 @@
 
 #include <omp.h>
 
+#include <cmath>
+
 #include "engine/model/named.hpp"
 
 namespace lockstep::cli {
@@ -53,10 +55,30 @@ std::vector<Token> input_of(const Arguments& a, const Model& model) {
   return tokens;
 }
 
-Job job_of(const Arguments& arguments, const Model& model) {
+Job job_of(const Arguments& arguments, const Model& model, const RunSpec& spec) {
   std::vector<Token> tokens = input_of(arguments, model);
-  if (tokens.empty()) tokens = seeded_tokens(model.config().vocab);
-  return plan_job(std::move(tokens), arguments.generated, arguments.steps);
+  // A mixed cache needs enough tokens to quantise several groups.
+  if (tokens.empty()) tokens = seeded_tokens(model.config().vocab, spec.cache.mixed ? 200 : 40);
+  Job job = plan_job(std::move(tokens), arguments.generated, arguments.steps);
+  job.follows_reset = std::ranges::any_of(spec.injections, &Injection::needs_reset);
+  return job;
+}
+
+CacheSpec cache_of(const Arguments& arguments, std::string_view name) {
+  CacheSpec cache = parse_cache(name);
+  if (!cache.mixed) return cache;
+  const MixedCacheArguments& given = arguments.mixed;
+  MixedCache& mixed = *cache.mixed;
+  mixed.window = given.window.value_or(mixed.window);
+  mixed.threshold = given.threshold.value_or(mixed.threshold);
+  mixed.group = given.group.value_or(mixed.group);
+  if (given.keys) mixed.keys = parse_cold_type(*given.keys);
+  if (given.values) mixed.values = parse_cold_type(*given.values);
+  mixed.layers = parse_layers(given.layers.value_or(""));
+  constexpr double largest_budget_mb = 1e9;
+  mixed.budget = static_cast<size_t>(
+      std::ceil(std::min(given.budget_mb.value_or(0), largest_budget_mb) * 1e6));
+  return cache;
 }
 
 RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
@@ -68,6 +90,8 @@ RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
       info(spec.options.precision).roundoff > info(Precision::F32).roundoff) {
     throw Error("the reference computes in f64, not {}", info(spec.options.precision).name);
   }
+  spec.cache = cache_of(arguments, arguments.cache.value_or("f32"));
+  if (arguments.mixed.any() && !spec.cache.mixed) throw Error("the --kv-* options need --kv mixed");
   if (const auto* products = products_of(arguments)) spec.products = products;
   for (const std::string& text : arguments.injections)
     spec.injections.push_back(parse_injection(text, model.config()));
@@ -78,6 +102,7 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
   JudgeOptions options;
   options.filter = SiteFilter(arguments.layers, arguments.sites);
   if (arguments.precision) options.precision = parse_precision(*arguments.precision);
+  if (arguments.cache) options.cache = parse_cache(*arguments.cache).name();
   if (arguments.qk_order) options.qk_order = parse_qk_order(*arguments.qk_order);
   options.products = products_of(arguments);
   options.threads = threads_of(arguments);

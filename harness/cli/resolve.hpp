@@ -13,7 +13,10 @@ size_t threads_of(const Arguments& arguments);
 std::vector<Token> input_of(const Arguments& arguments, const Model& model);
 
 // With the built-in input if none was given.
-Job job_of(const Arguments& arguments, const Model& model);
+Job job_of(const Arguments& arguments, const Model& model, const RunSpec& spec);
+
+// With the --kv-* options, if it is mixed.
+CacheSpec cache_of(const Arguments& arguments, std::string_view name);
 
 RunSpec run_spec_of(const Arguments& arguments, const Model& model);
 JudgeOptions judge_options_of(const Arguments& arguments);

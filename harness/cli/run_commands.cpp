@@ -1,18 +1,19 @@
 #include "engine/model/error.hpp"
+#include "engine/model/text.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/resolve.hpp"
+#include "harness/judge/cache_cost.hpp"
+#include "harness/run/effect.hpp"
 #include "harness/run/record.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep::cli {
 namespace {
 
-std::vector<Token> required_input(const Arguments& arguments, const Model& model) {
-  std::vector<Token> tokens = input_of(arguments, model);
-  if (tokens.empty())
-    throw Error("give an input: --prompt, --prompt-file, --tokens or --tokens-file");
-  return tokens;
+void require_input(const Arguments& a) {
+  if (a.prompt || a.prompt_file || a.tokens || a.tokens_file) return;
+  throw Error("give an input: --prompt, --prompt-file, --tokens or --tokens-file");
 }
 
 void print_ids(std::span<const Token> tokens) { fmt::print("{}\n", fmt::join(tokens, ",")); }
@@ -27,8 +28,8 @@ int trace_command(const Arguments& arguments) {
   const Model model(arguments.model.value());
   const SiteFilter filter(arguments.layers, arguments.sites);
   filter.require_layers_within(model.config().layers);
-  const Job job = job_of(arguments, model);
   const RunSpec spec = run_spec_of(arguments, model);
+  const Job job = job_of(arguments, model, spec);
   require_runnable(model, spec, job);
   warn_past_context(model.config(), job.rows());
 
@@ -47,9 +48,10 @@ int trace_command(const Arguments& arguments) {
 
 int generate_command(const Arguments& arguments) {
   const Model model(arguments.model.value());
-  const Job job = plan_job(required_input(arguments, model), arguments.generated, arguments.steps);
-  const Tokenizer* tokenizer = arguments.ids ? nullptr : &model.tokenizer();
+  require_input(arguments);
   const RunSpec spec = run_spec_of(arguments, model);
+  const Job job = job_of(arguments, model, spec);
+  const Tokenizer* tokenizer = arguments.ids ? nullptr : &model.tokenizer();
   require_runnable(model, spec, job);
   warn_past_context(model.config(), job.rows());
 
@@ -62,8 +64,24 @@ int generate_command(const Arguments& arguments) {
   return 0;
 }
 
+int cache_report_command(const Arguments& arguments) {
+  const Model model(arguments.model.value());
+  require_input(arguments);
+  const Job job = plan_job(input_of(arguments, model), arguments.generated,
+                           arguments.steps.empty() ? "32" : arguments.steps);
+  const std::string names = arguments.cache.value_or("f16,bf16,q8_0,q4_0,mixed");
+  std::vector<CacheSpec> caches;
+  for (const std::string_view name : split(names, ", "))
+    caches.push_back(cache_of(arguments, name));
+  Arguments one_cache = arguments;
+  one_cache.cache = names.find("mixed") == std::string::npos ? "f32" : "mixed";
+  warn_past_context(model.config(), job.rows());
+  return publish(arguments, measure_cache_costs(model, run_spec_of(one_cache, model), job, caches));
+}
+
 int tokenize_command(const Arguments& arguments) {
-  print_ids(required_input(arguments, Model(arguments.model.value())));
+  require_input(arguments);
+  print_ids(input_of(arguments, Model(arguments.model.value())));
   return 0;
 }
 

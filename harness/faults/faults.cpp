@@ -76,7 +76,7 @@ void attn_scale(Attention& op, Planting& planting) {
 void gqa_mapping(Attention& op, Planting& planting) {
   planting.kv_head_of.resize(op.kv_head_of.size());
   for (size_t head = 0; head < op.kv_head_of.size(); ++head) {
-    planting.kv_head_of[head] = head % (op.keys.width / op.head_dim);
+    planting.kv_head_of[head] = head % (op.keys.front().width / op.head_dim);
   }
   op.kv_head_of = planting.kv_head_of;
 }
@@ -98,10 +98,40 @@ void window_ignored(Attention& op, Planting& planting) {
 // The causal mask hides the slots past the end from every row of a step but the last.
 void cache_overread(Attention& op, Planting& planting) {
   size_t& end = own_ranges(op, planting).back().end;
-  end = std::min(end + static_cast<size_t>(planting.value), op.keys.count);
+  end = std::min(end + static_cast<size_t>(planting.value), op.keys.back().end());
 }
 
-void cache_stride(Store& op, Planting& /*planting*/) { op.stride = 1; }
+void cache_stride(Store& op, Planting& /*planting*/) { op.stride = info(op.page.type).block_bytes; }
+
+// A reset that leaves the cache's length alone: new rows go after the old ones, and see them.
+void cache_stale(Op& op, Planting& planting) {
+  if (auto* store = std::get_if<Store>(&op)) {
+    auto& [written, kept] = planting.caches[store->page.data];
+    if (store->slot == 0) kept = written;
+    store->slot = std::min(store->slot + kept, store->page.slots - store->in.count);
+    written = store->slot + store->in.count;
+  } else if (auto* attention = std::get_if<Attention>(&op)) {
+    const CachePage& page = attention->keys.front();
+    for (KeyRange& range : own_ranges(*attention, planting)) {
+      range.end = std::min(range.end + planting.caches[page.data].kept, page.end());
+    }
+  }
+}
+
+void leave_op(Op& /*op*/, Planting& /*planting*/) {}
+
+void repeat_token(RowInfo& row, const RowInfo& previous, int32_t position) {
+  if (row.position == position) row.token = previous.token;
+}
+
+void skip_position(RowInfo& row, const RowInfo& /*previous*/, int32_t position) {
+  if (row.position >= position) ++row.position;
+}
+
+void rotate_past_gap(Rope& op, Planting& planting) {
+  move_positions(op, planting,
+                 [&](int32_t position) { return position + (position >= planting.value ? 1 : 0); });
+}
 
 void cache_k_as_v(Attention& op, Planting& /*planting*/) { op.values = op.keys; }
 
@@ -117,6 +147,20 @@ std::vector<Fault> list_faults() {
   const std::vector attention = {S::AttnScores, S::AttnContext};
   const std::vector masking = {S::AttnProbs, S::AttnContext};
   return {
+      {.name = "token-repeated",
+       .description = "feeds the previous token again at position VALUE",
+       .sites = {},
+       .plant = leave_op,
+       .default_value = 2,
+       .counts = true,
+       .misfeed = repeat_token},
+      {.name = "positions-gap",
+       .description = "skips position VALUE",
+       .sites = {},
+       .plant = on<Rope, rotate_past_gap>,
+       .default_value = 2,
+       .counts = true,
+       .misfeed = skip_position},
       {"embed-scale", "multiplies the embedding by VALUE", {S::Embed}, on<Embed, embed_scale>, 2},
       {"norm-eps", "normalises with VALUE as epsilon", norms, on<RmsNorm, norm_eps>, 1e-3},
       {"norm-gain-offset", "multiplies by 1 + gain where the gain is meant, or the reverse", norms,
@@ -149,6 +193,7 @@ std::vector<Fault> list_faults() {
        on<Attention, cache_overread>, 4, true},
       {"cache-stride", "advances the cache by one element instead of one row", attention,
        on<Store, cache_stride>},
+      {"cache-stale", "still sees the rows from before a reset", {}, cache_stale},
       {"cache-k-as-v",
        "reads keys where values are meant",
        {S::AttnContext},

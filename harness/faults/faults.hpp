@@ -6,6 +6,7 @@
 
 #include "engine/model/site.hpp"
 #include "engine/ops.hpp"
+#include "reference/timeline.hpp"
 
 namespace lockstep {
 
@@ -16,6 +17,12 @@ struct Planting {
   std::vector<size_t> kv_head_of;
   std::vector<engine::KeyRange> visible;
   std::map<const std::byte*, std::vector<float>> weights;  // by the weight that they replace
+
+  struct StaleCache {
+    size_t written = 0;
+    size_t kept = 0;  // from before the latest reset
+  };
+  std::map<const std::byte*, StaleCache> caches;  // by page
 };
 
 struct Fault {
@@ -27,6 +34,8 @@ struct Fault {
   std::optional<double> default_value = {};  // for a fault with a parameter
   bool counts = false;                       // the parameter is a whole number
   bool first_site_only = false;              // unless a site is named
+  // For a fault in what is fed: changes a row, which follows `previous` in its sequence.
+  void (*misfeed)(RowInfo& row, const RowInfo& previous, int32_t value) = nullptr;
 };
 
 const std::vector<Fault>& fault_table();

@@ -25,11 +25,15 @@ double parse_value(const Fault& fault, std::string_view text) {
     throw Error("the value must be a whole number of at most {}", largest_count);
   }
   if (fault.name == "cache-overread" && value < 0) throw Error("the value cannot be negative");
+  if (fault.misfeed != nullptr && value < 1) throw Error("the position must be 1 or more");
   return value;
 }
 
 void parse_place(std::string_view text, const ModelConfig& config, Injection& injection) {
+  if (injection.fault->misfeed != nullptr)
+    throw Error("{} belongs to no layer", injection.fault->name);
   if (const auto site = take_after(':', text)) {
+    if (injection.fault->sites.empty()) throw Error("{} takes no site", injection.fault->name);
     injection.site = parse_site_kind(*site);
     if (std::ranges::count(injection.fault->sites, *injection.site) == 0) {
       std::vector<SiteInfo> allowed;
@@ -43,27 +47,22 @@ void parse_place(std::string_view text, const ModelConfig& config, Injection& in
   injection.layer = static_cast<int>(layer);
 }
 
-class FaultyBackend final : public engine::Backend {
+class FaultyBackend final : public engine::ForwardingBackend {
  public:
   FaultyBackend(std::unique_ptr<engine::Backend> inner, const std::vector<Injection>& injections)
-      : inner_(std::move(inner)) {
+      : ForwardingBackend(std::move(inner)) {
     for (const Injection& injection : injections) {
       planted_.push_back({injection, {}});
       planted_.back().planting.value = injection.value;
     }
   }
 
-  std::string device() const override { return inner_->device(); }
-  engine::Memory allocate(size_t floats) override { return inner_->allocate(floats); }
-  void prepare(const engine::Workload& workload) override { inner_->prepare(workload); }
-  std::span<const float> read(engine::Rows rows) override { return inner_->read(rows); }
-
   void run(Site site, const engine::Op& op) override {
     engine::Op changed = op;
     auto* attention = std::get_if<engine::Attention>(&changed);
     if (attention == nullptr) {
       plant(changed, site, [&](const Injection& one) { return reaches(one, site.kind); });
-      return inner_->run(site, changed);
+      return ForwardingBackend::run(site, changed);
     }
     // A fault planted at attn_context spares the recorded scores and probabilities, as a fault in a
     // fused kernel would.
@@ -73,9 +72,9 @@ class FaultyBackend final : public engine::Backend {
     plant(changed, site, [&](const Injection& one) {
       return !spares_weights(one) && one.site != SiteKind::Logits;
     });
-    inner_->run(site, changed);
+    ForwardingBackend::run(site, changed);
     attention->scores = attention->probs = {};
-    if (plant(changed, site, spares_weights)) inner_->run(site, changed);
+    if (plant(changed, site, spares_weights)) ForwardingBackend::run(site, changed);
   }
 
  private:
@@ -100,13 +99,13 @@ class FaultyBackend final : public engine::Backend {
     return any;
   }
 
-  std::unique_ptr<engine::Backend> inner_;
   std::vector<Planted> planted_;
 };
 
 }  // namespace
 
-size_t Injection::spare_slots() const {
+size_t Injection::spare_slots(size_t rows) const {
+  if (needs_reset()) return rows;
   return fault->name == "cache-overread" ? static_cast<size_t>(value) : 0;
 }
 

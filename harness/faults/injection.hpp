@@ -13,8 +13,9 @@ struct Injection {
   std::optional<int> layer;
   std::optional<SiteKind> site;
 
-  // Cache slots that the fault may read past the last token.
-  size_t spare_slots() const;
+  // Cache slots that the fault needs beyond the `rows` of a run.
+  size_t spare_slots(size_t rows) const;
+  bool needs_reset() const { return fault->name == "cache-stale"; }
 };
 
 Injection parse_injection(std::string_view text, const ModelConfig& config);

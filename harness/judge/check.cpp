@@ -39,7 +39,8 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
   for (const RowInfo& row : trace.timeline.rows()) tokens.push_back(row.token);
   concerning(fmt::format("trace '{}'", trace.name), [&] { model.require_known(tokens); });
 
-  const ResolvedNumerics numerics = resolve_numerics(trace, options.precision);
+  const ResolvedNumerics numerics = resolve_numerics(trace, options);
+  numerics.numerics.cache.validate(model.config());
   const reference::Compute compute = options.compute_for(model, tokens.size());
   const AlignedTrace aligned(trace, resolve_qk_order(trace, options.qk_order, model.qk_order()),
                              model.qk_order());
@@ -49,6 +50,10 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
   verdict.products = compute.products->name;
   verdict.numerics = numerics.used;
   add_warnings(verdict, result.warnings);
+  if (numerics.numerics.cache.mixed) {
+    verdict.notes.push_back(fmt::format("groups of tokens that were quantised and then read: {}",
+                                        trace.timeline.quantizations().size()));
+  }
   if (result.spans > 0) {
     verdict.notes.push_back(fmt::format(
         "sites judged across others that are missing or not chosen, which is less sharp: {}",

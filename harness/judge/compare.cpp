@@ -106,13 +106,15 @@ std::pair<Matrix, Matrix> TracePair::read(Site site, const PairedRows& rows) con
   return {std::move(partner), actual.read(site, shape, rows.actual)};
 }
 
-Limits Limits::general_drift(Precision precision) {
-  switch (precision) {
-    case Precision::Bf16: return {Kind::Drift, 0.5};
-    case Precision::F16:
-    case Precision::Tf32: return {Kind::Drift, 0.1};
-    default: return {Kind::Drift, 1e-3};
-  }
+Limits Limits::general_drift(const Numerics& numerics) {
+  const CacheSpec& cache = numerics.cache;
+  int bits = std::min(-std::ilogb(info(numerics.precision).roundoff), info(cache.type).bits);
+  if (cache.mixed)
+    bits = std::min({bits, info(cache.mixed->keys).bits, info(cache.mixed->values).bits});
+  if (bits >= info(WeightType::F32).bits) return {Kind::Drift, 1e-3};
+  if (bits >= info(WeightType::F16).bits) return {Kind::Drift, 0.1};
+  if (bits >= info(WeightType::BF16).bits) return {Kind::Drift, 0.5};
+  return {Kind::Drift, INFINITY};
 }
 
 std::string_view Limits::method() const {

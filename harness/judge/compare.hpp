@@ -1,10 +1,10 @@
 #pragma once
 
-#include "engine/precision.hpp"
 #include "harness/judge/pairing.hpp"
 #include "harness/judge/tally.hpp"
 #include "harness/trace/aligned.hpp"
 #include "harness/trace/filter.hpp"
+#include "harness/trace/numerics.hpp"
 
 // Holding one trace to another's values, which needs no model.
 namespace lockstep {
@@ -28,7 +28,7 @@ struct Limits {
   double relative = 0;  // of each value, or under Drift of a head's or row's length
   double absolute = 0;
 
-  static Limits general_drift(Precision precision);
+  static Limits general_drift(const Numerics& numerics);
   std::string_view method() const;
 };
 

@@ -25,12 +25,16 @@ bool has_status(const reports::Verdict& verdict, SiteStatus status) {
 
 }  // namespace
 
+std::string describe_backend(const Trace& trace) {
+  return fmt::format("the {} backend ({})", trace.info.backend, trace.info.device);
+}
+
 reports::Verdict start_verdict(const Trace& trace, const Model* model) {
   reports::Verdict verdict;
   verdict.model = model != nullptr ? model->path().string() : "";
   verdict.candidate = trace.name;
   if (!trace.info.backend.empty())
-    verdict.candidate += fmt::format(" ({}: {})", trace.info.backend, trace.info.device);
+    verdict.candidate += fmt::format(", from {}", describe_backend(trace));
   for (const std::string_view fault : split(trace.info.injected, " "))
     verdict.injected.emplace_back(fault);
   verdict.rows = trace.timeline.size();

@@ -5,6 +5,9 @@
 
 namespace lockstep {
 
+// "the avx backend (avx2, 4 threads)"
+std::string describe_backend(const Trace& trace);
+
 // A verdict that describes the trace and has judged nothing yet. `model` may be null.
 reports::Verdict start_verdict(const Trace& trace, const Model* model);
 

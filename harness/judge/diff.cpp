@@ -73,6 +73,7 @@ std::unique_ptr<Model> find_recorded_model(const Trace& expected, const Trace& a
 
 void require_sound(const Trace& expected, const Model& model, JudgeOptions options) {
   options.precision.reset();
+  options.cache.reset();
   options.qk_order.reset();
   reports::Verdict unused;
   for (const SiteJudgement& site :
@@ -87,14 +88,17 @@ void require_sound(const Trace& expected, const Model& model, JudgeOptions optio
 
 std::vector<SiteJudgement> judge_by_limits(reports::Verdict& verdict, const TracePair& traces,
                                            const DiffOptions& options) {
-  const ResolvedNumerics numerics = resolve_numerics(*traces.actual, options.judge.precision);
-  Limits limits = Limits::general_drift(numerics.numerics.precision);
+  const ResolvedNumerics numerics = resolve_numerics(*traces.actual, options.judge);
+  Limits limits = Limits::general_drift(numerics.numerics);
   if (options.limits) {
     limits = *options.limits;
   } else if (!options.judge.precision) {
-    const Limits own =
-        Limits::general_drift(resolve_numerics(*traces.expected, {}).numerics.precision);
+    const Limits own = Limits::general_drift(resolve_numerics(*traces.expected, {}).numerics);
     limits.relative = std::max(limits.relative, own.relative);
+  }
+  if (std::isinf(limits.relative)) {
+    throw Error(
+        "a 4-bit cache drifts too far for any general limit; give --model, or --rtol and --atol");
   }
   verdict.method = limits.method();
   verdict.numerics = numerics.used;

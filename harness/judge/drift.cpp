@@ -22,13 +22,6 @@ double relative_error(Values expected, Values actual) {
   return error == 0 ? 0 : std::sqrt(error / size);
 }
 
-double log_sum_exp(Values logits) {
-  const double highest = std::ranges::max(logits);
-  double total = 0;
-  for (const double logit : logits) total += std::exp(logit - highest);
-  return highest + std::log(total);
-}
-
 double kl_divergence(Values expected, Values actual) {
   const double expected_total = log_sum_exp(expected);
   const double actual_total = log_sum_exp(actual);
@@ -64,6 +57,13 @@ bool for_each_row(const TracePair& traces, Site site, const Visit& visit) {
 }
 
 }  // namespace
+
+double log_sum_exp(Values logits) {
+  const double highest = std::ranges::max(logits);
+  double total = 0;
+  for (const double logit : logits) total += std::exp(logit - highest);
+  return highest + std::log(total);
+}
 
 void measure_drift(const TracePair& traces, reports::Verdict& verdict) {
   for (const auto& [site, stored] : traces.expected->sites) {

@@ -40,25 +40,26 @@ reference::Compute JudgeOptions::compute_for(const Model& model, size_t rows) co
           weights > long_job / rows ? &reference::openblas_products : &reference::scalar_products};
 }
 
-ResolvedNumerics resolve_numerics(const Trace& trace, std::optional<Precision> stated) {
+ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated) {
   const TraceInfo& recorded = trace.info;
   Numerics numerics = concerning(fmt::format("trace '{}'", trace.name), [&] {
-    if (!recorded.kv.empty() && recorded.kv != "f32")
-      throw Error("a {} cache is not supported", recorded.kv);
-    return parse_numerics(recorded.precision.empty() || stated ? "f32" : recorded.precision,
-                          recorded.numerics);
+    return parse_numerics(
+        recorded.precision.empty() || stated.precision ? "f32" : recorded.precision,
+        stated.cache.value_or(recorded.kv.empty() ? "f32" : recorded.kv), recorded.numerics);
   });
   std::string source = "trace";
-  if (stated) {
+  if (stated.precision) {
     // The trace may still make the limits tighter, but not looser.
-    numerics = {.precision = *stated, .eager_attention = numerics.eager_attention};
+    numerics = {.precision = *stated.precision,
+                .eager_attention = numerics.eager_attention,
+                .cache = numerics.cache};
     source = "flags";
   } else if (recorded.precision.empty()) {
     numerics.precision = infer_precision(trace);
     source = "inferred";
   }
   return {numerics,
-          {std::string(info(numerics.precision).name), "f32",
+          {std::string(info(numerics.precision).name), std::string(numerics.cache.name()),
            numerics.eager_attention ? "eager" : "fused", source}};
 }
 

@@ -13,6 +13,7 @@ namespace lockstep {
 struct JudgeOptions {
   SiteFilter filter;
   std::optional<Precision> precision;
+  std::optional<std::string> cache;
   std::optional<QkOrder> qk_order;
   const reference::Products* products = nullptr;
   size_t threads = 1;
@@ -28,7 +29,7 @@ struct ResolvedNumerics {
 };
 
 // From `stated`, else from the trace's attributes, else from its values.
-ResolvedNumerics resolve_numerics(const Trace& trace, std::optional<Precision> stated);
+ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated);
 
 // Never fitted from the values, which would hide a pairing fault.
 QkOrder resolve_qk_order(const Trace& trace, std::optional<QkOrder> stated, QkOrder fallback);

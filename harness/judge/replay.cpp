@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "engine/model/error.hpp"
+#include "harness/judge/cached.hpp"
 #include "harness/judge/gain.hpp"
 #include "harness/judge/span.hpp"
 #include "harness/support/progress.hpp"
@@ -100,7 +101,13 @@ class Replayer {
       }
       inputs.push_back(is_computed(input) ? &computed_[input] : &recorded.back());
     }
-    return replay_op(node.op, {timeline_, rows, {}, compute}, inputs, options_.numerics);
+    const reference::Call call{timeline_, rows, {}, compute};
+    if (!reference::reads_history(node.op, 1) || options_.numerics.cache.is_exact()) {
+      return replay_op(node.op, call, inputs, options_.numerics);
+    }
+    const KeyLayout keys{shape_of(node.inputs[1]).width, trace_.stored_order(),
+                         trace_.wanted_order()};
+    return replay_through_cache(node, call, inputs, options_.numerics, keys);
   }
 
   void compute_missing(size_t index) {

@@ -2,7 +2,9 @@
 
 #include "engine/model/error.hpp"
 #include "harness/judge/check.hpp"
+#include "harness/judge/conclude.hpp"
 #include "harness/judge/drift.hpp"
+#include "harness/run/effect.hpp"
 #include "harness/run/record.hpp"
 #include "harness/support/files.hpp"
 
@@ -32,14 +34,13 @@ reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job&
   const Recording exact_recording{scratch.path() / reference_file, [&](Site site) {
                                     return out ? is_needed(site) : shows_drift(site);
                                   }};
-  const Job forced{record_trace(model, exact, job, exact_recording).tokens, 0, job.steps};
-  const RunResult run =
-      record_trace(model, candidate, forced, {scratch.path() / candidate_file, is_needed});
+  const Job forced = job.forced(record_trace(model, exact, job, exact_recording).tokens);
+  record_trace(model, candidate, forced, {scratch.path() / candidate_file, is_needed});
 
   const auto expected = open_trace(scratch.path() / reference_file);
   const auto actual = open_trace(scratch.path() / candidate_file);
-  reports::Verdict verdict = check(*actual, model, options);
-  verdict.candidate = fmt::format("the {} backend ({})", name_of(candidate.backend), run.device);
+  reports::Verdict verdict = check(*actual, model, options, forced.tokens);
+  verdict.candidate = describe_backend(*actual);
   const QkOrder order = model.qk_order();
   measure_drift(
       {{*expected, order, order}, {*actual, order, order}, {expected->timeline, actual->timeline}},

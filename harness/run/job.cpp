@@ -40,6 +40,18 @@ std::vector<size_t> parse_sizes(std::string_view text) {
 
 }  // namespace
 
+size_t Job::longest() const {
+  Timeline timeline;
+  for (int32_t step = 0; step < std::ssize(steps); ++step) {
+    for (const Rewind& rewind : rewinds) {
+      if (rewind.step == step) timeline.rewind(rewind);
+    }
+    for (size_t row = 0; row < steps[static_cast<size_t>(step)]; ++row)
+      timeline.append({.sequence = sequence_of(timeline.size())});
+  }
+  return timeline.longest();
+}
+
 Job plan_job(std::vector<Token> tokens, size_t generated, std::string_view steps) {
   if (tokens.empty()) throw Error("the input is empty: there are no tokens");
   if (generated > most_rows || tokens.size() + generated > most_rows) {
@@ -76,9 +88,9 @@ std::string read_text_file(const std::filesystem::path& path) {
   return text;
 }
 
-std::vector<Token> seeded_tokens(size_t vocab) {
-  std::vector<Token> tokens(40);
-  Random random({1});
+std::vector<Token> seeded_tokens(size_t vocab, size_t count, uint64_t seed) {
+  std::vector<Token> tokens(count);
+  Random random({seed});
   for (Token& token : tokens) token = static_cast<Token>(random.bits() % vocab);
   return tokens;
 }

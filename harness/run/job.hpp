@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/model/config.hpp"
+#include "reference/timeline.hpp"
 
 namespace lockstep {
 
@@ -14,7 +14,24 @@ struct Job {
   size_t generated = 0;       // how many more to choose greedily
   std::vector<size_t> steps;  // they add up to rows()
 
+  // Only the optimised backends take the rest.
+  std::vector<int32_t> sequences = {};  // one for each token; all 0 if empty
+  std::vector<Rewind> rewinds = {};
+  bool follows_reset =
+      false;  // other tokens are fed first, unrecorded, and then the session is reset
+  bool poisons_cache = false;
+
   size_t rows() const { return tokens.size() + generated; }
+  int32_t sequence_of(size_t row) const { return sequences.empty() ? 0 : sequences[row]; }
+  // The same job with all of its tokens given.
+  Job forced(std::vector<Token> all_tokens) const {
+    Job job = *this;
+    job.tokens = std::move(all_tokens);
+    job.generated = 0;
+    return job;
+  }
+  // The most tokens that a sequence holds at any time.
+  size_t longest() const;
 };
 
 // `steps` is "28,10,1", whose last size repeats. If it is empty, the input gets a prefill, a later
@@ -28,6 +45,6 @@ std::vector<Token> parse_tokens(std::string_view text);
 std::string read_text_file(const std::filesystem::path& path);
 
 // The built-in input.
-std::vector<Token> seeded_tokens(size_t vocab);
+std::vector<Token> seeded_tokens(size_t vocab, size_t count, uint64_t seed = 1);
 
 }  // namespace lockstep

@@ -37,7 +37,7 @@ TraceInfo describe_run(const Model& model, const RunSpec& spec, const RunResult&
           .backend = std::string(name_of(spec.backend)),
           .device = result.device,
           .precision = std::string(info(numerics.precision).name),
-          .kv = "f32",
+          .kv = std::string(spec.cache.name()),
           .numerics = numerics_details(numerics),
           .injected = fmt::format("{}", fmt::join(faults, " ")),
           .writer = "lockstep " LOCKSTEP_VERSION};
@@ -47,19 +47,17 @@ TraceInfo describe_run(const Model& model, const RunSpec& spec, const RunResult&
 
 RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
                        const Recording& recording) {
+  const size_t longest = job.longest();
   std::map<Site, RowShape> shapes;
   for (const reference::Node& node : reference::build_graph(model)) {
-    if (recording.wants(node.site)) shapes[node.site] = node.shape_for(job.rows());
+    if (recording.wants(node.site)) shapes[node.site] = node.shape_for(longest);
   }
   if (shapes.empty()) throw Error("--layers and --sites match no site of this model");
 
   TraceWriter writer(recording.file, job.rows(), recording.float64);
   Recorder recorder(std::move(shapes), writer);
   RunResult result = run(model, spec, job, &recorder);
-  Timeline timeline;
-  for (const size_t rows : job.steps)
-    timeline.append_step(std::span(result.tokens).subspan(timeline.size(), rows));
-  writer.finish(describe_run(model, spec, result), timeline);
+  writer.finish(describe_run(model, spec, result), result.timeline);
   return result;
 }
 

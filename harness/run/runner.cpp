@@ -6,7 +6,6 @@
 #include "engine/avx/backend.hpp"
 #include "engine/model/named.hpp"
 #include "engine/session.hpp"
-#include "harness/support/checksum.hpp"
 #include "harness/support/progress.hpp"
 #include "reference/session.hpp"
 
@@ -16,11 +15,6 @@ namespace {
 constexpr auto backends = std::to_array<Choice<BackendKind>>({{"reference", BackendKind::Reference},
                                                               {"avx", BackendKind::Avx},
                                                               {"cuda", BackendKind::Cuda}});
-
-std::unique_ptr<engine::Backend> make_backend(const RunSpec& spec) {
-  const auto make = spec.backend == BackendKind::Cuda ? cuda::make_backend : avx::make_backend;
-  return with_faults(make(spec.options), spec.injections);
-}
 
 // Passes either kind of session's sites to a sink, and reports progress as they go by.
 class Relay final : public engine::Observer, public reference::Observer {
@@ -55,44 +49,121 @@ class Relay final : public engine::Observer, public reference::Observer {
   mutable Progress progress_;
 };
 
-template <typename Session>
-std::vector<Token> drive(Session& session, const Job& job, Relay& relay, bool feeds_last) {
-  std::vector<Token> tokens = job.tokens;
-  size_t done = 0;
-  for (const size_t rows : job.steps) {
-    if (!feeds_last && tokens.size() == job.rows()) break;
-    relay.start_step({done, done + rows});
-    const auto logits = session.feed(std::span(tokens).subspan(done, rows), &relay);
-    done += rows;
-    if (done == tokens.size() && done < job.rows()) {
-      tokens.push_back(static_cast<Token>(std::ranges::max_element(logits) - logits.begin()));
-    }
+// Feeds a job step by step to either kind of session, and notes what it fed.
+class Driver {
+ public:
+  Driver(const Model& model, const RunSpec& spec, const Job& job, Sink* sink)
+      : model_(model), spec_(spec), job_(job), sink_(sink), relay_(model, spec, job, sink) {
+    result_.tokens = job.tokens;
   }
-  return tokens;
-}
 
-engine::SessionLimits limits_for(const Model& model, const RunSpec& spec, const Job& job,
-                                 const Sink* sink) {
-  engine::SessionLimits limits{job.rows(), std::ranges::max(job.steps)};
-  for (const Injection& injection : spec.injections) limits.context += injection.spare_slots();
-  for (int layer = 0; sink != nullptr && layer < static_cast<int>(model.config().layers); ++layer) {
-    limits.attention_weights = limits.attention_weights ||
-                               sink->wants({SiteKind::AttnScores, layer}) ||
-                               sink->wants({SiteKind::AttnProbs, layer});
+  RunResult run_reference() {
+    if (!job_.sequences.empty() || !job_.rewinds.empty())
+      throw Error("the reference runs one sequence, without rewinds");
+    reference::Session session(model_, {spec_.options.threads, spec_.products});
+    for (int32_t step = 0; needs(step); ++step) choose_next(session.feed(next_rows(step), &relay_));
+    result_.device = fmt::format("{} products", spec_.products->name);
+    return std::move(result_);
   }
-  return limits;
-}
+
+  RunResult run_engine() {
+    const auto backend = spec_.make_backend();
+    engine::Session session(model_, *backend, limits());
+    if (job_.follows_reset) {
+      session.feed(seeded_tokens(model_.config().vocab, job_.longest(), 2));
+      session.reset();
+    }
+    for (int32_t step = 0; needs(step); ++step) engine_step(session, step);
+    result_.device = backend->device();
+    result_.cache = session.cache_stats();
+    return std::move(result_);
+  }
+
+ private:
+  // Without a sink, the last token that is chosen need not be fed.
+  bool needs(int32_t step) const {
+    return step < std::ssize(job_.steps) &&
+           (sink_ != nullptr || result_.tokens.size() < job_.rows());
+  }
+
+  void engine_step(engine::Session& session, int32_t step) {
+    for (const Rewind& rewind : job_.rewinds) {
+      if (rewind.step != step) continue;
+      session.rollback(rewind.sequence, static_cast<size_t>(rewind.kept));
+      result_.timeline.rewind(rewind);
+    }
+    const size_t first = result_.timeline.size();
+    const std::vector<Token> tokens = next_rows(step);
+    std::span<const int32_t> sequences = job_.sequences;
+    if (!sequences.empty()) sequences = sequences.subspan(first, tokens.size());
+    session.feed({tokens, sequences}, &relay_);
+    for (const auto& [sequence, begin, end] : session.aged()) {
+      result_.timeline.quantize({step + 1, static_cast<int32_t>(sequence),
+                                 static_cast<int32_t>(begin), static_cast<int32_t>(end)});
+    }
+    const auto logits = session.logits(result_.timeline.rows().back().sequence);
+    if (sink_ != nullptr) sink_->take_result(logits);
+    choose_next(logits);
+  }
+
+  // Enters a step's rows in the timeline, with any fault in them, and returns their tokens.
+  std::vector<Token> next_rows(int32_t step) {
+    Timeline& timeline = result_.timeline;
+    std::vector<Token> tokens(job_.steps[static_cast<size_t>(step)]);
+    relay_.start_step({timeline.size(), timeline.size() + tokens.size()});
+    for (Token& token : tokens) {
+      const int32_t sequence = job_.sequence_of(timeline.size());
+      RowInfo row{result_.tokens[timeline.size()], static_cast<int32_t>(timeline.length(sequence)),
+                  step, sequence};
+      for (const Injection& injection : spec_.injections) {
+        if (injection.fault->misfeed != nullptr)
+          injection.fault->misfeed(row, latest_[sequence], static_cast<int32_t>(injection.value));
+      }
+      timeline.append(latest_[sequence] = row);
+      token = row.token;
+    }
+    return tokens;
+  }
+
+  template <typename Logits>
+  void choose_next(const Logits& logits) {
+    const size_t known = result_.tokens.size();
+    if (result_.timeline.size() < known || known == job_.rows()) return;
+    result_.tokens.push_back(static_cast<Token>(std::ranges::max_element(logits) - logits.begin()));
+  }
+
+  engine::SessionLimits limits() const {
+    constexpr size_t poisoned_slots = 32;
+    engine::SessionLimits limits{
+        .context = job_.longest() + (job_.poisons_cache ? poisoned_slots : 0),
+        .step_rows = std::ranges::max(job_.steps),
+        .cache = spec_.cache,
+        .poisons_cache = job_.poisons_cache};
+    for (const int32_t sequence : job_.sequences)
+      limits.sequences = std::max(limits.sequences, static_cast<size_t>(sequence) + 1);
+    for (const Injection& injection : spec_.injections)
+      limits.context += injection.spare_slots(job_.rows());
+    for (int layer = 0; sink_ != nullptr && layer < static_cast<int>(model_.config().layers);
+         ++layer) {
+      limits.attention_weights = limits.attention_weights ||
+                                 sink_->wants({SiteKind::AttnScores, layer}) ||
+                                 sink_->wants({SiteKind::AttnProbs, layer});
+    }
+    return limits;
+  }
+
+  const Model& model_;
+  const RunSpec& spec_;
+  const Job& job_;
+  Sink* sink_;
+  Relay relay_;
+  RunResult result_;
+  std::map<int32_t, RowInfo> latest_;  // by sequence
+};
 
 RunResult run_in_order(const Model& model, const RunSpec& spec, const Job& job, Sink* sink) {
-  Relay relay(model, spec, job, sink);
-  if (spec.backend == BackendKind::Reference) {
-    reference::Session session(model, {spec.options.threads, spec.products});
-    return {drive(session, job, relay, sink != nullptr),
-            fmt::format("{} products", spec.products->name)};
-  }
-  const auto backend = make_backend(spec);
-  engine::Session session(model, *backend, limits_for(model, spec, job, sink));
-  return {drive(session, job, relay, sink != nullptr), backend->device()};
+  Driver driver(model, spec, job, sink);
+  return spec.backend == BackendKind::Reference ? driver.run_reference() : driver.run_engine();
 }
 
 // A step of several rows cannot wait for tokens that are chosen from its own logits.
@@ -100,27 +171,6 @@ bool batches_generated_tokens(const Job& job) {
   size_t done = 0;
   return std::ranges::any_of(
       job.steps, [&](size_t rows) { return (done += rows) > job.tokens.size() && rows > 1; });
-}
-
-class Fingerprint final : public Sink {
- public:
-  bool wants(Site site) const override { return site.layout() != SiteLayout::Keys; }
-  void take(Site /*site*/, std::span<const float> values, size_t /*rows*/) override {
-    checksum.add(std::as_bytes(values));
-  }
-  void take(Site /*site*/, std::span<const double> values, size_t /*rows*/) override {
-    checksum.add(std::as_bytes(values));
-  }
-
-  Checksum checksum;
-};
-
-std::string fingerprint(const Model& model, RunSpec spec, const Job& job,
-                        std::vector<Injection> injections) {
-  spec.injections = std::move(injections);
-  Fingerprint sink;
-  run(model, spec, job, &sink);
-  return sink.checksum.hex();
 }
 
 }  // namespace
@@ -134,31 +184,23 @@ BackendKind parse_backend(std::string_view name) {
 
 Numerics RunSpec::numerics() const {
   return {.precision = backend == BackendKind::Reference ? Precision::F64 : options.precision,
-          .eager_attention = false};
+          .eager_attention = false,
+          .cache = cache};
+}
+
+std::unique_ptr<engine::Backend> RunSpec::make_backend() const {
+  const auto own = backend == BackendKind::Cuda ? cuda::make_backend : avx::make_backend;
+  return with_faults(factory ? factory(options) : own(options), injections);
 }
 
 RunResult run(const Model& model, const RunSpec& spec, const Job& job, Sink* sink) {
   model.require_known(job.tokens);
   if (!batches_generated_tokens(job)) return run_in_order(model, spec, job, sink);
-  RunResult chosen = run_in_order(model, spec, plan_job(job.tokens, job.generated, ""), nullptr);
+  Job choosing = job;
+  choosing.steps = plan_job(job.tokens, job.generated, "").steps;
+  RunResult chosen = run_in_order(model, spec, choosing, nullptr);
   if (sink == nullptr) return chosen;
-  return run_in_order(model, spec, {chosen.tokens, 0, job.steps}, sink);
-}
-
-void require_runnable(const Model& model, const RunSpec& spec, const Job& job) {
-  if (spec.backend == BackendKind::Reference) {
-    if (!spec.injections.empty())
-      throw Error("--inject needs an optimised backend, not the reference");
-    return;
-  }
-  make_backend(spec);
-  if (spec.injections.empty()) return;
-  const std::string clean = fingerprint(model, spec, job, {});
-  for (const Injection& injection : spec.injections) {
-    if (fingerprint(model, spec, job, {injection}) == clean) {
-      throw Error("--inject {} changes nothing with this model, input and steps", injection.text);
-    }
-  }
+  return run_in_order(model, spec, job.forced(chosen.tokens), sink);
 }
 
 }  // namespace lockstep

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/backend.hpp"
+#include "engine/kv_cache.hpp"
 #include "harness/faults/injection.hpp"
 #include "harness/run/job.hpp"
 #include "harness/trace/numerics.hpp"
@@ -20,8 +20,12 @@ struct RunSpec {
   engine::BackendOptions options;
   const reference::Products* products = &reference::scalar_products;  // for the reference
   std::vector<Injection> injections;
+  CacheSpec cache = {};
+  // In place of the named backend's own.
+  std::function<std::unique_ptr<engine::Backend>(const engine::BackendOptions&)> factory = {};
 
   Numerics numerics() const;
+  std::unique_ptr<engine::Backend> make_backend() const;
 };
 
 // Receives the sites of a run from any backend.
@@ -32,17 +36,18 @@ class Sink {
   virtual bool wants(Site site) const = 0;
   virtual void take(Site site, std::span<const float> values, size_t rows) = 0;
   virtual void take(Site site, std::span<const double> values, size_t rows) = 0;
+  // What an optimised step returned for its last row, whether or not any site is wanted.
+  virtual void take_result(std::span<const float> /*logits*/) {}
 };
 
 struct RunResult {
+  Timeline timeline;          // what was really fed
   std::vector<Token> tokens;  // the input and those generated
   std::string device;
+  std::vector<engine::LayerCacheStats> cache;  // at the end
 };
 
 // `sink` may be null.
 RunResult run(const Model& model, const RunSpec& spec, const Job& job, Sink* sink);
-
-// Throws if the spec cannot run, or if one of its faults would change nothing in this job.
-void require_runnable(const Model& model, const RunSpec& spec, const Job& job);
 
 }  // namespace lockstep

@@ -13,6 +13,9 @@ class AlignedTrace {
   const Trace& operator*() const { return trace_; }
   const Trace* operator->() const { return &trace_; }
 
+  QkOrder stored_order() const { return stored_; }
+  QkOrder wanted_order() const { return wanted_; }
+
   // Throws unless the site can be read in `shape`. Heads may be flattened, and logits, scores and
   // probabilities may have more columns.
   void require_shape(Site site, RowShape shape) const;

@@ -6,12 +6,18 @@
 
 namespace lockstep {
 
-SiteFilter::SiteFilter(std::string_view layers, std::string_view sites) {
-  for (const std::string_view range : split(layers, ", ")) {
+std::set<int> parse_layers(std::string_view text) {
+  std::set<int> layers;
+  for (const std::string_view range : split(text, ", ")) {
     const auto [first, last] = parse_range(range, "layer");
     if (last >= most_layers) throw Error("layer {} is past the limit of {}", last, most_layers);
-    for (size_t layer = first; layer <= last; ++layer) layers_.insert(static_cast<int>(layer));
+    for (size_t layer = first; layer <= last; ++layer) layers.insert(static_cast<int>(layer));
   }
+  return layers;
+}
+
+SiteFilter::SiteFilter(std::string_view layers, std::string_view sites)
+    : layers_(parse_layers(layers)) {
   for (const std::string_view name : split(sites, ", ")) {
     if (name == "all") {
       all_sites_ = true;

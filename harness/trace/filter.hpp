@@ -10,6 +10,9 @@ namespace lockstep {
 // Past this many tokens, scores and probabilities are recorded only if they are asked for.
 inline constexpr size_t attention_weights_limit = 256;
 
+// From "0-3,7".
+std::set<int> parse_layers(std::string_view text);
+
 // The sites chosen by --layers and --sites.
 class SiteFilter {
  public:

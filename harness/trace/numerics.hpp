@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "engine/cache_spec.hpp"
 #include "engine/precision.hpp"
 
 namespace lockstep {
@@ -15,10 +16,12 @@ struct Numerics {
   bool f16_activation_table = false;
   bool truncating_accumulator = false;  // tensor cores, or long sequential sums of one sign
   size_t split_k = 1;  // a dot product is the sum of this many parts, each rounded to `precision`
+  CacheSpec cache = {};
 };
 
-// Everything but the precision, as the JSON that a trace stores.
+// Everything but the precision and the cache's name, as the JSON that a trace stores.
 std::string numerics_details(const Numerics& numerics);
-Numerics parse_numerics(std::string_view precision, std::string_view details);
+Numerics parse_numerics(std::string_view precision, std::string_view cache,
+                        std::string_view details);
 
 }  // namespace lockstep

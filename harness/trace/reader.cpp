@@ -110,13 +110,18 @@ class Hdf5Trace final : public Trace {
 
   void read_timeline() {
     const std::vector<RowInfo> rows = read_rows();
-    std::vector<int32_t> rewinds;
-    if (unread_.contains(layout::rewinds)) rewinds = read_integers(layout::rewinds, 3);
-    size_t next = 0;
+    const auto read_events = [&](const char* path, size_t cols) {
+      return unread_.contains(path) ? read_integers(path, cols) : std::vector<int32_t>();
+    };
+    const std::vector<int32_t> all_aged = read_events(layout::quantizations, 4);
+    const std::vector<int32_t> all_rewinds = read_events(layout::rewinds, 3);
+    std::span aged(all_aged);
+    std::span rewinds(all_rewinds);
     for (const RowInfo& row : rows) {
-      for (; next < rewinds.size() && rewinds[next] <= row.step; next += 3) {
-        timeline.rewind({rewinds[next], rewinds[next + 1], rewinds[next + 2]});
-      }
+      for (; !aged.empty() && aged[0] <= row.step; aged = aged.subspan(4))
+        timeline.quantize({aged[0], aged[1], aged[2], aged[3]});
+      for (; !rewinds.empty() && rewinds[0] <= row.step; rewinds = rewinds.subspan(3))
+        timeline.rewind({rewinds[0], rewinds[1], rewinds[2]});
       timeline.append(row);
     }
   }

@@ -59,6 +59,9 @@ def test_commands_and_help():
         "generate",
         "tokenize",
         "make-model",
+        "diff-models",
+        "invariants",
+        "cache-report",
     ):
         assert f"Example: lockstep {command} " in output(command, "--help")
 

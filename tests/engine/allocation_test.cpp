@@ -34,12 +34,13 @@ namespace lockstep {
 namespace {
 
 TEST(Session, DecodesWithoutAllocating) {
-  const Model model = fixtures::awkward_model();
+  const Model model = fixtures::awkward_model(16);
   if (allocations == 0) GTEST_SKIP() << "malloc cannot be counted in this build";
   const std::vector<Token> tokens = fixtures::some_tokens(40);
-  for (const size_t threads : {1, 2}) {
+  for (const auto& [threads, cache] : {std::pair{size_t{1}, "f32"}, {2, "f32"}, {2, "q4_0"}}) {
     const auto backend = avx::make_backend({.threads = threads});
-    engine::Session session(model, *backend, {40, 8});
+    engine::Session session(model, *backend,
+                            {.context = 40, .step_rows = 8, .cache = parse_cache(cache)});
     session.feed(std::span(tokens).first(8));
     const size_t before = allocations;
     for (size_t i = 8; i < tokens.size(); ++i) session.feed(std::span(tokens).subspan(i, 1));

@@ -61,21 +61,79 @@ TEST(Session, ShowsTheSitesOfTheReferenceInOrder) {
   EXPECT_TRUE(std::is_sorted(expected.begin(), expected.end()));
 }
 
-TEST(Session, StaysUsableAfterRefusingAStep) {
+using Ids = std::vector<int32_t>;
+
+template <typename Call>
+void expect_refusal(const Call& call, std::string_view cause) {
+  try {
+    call();
+    ADD_FAILURE() << "not refused: " << cause;
+  } catch (const Error& error) {
+    EXPECT_NE(std::string_view(error.what()).find(cause), std::string_view::npos) << error.what();
+  }
+}
+
+TEST(Session, NamesWhatItRefusesAndStaysUsable) {
   const Model model = awkward_model();
   const auto backend = avx::make_backend({});
-  engine::Session session(model, *backend, {6, 4});
-  engine::Session untouched(model, *backend, {6, 4});
-  Watcher watcher;
+  const engine::SessionLimits limits{.context = 6, .step_rows = 2, .sequences = 2};
+  engine::Session session(model, *backend, limits);
+  engine::Session untouched(model, *backend, limits);
+  expect_refusal([&] { session.logits(0); }, "no logits");
   session.feed(some_tokens(3));
   untouched.feed(some_tokens(3));
-  EXPECT_THROW(session.feed({}), Error);
-  EXPECT_THROW(session.feed(some_tokens(5)), Error);
-  EXPECT_THROW(session.feed(some_tokens(4)), Error);
-  EXPECT_THROW(session.feed(std::vector{301}), Error);
-  EXPECT_THROW(session.feed(std::vector{-1}), Error);
-  EXPECT_THROW(session.feed(some_tokens(1), &watcher), Error);
+
+  Watcher watcher;
+  const Ids two = {7, 8};
+  expect_refusal([&] { session.feed(some_tokens(0)); }, "empty");
+  expect_refusal([&] { session.feed(some_tokens(4)); }, "sequence 0 is full at 6");
+  expect_refusal([&] { session.feed(Ids{1, 301}); }, "outside the vocabulary");
+  expect_refusal(
+      [&] {
+        session.feed({two, {}, Ids{3, 5}});
+      },
+      "position 5, but sequence 0 continues at 4");
+  expect_refusal(
+      [&] {
+        session.feed({two, {}, Ids{2, 3}});
+      },
+      "position 2, but sequence 0 continues at 3");
+  expect_refusal([&] { session.feed({two, Ids{0, 2}}); }, "no sequence 2");
+  expect_refusal([&] { session.feed({two, Ids{-1, 0}}); }, "no sequence -1");
+  expect_refusal([&] { session.feed({two, Ids{0}}); }, "2 tokens but 1");
+  expect_refusal([&] { session.feed(two, &watcher); }, "no room");
+  expect_refusal([&] { session.logits(1); }, "no logits");
+  expect_refusal([&] { session.rollback(0, 4); }, "cannot go back to 4");
+  EXPECT_TRUE(std::ranges::equal(session.logits(0), untouched.logits(0)));
   EXPECT_TRUE(std::ranges::equal(session.feed(some_tokens(3)), untouched.feed(some_tokens(3))));
+
+  session.rollback(0, 5);
+  expect_refusal([&] { session.logits(0); }, "no logits");
+  session.feed({two, Ids{0, 1}, Ids{5, 0}});
+  EXPECT_EQ(session.length(0), 6U);
+  EXPECT_EQ(session.length(1), 1U);
+}
+
+TEST(Session, SplitsALongBatchAsACallerWould) {
+  const Model model = awkward_model();
+  const auto backend = avx::make_backend({});
+  const std::vector<Token> tokens = some_tokens(21);
+  engine::Session split(model, *backend, {21, 8});
+  engine::Session by_hand(model, *backend, {21, 21});
+  by_hand.feed(std::span(tokens).first(8));
+  by_hand.feed(std::span(tokens).subspan(8, 8));
+  EXPECT_TRUE(std::ranges::equal(split.feed(tokens), by_hand.feed(std::span(tokens).last(5))));
+}
+
+TEST(Session, GivesEachSequenceItsOwnLogits) {
+  const Model model = awkward_model();
+  const auto backend = avx::make_backend({});
+  engine::Session both(model, *backend, {.context = 4, .step_rows = 3, .sequences = 2});
+  both.feed({Ids{5, 9, 6, 10, 11}, Ids{1, 0, 1, 0, 0}});
+  for (const auto& [sequence, tokens] : {std::pair{0, Ids{9, 10, 11}}, {1, Ids{5, 6}}}) {
+    engine::Session alone(model, *backend, {4, 3});
+    EXPECT_TRUE(std::ranges::equal(both.logits(sequence), alone.feed(tokens))) << sequence;
+  }
 }
 
 }  // namespace

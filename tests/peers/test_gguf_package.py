@@ -57,3 +57,15 @@ def test_decodes_exactly_as_the_package_does(wide, tmp_path, kind, backend):
 )
 def test_what_is_not_implemented_is_refused_by_name(wide, tmp_path, settings, tensors, message):
     assert message in refusal("verify", rewrite(wide, tmp_path / "m.gguf", settings, tensors))
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0], ids=lambda kind: kind.name)
+def test_the_cache_quantises_as_the_package_does(gguf, tmp_path, kind):
+    """A first token attends only to itself, so its context is its cached values."""
+    arrays = traces.read(record(gguf, tmp_path / "t.h5", "--tokens", 7, "--kv", kind.name.lower()))
+    for layer in range(4):
+        values = arrays[f"layers/{layer}/v_proj"].reshape(1, -1)
+        cached = gguf_package.dequantize(gguf_package.quantize(values, kind), kind)
+        np.testing.assert_array_equal(
+            arrays[f"layers/{layer}/attn_context"][:, ::2].reshape(1, -1), cached
+        )

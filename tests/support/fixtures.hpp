@@ -60,15 +60,15 @@ inline double score(const reference::Op& op, const reference::Call& call,
   return compare_elements(exact.values, got, predict_noise(op, call, exact, numerics).values).ratio;
 }
 
-// No size is a multiple of a vector's.
-inline Model awkward_model() {
+// No size is a multiple of a vector's, unless `head_dim` is.
+inline Model awkward_model(size_t head_dim = 18) {
   const ScratchFolder folder;
   write_gguf({{.layers = 2,
                .hidden = 54,
                .ffn = 77,
                .heads = 6,
                .kv_heads = 2,
-               .head_dim = 18,
+               .head_dim = head_dim,
                .vocab = 301}},
              folder.path() / "model.gguf");
   return Model(folder.path() / "model.gguf");  // the mapping outlives the file

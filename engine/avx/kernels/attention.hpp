@@ -43,14 +43,15 @@ inline void expose(const engine::Attention& op, engine::Rows target, size_t row,
   std::copy_n(weights, std::min(visible.end, slots) - visible.begin, out + visible.begin);
 }
 
-LOCKSTEP_SIMD void attention(const engine::Attention& op, size_t row, size_t head, float* scratch) {
+LOCKSTEP_SIMD void attention(const engine::Attention& op, engine::Rows key_rows,
+                             engine::Rows value_rows, size_t row, size_t head, float* scratch) {
   const size_t size = op.head_dim;
-  const size_t stride = op.keys.width;
+  const size_t stride = key_rows.width;
   const engine::KeyRange visible = op.visible[row];
   const std::span weights(scratch, visible.end - visible.begin);
   const float* query = op.queries.row(row) + head * size;
-  const float* keys = op.keys.row(visible.begin) + op.kv_head_of[head] * size;
-  const float* values = op.values.row(visible.begin) + op.kv_head_of[head] * size;
+  const float* keys = key_rows.row(visible.begin) + op.kv_head_of[head] * size;
+  const float* values = value_rows.row(visible.begin) + op.kv_head_of[head] * size;
 
   for (size_t j = 0; j < weights.size(); ++j)
     weights[j] = op.scale * dot(query, keys + j * stride, size);

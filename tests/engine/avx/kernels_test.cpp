@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "engine/avx/backend.hpp"
+#include "reference/cache_rounding.hpp"
 #include "reference/dequantize.hpp"
 #include "tests/support/fixtures.hpp"
 
@@ -41,6 +42,11 @@ class Output {
 
 engine::Rows rows_of(Floats& values, size_t width) {
   return {values.data(), values.size() / width, width};
+}
+
+engine::CachePage page_of(Floats& values, size_t width) {
+  return {WeightType::F32, std::as_writable_bytes(std::span(values)).data(), width, 0,
+          values.size() / width};
 }
 
 class Kernel : public testing::TestWithParam<std::string> {
@@ -92,8 +98,8 @@ class Kernel : public testing::TestWithParam<std::string> {
     const Output scores(rows, 6 * slots);
     const Output probs(rows, 6 * slots);
     run(engine::Attention{.queries = rows_of(q, 6 * head_dim),
-                          .keys = rows_of(k, kv_width),
-                          .values = rows_of(v, kv_width),
+                          .keys = std::array{page_of(k, kv_width)},
+                          .values = std::array{page_of(v, kv_width)},
                           .head_dim = head_dim,
                           .kv_head_of = kv_head_of,
                           .visible = visible,
@@ -224,9 +230,32 @@ TEST_P(Kernel, Attention) {
 TEST_P(Kernel, StoreTouchesOnlyItsSlots) {
   Floats in = {1, 2, 3, 4, 5, 6};
   Floats cache(12);
-  const std::vector<int32_t> slots = {1, 3};
-  run(engine::Store{rows_of(in, 3), slots, 3, rows_of(cache, 3)});
-  EXPECT_EQ(cache, (Floats{0, 0, 0, 1, 2, 3, 0, 0, 0, 4, 5, 6}));
+  run(engine::Store{rows_of(in, 3), page_of(cache, 3), 1, 3 * sizeof(float)});
+  EXPECT_EQ(cache, (Floats{0, 0, 0, 1, 2, 3, 4, 5, 6, 0, 0, 0}));
+}
+
+TEST_P(Kernel, CacheRoundingIsReproducedExactly) {
+  constexpr size_t width = 96;
+  for (const auto* name : {"f16", "bf16", "q8_0", "q4_0"}) {
+    // Coarse values are full of ties, and tiny ones have scales that f16 cannot hold.
+    for (const auto& [spread, coarseness] : {std::pair{1.0F, Precision::F32},
+                                             {1.0F, Precision::Bf16},
+                                             {1e-5F, Precision::F32},
+                                             {1e-38F, Precision::F32},
+                                             {0.0F, Precision::F32},
+                                             {9000.0F, Precision::F16}}) {
+      Floats in = normal_values(random, 200 * width, spread, coarseness);
+      Floats memory(in.size());
+      engine::CachePage page = page_of(memory, width);
+      page.type = parse_cache(name).type;
+      run(engine::Store{rows_of(in, width), page, 0, page.row_bytes()});
+      std::vector<double> expected(in.begin(), in.end());
+      reference::round_as_cached(page.type, expected);
+      EXPECT_TRUE(reference::dequantize({page.type, page.slots, width, page.data}, {0, page.slots})
+                      .values == expected)
+          << name << " " << spread;
+    }
+  }
 }
 
 TEST_P(Kernel, AddAndGatedActivations) {

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "harness/judge/options.hpp"
+#include "harness/run/runner.hpp"
+
+namespace lockstep {
+
+// Runs the job's tokens in ways that must not change the result, and places any that does.
+reports::Verdict check_invariants(const Model& model, const RunSpec& spec, const Job& job,
+                                  const JudgeOptions& options);
+
+}  // namespace lockstep

@@ -1,0 +1,54 @@
+#include "harness/run/effect.hpp"
+
+#include "engine/model/error.hpp"
+#include "harness/support/checksum.hpp"
+
+namespace lockstep {
+namespace {
+
+class Fingerprint final : public Sink {
+ public:
+  bool wants(Site site) const override { return site.layout() != SiteLayout::Keys; }
+  void take(Site /*site*/, std::span<const float> values, size_t /*rows*/) override {
+    checksum.add(std::as_bytes(values));
+  }
+  void take(Site /*site*/, std::span<const double> values, size_t /*rows*/) override {
+    checksum.add(std::as_bytes(values));
+  }
+
+  Checksum checksum;
+};
+
+std::string fingerprint(const Model& model, RunSpec spec, const Job& job,
+                        std::vector<Injection> injections) {
+  spec.injections = std::move(injections);
+  Fingerprint sink;
+  run(model, spec, job, &sink);
+  return sink.checksum.hex();
+}
+
+}  // namespace
+
+void require_runnable(const Model& model, const RunSpec& spec, const Job& job) {
+  if (spec.backend == BackendKind::Reference) {
+    if (!spec.injections.empty())
+      throw Error("--inject needs an optimised backend, not the reference");
+    if (!spec.cache.is_exact())
+      throw Error("the reference keeps exact keys and values; --kv needs an optimised backend");
+    return;
+  }
+  spec.make_backend();
+  spec.cache.validate(model.config());
+  if (spec.injections.empty()) return;
+  const std::string clean = fingerprint(model, spec, job, {});
+  for (const Injection& injection : spec.injections) {
+    if (injection.needs_reset() && spec.cache.mixed)
+      throw Error("--inject {} needs a cache that is not mixed: a reset frees that one",
+                  injection.text);
+    if (fingerprint(model, spec, job, {injection}) == clean) {
+      throw Error("--inject {} changes nothing with this model, input and steps", injection.text);
+    }
+  }
+}
+
+}  // namespace lockstep
