@@ -16,10 +16,12 @@ add_library(lockstep_harness
   judge/options.cpp
   judge/pairing.cpp
   judge/replay.cpp
+  judge/sampling.cpp
   judge/span.cpp
   judge/tally.cpp
   judge/verify.cpp
   run/effect.cpp
+  run/external.cpp
   run/job.cpp
   run/record.cpp
   run/runner.cpp
@@ -32,11 +34,15 @@ add_library(lockstep_harness
   synth/random_model.cpp
   synth/vocabulary.cpp
   trace/aligned.cpp
+  trace/array_file.cpp
+  trace/dump_folder.cpp
+  trace/dump_shape.cpp
   trace/filter.cpp
   trace/hdf5.cpp
+  trace/hdf5_reader.cpp
   trace/identity.cpp
   trace/numerics.cpp
-  trace/reader.cpp
+  trace/trace.cpp
   trace/writer.cpp)
 target_link_libraries(lockstep_harness
   PUBLIC lockstep_avx lockstep_cuda lockstep_reference lockstep_reports
@@ -44,6 +50,7 @@ target_link_libraries(lockstep_harness
 
 add_executable(lockstep
   cli/arguments.cpp
+  cli/export_command.cpp
   cli/judge_commands.cpp
   cli/main.cpp
   cli/make_model_command.cpp

@@ -133,6 +133,8 @@ Matrix decode(const Weight& weight, RowRange rows) {
 
 }  // namespace
 
+double f16_value(uint16_t bits) { return half_at(std::as_bytes(std::span(&bits, 1)).data()); }
+
 Matrix dequantize(const Weight& weight, RowRange rows) {
   switch (weight.type) {
     case WeightType::F32: return decode<f32>(weight, rows);

@@ -7,6 +7,8 @@
 
 namespace lockstep::reference {
 
+double f16_value(uint16_t bits);
+
 // The exact values of a weight's rows.
 Matrix dequantize(const Weight& weight, RowRange rows);
 std::vector<double> dequantize_row(const Weight& weight, size_t row);

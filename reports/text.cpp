@@ -1,6 +1,7 @@
 #include "reports/text.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -100,6 +101,13 @@ std::string describe_outcome(const Verdict& verdict, const Palette& palette) {
   std::string text =
       fmt::format("{}: {} agree{} on {}\n", palette.good("PASS"), counted(verdict.judged(), "site"),
                   verdict.judged() == 1 ? "s" : "", counted(verdict.rows, "token"));
+  // What a pass does not cover belongs beside it.
+  if (!verdict.reaches_logits)
+    text += palette.doubtful(labelled("but", "the logits were not judged"));
+  const auto noisy = std::ranges::count(verdict.sites, SiteStatus::Unjudged, &SiteResult::status);
+  if (noisy > 0)
+    text += palette.doubtful(labelled(
+        "but", fmt::format("too noisy to judge: {}", counted(static_cast<size_t>(noisy), "site"))));
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
   if (closest != verdict.sites.end() && closest->ratio > 0) {
     text += labelled("closest", fmt::format("{}, at {:.2g} of the limit", name_of(closest->place),

@@ -1,6 +1,7 @@
 #include "reports/wording.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <utf8proc.h>
 
 namespace lockstep::reports {

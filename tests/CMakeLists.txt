@@ -11,6 +11,7 @@ add_executable(lockstep_tests
   engine/model/site_test.cpp
   engine/precision_test.cpp
   engine/session_test.cpp
+  harness/capture_test.cpp
   harness/invariants_test.cpp
   harness/job_test.cpp
   harness/noise_test.cpp

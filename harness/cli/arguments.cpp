@@ -21,6 +21,7 @@ class Options {
     text("--out", a_.output, "Keep reference.h5 and candidate.h5 in this folder", "DIR");
     input();
     engine();
+    external_engine();
     judging();
     command_.footer(fault_help() + command_.get_footer());
   }
@@ -35,7 +36,7 @@ class Options {
   }
 
   void check() {
-    text("TRACE", a_.trace, "The trace to judge")->required();
+    text("TRACE", a_.trace, "The HDF5 trace or dump folder to judge")->required();
     text("--model", a_.model, "Its model (default: the one that it records)", "MODEL");
     input();
     numerics();
@@ -45,7 +46,7 @@ class Options {
 
   void diff() {
     text("EXPECTED", a_.expected, "The trace that is right")->required();
-    text("ACTUAL", a_.trace, "The trace to judge")->required();
+    text("ACTUAL", a_.trace, "The HDF5 trace or dump folder to judge")->required();
     text("--model", a_.model, "Replay with this model (default: the one recorded)", "MODEL");
     auto* exact = command_.add_flag("--exact", a_.exact, "Require equal values");
     real("--rtol", a_.rtol, "Require |actual - expected| <= atol + rtol |expected|")
@@ -62,6 +63,7 @@ class Options {
     text("MODEL", a_.model, "GGUF file, or Hugging Face folder or cached id (default: built-in)");
     input();
     engine();
+    external_engine();
     judging();
   }
 
@@ -78,6 +80,13 @@ class Options {
     text("B", a_.model, "Its conversion")->required();
     threads();
     json();
+  }
+
+  void export_trace() {
+    text("TRACE", a_.trace, "A dump folder")->required();
+    text("-o,--output", a_.output, "The trace to write", "FILE.h5")->required();
+    text("--model", a_.model, "Gives raw files their shapes", "MODEL");
+    command_.add_flag("--float64", a_.float64, "Store values as float64");
   }
 
   void show() {
@@ -170,6 +179,13 @@ class Options {
         ->allow_extra_args(false);
     numerics();
     mixed_cache();
+  }
+
+  void external_engine() {
+    auto* run = text("--run", a_.command, "Your own engine, which fills the folder $LOCKSTEP_DUMP",
+                     "COMMAND")
+                    ->excludes("--backend");
+    count("--timeout", a_.timeout, "Seconds that it may take (default: 3600)")->needs(run);
   }
 
   void mixed_cache() {
@@ -268,6 +284,8 @@ constexpr auto commands = std::to_array<CommandInfo>({
      "Measure what each kind of KV cache saves and costs", "model.gguf --prompt-file book.txt"},
     {"show", show_command, &Options::show, "List a trace, or look at one tensor",
      "run.h5 layers/3/q_rope --rows 0-2"},
+    {"export", export_command, &Options::export_trace, "Write a dump folder as an HDF5 trace",
+     "dump -o run.h5"},
     {"generate", generate_command, &Options::generate, "Print the greedy continuation",
      "model.gguf --prompt 'Once upon a time' -n 64"},
     {"tokenize", tokenize_command, &Options::tokenize, "Print a prompt's ids",

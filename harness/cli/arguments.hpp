@@ -50,6 +50,8 @@ struct Arguments {
   std::string products = "auto";
   std::optional<size_t> threads;
   std::optional<std::string> precision;
+  std::optional<std::string> command;
+  std::optional<size_t> timeout;
   std::optional<std::string> cache;
   MixedCacheArguments mixed;
   std::vector<std::string> injections;

@@ -14,6 +14,7 @@ int cache_report_command(const Arguments& arguments);
 int trace_command(const Arguments& arguments);
 int generate_command(const Arguments& arguments);
 int tokenize_command(const Arguments& arguments);
+int export_command(const Arguments& arguments);
 int show_command(const Arguments& arguments);
 int make_model_command(const Arguments& arguments);
 

@@ -56,13 +56,15 @@ int invariants_command(const Arguments& arguments) {
 
 int check_command(const Arguments& arguments) {
   const JudgeOptions options = judge_options_of(arguments);
-  const auto trace = open_trace(arguments.trace.value());
-  if (!arguments.model && (trace->info.model.empty() || !fs::exists(trace->info.model))) {
-    throw Error("the model of trace '{}' is not where it was recorded; give --model", trace->name);
+  std::optional<Model> model;
+  if (arguments.model) model.emplace(*arguments.model);
+  const auto trace = open_trace(arguments.trace.value(), model ? shapes_of(*model) : KnownShapes());
+  if (!model && (trace->info.model.empty() || !fs::exists(trace->info.model))) {
+    throw Error("trace '{}' records no model that is still in place; give --model", trace->name);
   }
-  const Model model(arguments.model.value_or(trace->info.model));
-  const reports::Verdict verdict = check(*trace, model, options, input_of(arguments, model));
-  warn_past_context(model.config(), trace->timeline.longest());
+  if (!model) model.emplace(trace->info.model);
+  const reports::Verdict verdict = check(*trace, *model, options, input_of(arguments, *model));
+  warn_past_context(model->config(), trace->timeline.longest());
   return publish(arguments, verdict);
 }
 
@@ -73,10 +75,12 @@ int diff_command(const Arguments& arguments) {
     options.limits = {Limits::Kind::Tolerance, arguments.rtol.value_or(0),
                       arguments.atol.value_or(0)};
   }
-  const auto expected = open_trace(arguments.expected.value());
-  const auto actual = open_trace(arguments.trace.value());
   std::optional<Model> model;
   if (arguments.model) options.model = &model.emplace(*arguments.model);
+  const auto expected =
+      open_trace(arguments.expected.value(), model ? shapes_of(*model) : KnownShapes());
+  const auto actual =
+      open_trace(arguments.trace.value(), model ? shapes_of(*model) : shapes_of(*expected));
   return publish(arguments, diff(*expected, *actual, options));
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "engine/model/named.hpp"
+#include "harness/trace/array_file.hpp"
 
 namespace lockstep::cli {
 namespace {
@@ -27,6 +28,7 @@ std::vector<Token> read_input(const Arguments& a, const Model& model) {
   if (a.tokens) return parse_tokens(*a.tokens);
   const std::string path = a.prompt_file.value_or(a.tokens_file.value_or(""));
   return concerning(fmt::format("input '{}'", path), [&] {
+    if (a.tokens_file && ArrayFile::has_known_extension(path)) return ArrayFile(path).integers();
     const std::string text = read_text_file(path);
     return a.prompt_file ? encode_prompt(text, model) : parse_tokens(text);
   });
@@ -90,6 +92,8 @@ RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
       info(spec.options.precision).roundoff > info(Precision::F32).roundoff) {
     throw Error("the reference computes in f64, not {}", info(spec.options.precision).name);
   }
+  if (arguments.command) spec.external = {*arguments.command};
+  if (arguments.timeout) spec.external->time_limit = std::chrono::seconds(*arguments.timeout);
   spec.cache = cache_of(arguments, arguments.cache.value_or("f32"));
   if (arguments.mixed.any() && !spec.cache.mixed) throw Error("the --kv-* options need --kv mixed");
   if (const auto* products = products_of(arguments)) spec.products = products;

@@ -3,6 +3,7 @@
 #include "engine/model/error.hpp"
 #include "harness/judge/conclude.hpp"
 #include "harness/judge/pairing.hpp"
+#include "harness/judge/sampling.hpp"
 #include "harness/trace/identity.hpp"
 
 namespace lockstep {
@@ -14,6 +15,31 @@ void add_warnings(reports::Verdict& verdict, const std::vector<std::string>& war
     verdict.warnings.push_back(warnings[i]);
   if (warnings.size() > most)
     verdict.warnings.push_back(fmt::format("so are {} more sites", warnings.size() - most));
+}
+
+// The sites inside the first failing span.
+void suggest_sites(reports::Verdict& verdict, const std::vector<SiteJudgement>& sites) {
+  const auto first = std::ranges::find_if(
+      sites, [](const SiteJudgement& site) { return site.finding.has_value(); });
+  if (first == sites.end() || !first->finding->after) return;
+  std::vector<std::string> inside;
+  std::set<int> layers;
+  const Site start = parse_site(first->finding->after->path());
+  for (const SiteJudgement& site : std::span(sites.begin(), first)) {
+    const reports::Place& place = site.result.place;
+    if (site.result.status != reports::SiteStatus::Missing || parse_site(place.path()) < start)
+      continue;
+    inside.push_back(place.site);
+    if (place.layer) layers.insert(*place.layer);
+  }
+  if (layers.size() > 1) {
+    verdict.notes.push_back(fmt::format("to narrow it down, record layer_out in layers {}-{}",
+                                        *layers.begin(), *layers.rbegin()));
+  } else if (!inside.empty()) {
+    verdict.notes.push_back(
+        fmt::format("to narrow it down, record {}{}", fmt::join(inside, ", "),
+                    layers.empty() ? "" : fmt::format(" in layer {}", *layers.begin())));
+  }
 }
 
 }  // namespace
@@ -59,6 +85,7 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
         "sites judged across others that are missing or not chosen, which is less sharp: {}",
         result.spans));
   }
+  suggest_sites(verdict, result.sites);
   const auto logits = trace.sites.find({SiteKind::Logits});
   if (logits != trace.sites.end() && logits->second.shape.cols() > model.config().vocab) {
     verdict.notes.push_back(fmt::format(
@@ -79,7 +106,8 @@ reports::Verdict check(const Trace& trace, const Model& model, const JudgeOption
   reports::Verdict verdict = start_verdict(trace, &model);
   if (diverges_at_positions(verdict, trace, &model)) return verdict;
   const auto sites = replay_into(verdict, trace, model, options, pairing.before_difference);
-  conclude(verdict, &model, sites, pairing.token_difference);
+  const auto wrong_sample = find_wrong_sample(trace, model.config().vocab, verdict.notes);
+  conclude(verdict, &model, sites, wrong_sample ? wrong_sample : pairing.token_difference);
   if (pairing.only_expected > 0 && verdict.findings.empty() && !options.allow_partial) {
     throw Error(
         "trace '{}' lacks the last {} of the input's {} tokens; --allow-partial excuses that",

@@ -26,7 +26,10 @@ bool has_status(const reports::Verdict& verdict, SiteStatus status) {
 }  // namespace
 
 std::string describe_backend(const Trace& trace) {
-  return fmt::format("the {} backend ({})", trace.info.backend, trace.info.device);
+  const TraceInfo& info = trace.info;
+  if (info.backend.empty()) return trace.name;
+  return fmt::format("the {} backend{}", info.backend,
+                     info.device.empty() ? "" : fmt::format(" ({})", info.device));
 }
 
 reports::Verdict start_verdict(const Trace& trace, const Model* model) {

@@ -4,6 +4,7 @@
 #include "harness/judge/check.hpp"
 #include "harness/judge/conclude.hpp"
 #include "harness/judge/drift.hpp"
+#include "harness/judge/sampling.hpp"
 #include "harness/trace/identity.hpp"
 
 namespace lockstep {
@@ -166,7 +167,11 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
     verdict.notes.push_back(
         fmt::format("rows that only '{}' has: {}", expected.name, pairing.only_expected));
   }
-  conclude(verdict, model, sites, pairing.token_difference);
+  const size_t vocab = model != nullptr
+                           ? model->config().vocab
+                           : setting_of(expected.info.config, "vocab").value_or(SIZE_MAX);
+  const auto wrong_sample = find_wrong_sample(actual, vocab, verdict.notes);
+  conclude(verdict, model, sites, wrong_sample ? wrong_sample : pairing.token_difference);
   return verdict;
 }
 

@@ -70,14 +70,26 @@ class Checker {
         base_(record(spec_, job_, "base.h5")) {}
 
   Verdict run() {
-    const size_t vocab = model_.config().vocab;
     add("chunks", "in several steps", replayed(*base_));
-    add("prefill", "as one step", replayed(plan_job(job_.tokens, 0, std::to_string(job_.rows()))));
-    add("decode", "one by one", replayed(plan_job(job_.tokens, 0, "1")));
+    add("prefill", "as one step", rebatched(std::to_string(job_.rows())));
+    add("decode", "one by one", rebatched("1"));
+    add("repeat", "twice in a row", identical(spec_, job_));
+    if (spec_.external) {
+      shown_.notes.emplace_back(
+          "a --run command cannot be asked for resets, rollbacks, sequences or threads");
+    } else {
+      run_session_checks();
+    }
+    shown_.candidate = describe_backend(*base_);
+    shown_.invariants = std::move(invariants_);
+    return std::move(shown_);
+  }
+
+ private:
+  void run_session_checks() {
+    const size_t vocab = model_.config().vocab;
     add("rollback", "after a rollback", replayed(with_rollback(job_, vocab)));
     add("sequences", "batched with other sequences", replayed(among_others(job_, vocab)));
-
-    add("repeat", "twice in a row", identical(spec_, job_));
     Job after_reset = job_;
     after_reset.follows_reset = true;
     add("reset", "after a reset, and fresh", identical(spec_, after_reset));
@@ -90,21 +102,15 @@ class Checker {
     Job poisoned = job_;
     poisoned.poisons_cache = true;
     add("nan-slots", "with NaN in unused cache slots", identical(spec_, poisoned));
-
-    shown_.candidate = describe_backend(*base_);
-    shown_.invariants = std::move(invariants_);
-    return std::move(shown_);
   }
 
- private:
   std::unique_ptr<Trace> record(const RunSpec& spec, const Job& job,
                                 const char* name = "other.h5") const {
     const auto wants = [&](Site site) {
       if (site.layout() == SiteLayout::Keys) return options_.filter.records(site, job.longest());
       return site.kind == SiteKind::Logits || options_.filter.trusts(site);
     };
-    record_trace(model_, spec, job, {scratch_.path() / name, wants});
-    return open_trace(scratch_.path() / name);
+    return capture(model_, spec, job, {scratch_.path() / name, wants});
   }
 
   void add(const char* name, const std::string& claim, Verdict verdict) {
@@ -115,6 +121,9 @@ class Checker {
   }
 
   Verdict replayed(const Trace& trace) const { return check(trace, model_, options_, job_.tokens); }
+  Verdict rebatched(const std::string& steps) const {
+    return replayed(*record(spec_, plan_job(job_.tokens, 0, steps)));
+  }
   Verdict replayed(const Job& job) const { return check(*record(spec_, job), model_, options_); }
 
   Verdict identical(const RunSpec& spec, const Job& job) const {
@@ -122,10 +131,15 @@ class Checker {
     Verdict verdict = start_verdict(*other, &model_);
     verdict.method = "exact";
     const QkOrder order = model_.qk_order();
+    if (other->timeline.size() != base_->timeline.size() ||
+        shapes_of(*other) != shapes_of(*base_)) {
+      throw Error("two runs of the same input recorded different rows or sites");
+    }
     const AlignedTrace expected(*base_, order, order);
     const AlignedTrace actual(*other, order, order);
     const Pairing pairing(base_->timeline, other->timeline);
-    conclude(verdict, &model_, compare({expected, actual, pairing}, options_.filter, Limits{}), {});
+    conclude(verdict, &model_, compare({expected, actual, pairing}, options_.filter, Limits{}),
+             pairing.token_difference);
     return verdict;
   }
 
@@ -169,7 +183,9 @@ Verdict check_invariants(const Model& model, const RunSpec& spec, const Job& job
   require_runnable(model, spec, job);
   Job fresh = job;
   fresh.follows_reset = false;
-  return Checker(model, spec, fresh.forced(run(model, spec, fresh, nullptr).tokens), options).run();
+  const RunSpec chooser = spec.external ? RunSpec{} : spec;
+  return Checker(model, spec, fresh.forced(run(model, chooser, fresh, nullptr).tokens), options)
+      .run();
 }
 
 }  // namespace lockstep

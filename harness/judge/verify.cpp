@@ -35,16 +35,19 @@ reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job&
                                     return out ? is_needed(site) : shows_drift(site);
                                   }};
   const Job forced = job.forced(record_trace(model, exact, job, exact_recording).tokens);
-  record_trace(model, candidate, forced, {scratch.path() / candidate_file, is_needed});
+  const auto actual =
+      capture(model, candidate, forced, {scratch.path() / candidate_file, is_needed});
 
   const auto expected = open_trace(scratch.path() / reference_file);
-  const auto actual = open_trace(scratch.path() / candidate_file);
   reports::Verdict verdict = check(*actual, model, options, forced.tokens);
   verdict.candidate = describe_backend(*actual);
   const QkOrder order = model.qk_order();
-  measure_drift(
-      {{*expected, order, order}, {*actual, order, order}, {expected->timeline, actual->timeline}},
-      verdict);
+  // Drift needs sites of the right shapes, which a verdict on the positions has not checked.
+  if (!verdict.sites.empty())
+    measure_drift({{*expected, order, order},
+                   {*actual, order, order},
+                   {expected->timeline, actual->timeline}},
+                  verdict);
 
   if (!candidate.injections.empty() && verdict.findings.empty()) {
     verdict.warnings.emplace_back(

@@ -30,6 +30,11 @@ std::string fingerprint(const Model& model, RunSpec spec, const Job& job,
 }  // namespace
 
 void require_runnable(const Model& model, const RunSpec& spec, const Job& job) {
+  if (spec.external) {
+    if (!spec.injections.empty())
+      throw Error("--inject cannot reach the engine of a --run command");
+    return;
+  }
   if (spec.backend == BackendKind::Reference) {
     if (!spec.injections.empty())
       throw Error("--inject needs an optimised backend, not the reference");

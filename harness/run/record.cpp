@@ -1,6 +1,7 @@
 #include "harness/run/record.hpp"
 
 #include "engine/model/error.hpp"
+#include "harness/support/files.hpp"
 #include "harness/trace/identity.hpp"
 #include "harness/trace/writer.hpp"
 
@@ -59,6 +60,26 @@ RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
   RunResult result = run(model, spec, job, &recorder);
   writer.finish(describe_run(model, spec, result), result.timeline);
   return result;
+}
+
+std::unique_ptr<Trace> capture(const Model& model, const RunSpec& spec, const Job& job,
+                               const Recording& recording) {
+  if (spec.external) {
+    const ScratchFolder work(recording.file.parent_path());
+    const auto dump = spec.external->run(model, job, work.path());
+    TraceInfo info = dump->info;
+    if (info.model.empty())
+      info.model = std::filesystem::absolute(model.path()).lexically_normal().string();
+    if (info.qk_order.empty()) info.qk_order = name_of(model.qk_order());
+    if (info.backend.empty()) info.backend = "--run";
+    if (info.device.empty()) info.device = spec.external->command;
+    save_trace(*dump, info, recording.file);
+  } else {
+    record_trace(model, spec, job, recording);
+  }
+  auto trace = open_trace(recording.file);
+  if (spec.external) trace->name = "the dump of the --run command";
+  return trace;
 }
 
 }  // namespace lockstep

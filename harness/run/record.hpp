@@ -16,4 +16,9 @@ struct Recording {
 RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
                        const Recording& recording);
 
+// Records a job whose tokens are all given, from a backend or an external engine, and opens the
+// trace. An external engine records what it likes.
+std::unique_ptr<Trace> capture(const Model& model, const RunSpec& spec, const Job& job,
+                               const Recording& recording);
+
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include "engine/kv_cache.hpp"
 #include "harness/faults/injection.hpp"
+#include "harness/run/external.hpp"
 #include "harness/run/job.hpp"
 #include "harness/trace/numerics.hpp"
 #include "reference/graph.hpp"
@@ -23,6 +24,8 @@ struct RunSpec {
   CacheSpec cache = {};
   // In place of the named backend's own.
   std::function<std::unique_ptr<engine::Backend>(const engine::BackendOptions&)> factory = {};
+  // In place of any backend. Only `capture` runs it.
+  std::optional<ExternalEngine> external = {};
 
   Numerics numerics() const;
   std::unique_ptr<engine::Backend> make_backend() const;

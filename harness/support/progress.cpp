@@ -23,6 +23,10 @@ void unwind_on_interrupt() {
   for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
 }
 
+void throw_if_interrupted() {
+  if (interrupted != 0) throw Error("interrupted");
+}
+
 Progress::Progress(std::string task)
     : task_(std::move(task)),
       on_terminal_(isatty(STDERR_FILENO) != 0),
@@ -33,7 +37,7 @@ Progress::~Progress() {
 }
 
 void Progress::update(double fraction_done) {
-  if (interrupted != 0) throw Error("interrupted");
+  throw_if_interrupted();
   if (Clock::now() < next_report_) return;
   next_report_ = Clock::now() + (on_terminal_ ? 100ms : 10s);
   shown_ = true;

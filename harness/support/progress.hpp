@@ -7,6 +7,7 @@ namespace lockstep {
 
 // From now on Ctrl-C makes the next Progress::update throw, so that partial files are removed.
 void unwind_on_interrupt();
+void throw_if_interrupted();
 
 // Reports on standard error, once the work has proved long.
 class Progress {

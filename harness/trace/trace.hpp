@@ -13,6 +13,7 @@ namespace lockstep {
 using reference::RowShape;
 
 inline constexpr int trace_format_version = 1;
+void require_format_version(int version);
 
 // A trace's root attributes, as text. One that the trace lacks is empty.
 struct TraceInfo {
@@ -55,6 +56,12 @@ struct StoredSite {
   RowSet rows;
 };
 
+// An id that the engine chose greedily from a row's logits.
+struct Sample {
+  size_t row;
+  Token token;
+};
+
 // A recorded run. Values stay in the file until they are read.
 class Trace {
  public:
@@ -73,9 +80,20 @@ class Trace {
   TraceInfo info;
   Timeline timeline;
   std::map<Site, StoredSite> sites;
+  std::vector<Sample> samples;
   size_t unchecked_datasets = 0;  // those without a checksum
 };
 
-std::unique_ptr<Trace> open_trace(const std::filesystem::path& path);
+// The shapes for a dump folder's raw files, which have none of their own.
+using KnownShapes = std::map<Site, RowShape>;
+KnownShapes shapes_of(const Model& model);
+KnownShapes shapes_of(const Trace& trace);
+
+// An HDF5 trace or a dump folder.
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const KnownShapes& known = {});
+
+std::unique_ptr<Trace> open_hdf5_trace(const std::filesystem::path& file);
+std::unique_ptr<Trace> open_dump_folder(const std::filesystem::path& folder,
+                                        const KnownShapes& known);
 
 }  // namespace lockstep

@@ -86,7 +86,7 @@ struct TraceWriter::State {
   template <typename Value>
   void append(Site site, RowShape shape, std::span<const Value> values, size_t count) {
     concerning(subject, [&] {
-      std::vector<hsize_t> extents{rows, shape.width};
+      std::vector<hsize_t> extents{partial.contains(site) ? partial.at(site) : rows, shape.width};
       if (shape.heads > 0) extents.insert(extents.begin() + 1, shape.heads);
       const hid_t type = float64 ? H5T_IEEE_F64LE : H5T_IEEE_F32LE;
       Stream& stream = streams.try_emplace(site, file, site.path(), type, extents).first->second;
@@ -99,6 +99,7 @@ struct TraceWriter::State {
   hdf5::Handle file;
   size_t rows;
   bool float64;
+  std::map<Site, size_t> partial;  // how many rows
   std::map<Site, Stream> streams;
 };
 
@@ -106,6 +107,18 @@ TraceWriter::TraceWriter(const std::filesystem::path& target, size_t rows, bool 
     : state_(std::make_unique<State>(target, rows, float64)) {}
 
 TraceWriter::~TraceWriter() = default;
+
+void TraceWriter::limit_rows(Site site, const RowSet& rows) {
+  if (rows.size() == state_->rows) return;
+  std::vector<int32_t> listed;
+  for (const RowRange run : rows.runs()) {
+    for (size_t row = run.begin; row < run.end; ++row) listed.push_back(static_cast<int32_t>(row));
+  }
+  const std::string path = std::string(layout::row_lists).append(site.path());
+  concerning(state_->subject,
+             [&] { write_integers(state_->file, path.c_str(), listed, {listed.size()}); });
+  state_->partial[site] = listed.size();
+}
 
 void TraceWriter::append(Site site, RowShape shape, std::span<const float> values, size_t rows) {
   state_->append(site, shape, values, rows);
@@ -115,10 +128,15 @@ void TraceWriter::append(Site site, RowShape shape, std::span<const double> valu
   state_->append(site, shape, values, rows);
 }
 
-void TraceWriter::finish(const TraceInfo& info, const Timeline& timeline) {
+void TraceWriter::finish(const TraceInfo& info, const Timeline& timeline,
+                         std::span<const Sample> samples) {
   concerning(state_->subject, [&] {
     for (auto& [site, stream] : state_->streams) stream.finish();
     write_timeline(state_->file, timeline);
+    std::vector<int32_t> pairs;
+    for (const auto& [row, token] : samples)
+      pairs.insert(pairs.end(), {static_cast<int32_t>(row), token});
+    if (!pairs.empty()) write_integers(state_->file, layout::samples, pairs, {samples.size(), 2});
     for (const TraceAttribute& attribute : trace_attributes) {
       const std::string& text = info.*attribute.member;
       if (!text.empty()) hdf5::write_text(state_->file, attribute.name, text);
@@ -127,6 +145,19 @@ void TraceWriter::finish(const TraceInfo& info, const Timeline& timeline) {
     state_->file.close();
   });
   state_->output.commit();
+}
+
+void save_trace(const Trace& trace, const TraceInfo& info, const std::filesystem::path& target,
+                bool float64) {
+  TraceWriter writer(target, trace.timeline.size(), float64);
+  for (const auto& [site, stored] : trace.sites) {
+    writer.limit_rows(site, stored.rows);
+    for (const RowRange part : stored.rows.parts(stored.shape.cols())) {
+      const Matrix values = trace.read(site, part);
+      writer.append(site, stored.shape, std::span(values.values), part.size());
+    }
+  }
+  writer.finish(info, trace.timeline, trace.samples);
 }
 
 }  // namespace lockstep

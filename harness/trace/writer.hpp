@@ -10,16 +10,24 @@ class TraceWriter {
   TraceWriter(const std::filesystem::path& target, size_t rows, bool float64);
   ~TraceWriter();
 
+  // For a site that will hold only some rows, before its first.
+  void limit_rows(Site site, const RowSet& rows);
+
   // Appends rows to a site. A head with fewer values than `shape` is padded with zeros, as the
   // scores of an early step are.
   void append(Site site, RowShape shape, std::span<const float> values, size_t rows);
   void append(Site site, RowShape shape, std::span<const double> values, size_t rows);
 
-  void finish(const TraceInfo& info, const Timeline& timeline);
+  void finish(const TraceInfo& info, const Timeline& timeline,
+              std::span<const Sample> samples = {});
 
  private:
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// Any trace as an HDF5 file, with the attributes of `info`.
+void save_trace(const Trace& trace, const TraceInfo& info, const std::filesystem::path& target,
+                bool float64 = false);
 
 }  // namespace lockstep

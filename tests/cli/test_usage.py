@@ -62,6 +62,7 @@ def test_commands_and_help():
         "diff-models",
         "invariants",
         "cache-report",
+        "export",
     ):
         assert f"Example: lockstep {command} " in output(command, "--help")
 

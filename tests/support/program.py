@@ -5,7 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
-PROGRAM = os.environ.get("LOCKSTEP_PROGRAM", Path(__file__).parents[2] / "build" / "lockstep")
+BUILT = Path(__file__).parents[2] / "build" / "lockstep"
+PROGRAM = os.environ.setdefault("LOCKSTEP_PROGRAM", str(BUILT))
 
 
 def run(*arguments, **options):

@@ -20,6 +20,7 @@ class Hdf5Trace final : public Trace {
     read_attributes();
     for (std::string& dataset : hdf5::list_datasets(file_)) unread_.insert(std::move(dataset));
     read_timeline();
+    read_samples();
     for (const std::string& dataset : std::set(unread_)) {
       if (!dataset.starts_with(layout::row_lists)) add_site(dataset);
     }
@@ -43,10 +44,7 @@ class Hdf5Trace final : public Trace {
   void read_attributes() {
     const auto version = hdf5::read_integer(file_, layout::version_attribute);
     if (!version) throw Error("not a Lockstep trace: it has no format_version");
-    if (*version != trace_format_version) {
-      throw Error("format version {} is not supported; this release reads {}", *version,
-                  trace_format_version);
-    }
+    require_format_version(*version);
     for (const TraceAttribute& attribute : trace_attributes) {
       info.*attribute.member = hdf5::read_text(file_, attribute.name).value_or("");
     }
@@ -108,11 +106,22 @@ class Hdf5Trace final : public Trace {
     return rows;
   }
 
+  std::vector<int32_t> read_events(const char* path, size_t cols) {
+    return unread_.contains(path) ? read_integers(path, cols) : std::vector<int32_t>();
+  }
+
+  void read_samples() {
+    const std::vector<int32_t> pairs = read_events(layout::samples, 2);
+    for (size_t i = 0; i < pairs.size(); i += 2) {
+      const auto row = static_cast<size_t>(pairs[i]);
+      if (row >= timeline.size())
+        throw Error("'{}' names row {}, which is not there", layout::samples, pairs[i]);
+      samples.push_back({row, pairs[i + 1]});
+    }
+  }
+
   void read_timeline() {
     const std::vector<RowInfo> rows = read_rows();
-    const auto read_events = [&](const char* path, size_t cols) {
-      return unread_.contains(path) ? read_integers(path, cols) : std::vector<int32_t>();
-    };
     const std::vector<int32_t> all_aged = read_events(layout::quantizations, 4);
     const std::vector<int32_t> all_rewinds = read_events(layout::rewinds, 3);
     std::span aged(all_aged);
@@ -163,12 +172,9 @@ class Hdf5Trace final : public Trace {
 
 }  // namespace
 
-std::unique_ptr<Trace> open_trace(const std::filesystem::path& path) {
-  return concerning(fmt::format("trace '{}'", path.string()), [&] {
-    if (std::filesystem::is_directory(path)) throw Error("this is a folder; name an HDF5 trace");
-    MappedFile(path).reject_placeholder();
-    return std::make_unique<Hdf5Trace>(path);
-  });
+std::unique_ptr<Trace> open_hdf5_trace(const std::filesystem::path& file) {
+  MappedFile(file).reject_placeholder();
+  return std::make_unique<Hdf5Trace>(file);
 }
 
 }  // namespace lockstep

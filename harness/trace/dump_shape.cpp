@@ -1,0 +1,60 @@
+#include "harness/trace/dump_shape.hpp"
+
+#include <functional>
+#include <numeric>
+
+#include "engine/model/error.hpp"
+
+namespace lockstep {
+namespace {
+
+using reference::RowShape;
+
+// For a raw file or any other array of one axis.
+DumpedShape interpret_flat(Site site, size_t size, size_t rows, std::optional<RowShape> known) {
+  if (!known && rows == 1) return {1, {0, size}};
+  if (!known) throw Error("it has no shape of its own; give --model");
+  for (const size_t count : {rows, size_t{1}}) {
+    const size_t cols = size / count;
+    if (size % count != 0) continue;
+    const bool padded =
+        site.kind == SiteKind::Logits && cols > known->width && cols < 2 * known->width;
+    if (site.layout() == SiteLayout::Keys || cols == known->cols() || padded)
+      return {count, {0, cols}};
+  }
+  throw Error("its {} values are neither {} rows of {} nor one", size, rows, known->cols());
+}
+
+DumpedShape interpret_axes(Site site, std::vector<size_t> shape, size_t rows,
+                           std::optional<RowShape> known) {
+  const size_t size = std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies());
+  if (size == 0) throw Error("it is empty");
+  if (shape.size() == 1) return interpret_flat(site, size, rows, known);
+  if (known && site.layout() != SiteLayout::Keys && size == known->cols()) return {1, *known};
+
+  const std::string written = fmt::format("[{}]", fmt::join(shape, ", "));
+  const bool has_batch_axis =
+      shape[0] == 1 && shape.size() > 2 && (shape.size() > 3 || shape[1] == rows || shape[1] == 1);
+  if (has_batch_axis) shape.erase(shape.begin());
+  if (shape.size() > 3 || (shape[0] != rows && shape[0] != 1)) {
+    const bool heads_first = shape.size() == 3 && shape[1] == rows;
+    throw Error("its shape {} does not start with the step's {} rows{}", written, rows,
+                heads_first ? "; put rows before heads" : "");
+  }
+  return {shape[0], shape.size() == 3 ? RowShape{shape[1], shape[2]} : RowShape{0, shape[1]}};
+}
+
+}  // namespace
+
+DumpedShape interpret_shape(Site site, std::vector<size_t> shape, size_t rows,
+                            std::optional<RowShape> known) {
+  DumpedShape found = interpret_axes(site, std::move(shape), rows, known);
+  if (found.row.heads == 0 && known && known->heads > 0 && found.row.width % known->heads == 0) {
+    found.row = {known->heads, found.row.width / known->heads};
+  }
+  if (site.layout() == SiteLayout::Keys && found.row.heads == 0)
+    throw Error("it must be rows x heads x keys");
+  return found;
+}
+
+}  // namespace lockstep

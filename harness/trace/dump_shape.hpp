@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+
+#include "reference/graph.hpp"
+
+namespace lockstep {
+
+struct DumpedShape {
+  size_t rows = 0;
+  reference::RowShape row;
+};
+
+// How to read an array that should hold `rows` rows of a site, or a lone one. `known` is the site's
+// shape in the model, if there is one. Throws if the array fits neither.
+DumpedShape interpret_shape(Site site, std::vector<size_t> shape, size_t rows,
+                            std::optional<reference::RowShape> known);
+
+}  // namespace lockstep
