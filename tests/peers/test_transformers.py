@@ -1,31 +1,45 @@
 """Holds the reference to transformers site by site, and replay to transformers' own rounding."""
 
+import tempfile
+
 import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from tests.support import traces  # noqa: E402
+import lockstep  # noqa: E402
 from tests.support.families import RECIPES, YARN, configure  # noqa: E402
-from tests.support.program import ids, listed, make_model, passes, record  # noqa: E402
-from tests.support.transformers_sites import record_sites  # noqa: E402
+from tests.support.program import first, ids, listed, make_model, output, passes, place, record  # noqa: E402
 
 TOKENS = [(index * 37 + 5) % 251 for index in range(48)]
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
-def sites_of(folder, tokens, dtype, attention="eager"):
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    return record_sites(load(folder, dtype=dtype, attn_implementation=attention), tokens)
+def load(folder, dtype=torch.float32, attention="eager"):
+    from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+    return from_pretrained(folder, dtype=dtype, attn_implementation=attention)
+
+
+def run_recorded(model, tokens, tmp_path, steps=None):
+    cache, rest = transformers.DynamicCache(config=model.config), torch.tensor([tokens])
+    with torch.no_grad(), lockstep.record(model, tempfile.mkdtemp(dir=tmp_path)) as dump:
+        for part in rest.split(steps or len(tokens), dim=1):
+            model(part, cache=cache)
+    return dump
 
 
 def assert_reference_matches(folder, tokens, tmp_path):
     job = ("--tokens", listed(tokens), "--backend", "reference", "--float64")
-    ours = traces.read(record(folder, tmp_path / "t.h5", *job))
-    theirs = sites_of(folder, tokens, torch.float64)
-    assert set(ours) == {*theirs, *traces.ROW_COLUMNS}
+    ours = lockstep.load(record(folder, tmp_path / "t.h5", *job))
+    dump = run_recorded(load(folder, torch.float64), tokens, tmp_path)
+    output("export", dump, "-o", tmp_path / "theirs.h5", "--float64")
+    theirs = lockstep.load(tmp_path / "theirs.h5")
+    assert set(ours) == set(theirs)
+    del theirs["steps"]
     for name, values in theirs.items():
+        if name.endswith("attn_scores"):
+            values = np.where(values < -1e30, 0, values)  # masked
         # Even in f64, transformers computes norms, RoPE angles and softmax in f32.
         assert ours[name].shape == values.shape
         error = np.abs(ours[name] - values).reshape(len(tokens), -1).max(axis=1)
@@ -33,11 +47,11 @@ def assert_reference_matches(folder, tokens, tmp_path):
 
 
 def assert_no_alarm(folder, tokens, precision, attention, tmp_path):
-    sites = sites_of(folder, tokens, DTYPES[precision], attention)
-    trace = traces.write(tmp_path / "t.h5", {**traces.one_step(tokens), **sites})
-    verdict = passes("check", trace, "--model", folder)
+    model = load(folder, DTYPES[precision], attention)
+    verdict = passes("check", run_recorded(model, tokens, tmp_path, [len(tokens) - 8, 6, 1, 1]))
     assert verdict["numerics"]["precision"] == precision
     assert verdict["coverage"]["missing"] == []
+    assert (verdict["coverage"]["omitted"] == []) == (attention == "eager")
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +159,58 @@ def test_no_alarm_on_a_random_model(folder, tmp_path, precision, attention):
     assert_no_alarm(folder, TOKENS, precision, attention, tmp_path)
 
 
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("precision", DTYPES)
-def test_no_alarm_on_smollm2(smollm2, chat, tmp_path, precision):
-    assert_no_alarm(smollm2, chat, precision, "eager", tmp_path)
+def test_no_alarm_on_smollm2(smollm2, chat, tmp_path, precision, attention):
+    assert_no_alarm(smollm2, chat, precision, attention, tmp_path)
+
+
+def test_recording_follows_generate_and_changes_nothing(folder, tmp_path):
+    model, prompt = load(folder), torch.tensor([TOKENS[:9]])
+    with lockstep.record(model, tmp_path / "dump") as dump:
+        for _ in range(2):
+            recorded = model.generate(prompt, max_new_tokens=3, do_sample=False)
+    assert model.generate(prompt, max_new_tokens=3, do_sample=False).equal(recorded)
+    lockstep.assert_agrees(dump)
+    assert lockstep.check(dump, folder)["run"]["steps"] == [9, 1, 1] * 2
+
+
+def test_the_package_says_what_went_wrong(folder, tmp_path):
+    model = load(folder)
+    with pytest.raises(ValueError, match="one sequence"), lockstep.record(model, tmp_path / "two"):
+        model(torch.tensor([[1], [2]]))
+    with pytest.raises(lockstep.CouldNotJudge, match="tokens.npy is missing"):
+        lockstep.check(tmp_path / "two")
+    with pytest.raises(FileExistsError), lockstep.record(model, tmp_path / "two"):
+        pass
+    model.model.layers[2].self_attn.scaling = 0.26
+    with pytest.raises(AssertionError, match="DIVERGED at layer 2, attn_scores"):
+        lockstep.assert_agrees(run_recorded(model, TOKENS, tmp_path))
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    ("module", "attribute", "change", "where"),
+    [
+        ("layers.0.input_layernorm", "variance_epsilon", lambda _: 1e-2, (0, "attn_norm")),
+        (
+            "layers.1.post_attention_layernorm.weight",
+            "data",
+            lambda gain: gain + 1,
+            (1, "ffn_norm"),
+        ),
+        ("layers.2.self_attn.o_proj.weight", "data", torch.t, (2, "o_proj")),
+        ("layers.3.mlp", "act_fn", lambda _: torch.nn.GELU(), (3, "ffn_act")),
+        ("rotary_emb", "inv_freq", lambda frequencies: frequencies**1.1, (0, "q_rope")),
+        ("embed_tokens.weight", "data", lambda table: table * 1.1, (None, "embed")),
+    ],
+)
+def test_a_fault_patched_into_transformers_is_placed(
+    folder, tmp_path, precision, module, attribute, change, where
+):
+    model = load(folder, DTYPES[precision], "sdpa")
+    target = model.model
+    for name in module.split("."):
+        target = getattr(target, name)
+    setattr(target, attribute, change(getattr(target, attribute)))
+    assert place(first("check", run_recorded(model, TOKENS, tmp_path))) == where

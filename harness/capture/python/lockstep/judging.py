@@ -1,0 +1,43 @@
+"""Runs the lockstep program: LOCKSTEP_PROGRAM, or else the one on PATH."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+PathLike = str | os.PathLike[str]
+
+
+class CouldNotJudge(RuntimeError):
+    """Neither agreement nor divergence: the trace, the model or the options are at fault."""
+
+
+def _judge(
+    trace: PathLike, model: PathLike | None, options: tuple[str, ...]
+) -> tuple[dict[str, Any], str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "verdict.json")
+        command: list[PathLike] = [os.environ.get("LOCKSTEP_PROGRAM", "lockstep"), "check", trace]
+        command += [*options, "--json", report, *(() if model is None else ("--model", model))]
+        try:
+            result = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
+        except FileNotFoundError as error:
+            raise CouldNotJudge("put lockstep on PATH, or name it in LOCKSTEP_PROGRAM") from error
+        if result.returncode not in (0, 1):
+            raise CouldNotJudge(result.stderr.strip())
+        return json.loads(report.read_text()), result.stdout
+
+
+def check(trace: PathLike, model: PathLike | None = None, *options: str) -> dict[str, Any]:
+    """The JSON verdict of `lockstep check`, for a pass or a divergence."""
+    return _judge(trace, model, options)[0]
+
+
+def assert_agrees(trace: PathLike, model: PathLike | None = None, *options: str) -> None:
+    """Fails with Lockstep's report unless the trace passes `lockstep check`."""
+    __tracebackhide__ = True
+    verdict, text = _judge(trace, model, options)
+    if verdict["verdict"] != "pass":
+        raise AssertionError(text)
