@@ -211,7 +211,14 @@ class Options {
     json();
   }
 
-  void json() { text("--json", a_.json, "Write the verdict; - is standard output", "FILE"); }
+  void json() {
+    option("--json", "Write the verdict; - is standard output", "FILE",
+           [&target = a_.json](const std::string& file) {
+             if (file.starts_with("--"))
+               throw Error("--json needs a file name, or - for standard output");
+             target = file;
+           });
+  }
 
   void foreign_trace() {
     text("--qk-order", a_.qk_order, "Of the judged trace: interleaved or halves", "NAME");

@@ -45,6 +45,8 @@ int verify_command(const Arguments& arguments) {
   if (out) {
     for (const char* file : {reference_file, candidate_file})
       protect_inputs(arguments, *out / file);
+    if (fs::exists(*out) && !fs::is_directory(*out))
+      throw Error("--out '{}' is not a folder", out->string());
     fs::create_directories(*out);
   }
   return judge_run(arguments, [&](const auto&... run) { return verify(run..., out); });

@@ -46,6 +46,12 @@ def test_a_backend_that_was_named_is_never_replaced(gguf):
     assert result.returncode in (0, 2)
 
 
+def test_an_option_is_not_taken_for_a_file_name(gguf, tmp_path):
+    assert "needs a file name" in refusal("verify", "--json", "--tokens=1", cwd=tmp_path)
+    assert "not a folder" in refusal("verify", "--out", gguf)
+    assert not list(tmp_path.iterdir())
+
+
 def test_commands_and_help():
     assert "name a command" in refusal()
     assert "command 'verfy'" in refusal("verfy")
