@@ -106,8 +106,9 @@ class Checker {
 
   std::unique_ptr<Trace> record(const RunSpec& spec, const Job& job,
                                 const char* name = "other.h5") const {
+    const size_t longest = job.longest();
     const auto wants = [&](Site site) {
-      if (site.layout() == SiteLayout::Keys) return options_.filter.records(site, job.longest());
+      if (site.layout() == SiteLayout::Keys) return options_.filter.records(site, longest);
       return site.kind == SiteKind::Logits || options_.filter.trusts(site);
     };
     return capture(model_, spec, job, {scratch_.path() / name, wants});

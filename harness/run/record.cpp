@@ -26,11 +26,15 @@ class Recorder final : public Sink {
   TraceWriter& writer_;
 };
 
+std::string recorded_path(const Model& model) {
+  return std::filesystem::absolute(model.path()).lexically_normal().string();
+}
+
 TraceInfo describe_run(const Model& model, const RunSpec& spec, const RunResult& result) {
   const Numerics numerics = spec.numerics();
   std::vector<std::string> faults;
   for (const Injection& injection : spec.injections) faults.push_back(injection.text);
-  return {.model = std::filesystem::absolute(model.path()).lexically_normal().string(),
+  return {.model = recorded_path(model),
           .architecture_id = architecture_id(model.config()),
           .weights_id = weights_id(model),
           .config = describe_architecture(model.config()),
@@ -68,8 +72,7 @@ std::unique_ptr<Trace> capture(const Model& model, const RunSpec& spec, const Jo
     const ScratchFolder work(recording.file.parent_path());
     const auto dump = spec.external->run(model, job, work.path());
     TraceInfo info = dump->info;
-    if (info.model.empty())
-      info.model = std::filesystem::absolute(model.path()).lexically_normal().string();
+    if (info.model.empty()) info.model = recorded_path(model);
     if (info.qk_order.empty()) info.qk_order = name_of(model.qk_order());
     if (info.backend.empty()) info.backend = "--run";
     if (info.device.empty()) info.device = spec.external->command;
