@@ -30,12 +30,13 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxHash REQUIRED IMPORTED_TARGET libxxhash)
 
-add_library(lockstep_common INTERFACE)
-target_include_directories(lockstep_common INTERFACE ${PROJECT_SOURCE_DIR})
-target_link_libraries(lockstep_common INTERFACE fmt::fmt)
+add_library(lockstep_flags INTERFACE)
+target_include_directories(lockstep_flags INTERFACE ${PROJECT_SOURCE_DIR})
 # Without contraction, the reference and seeded models give the same bits on every CPU.
-target_compile_options(lockstep_common INTERFACE
+target_compile_options(lockstep_flags INTERFACE
   -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+add_library(lockstep_common INTERFACE)
+target_link_libraries(lockstep_common INTERFACE lockstep_flags fmt::fmt)
 
 add_subdirectory(engine)
 add_subdirectory(cuda)

@@ -42,6 +42,7 @@ class Backend {
 
   // The values in host memory, valid until the next call.
   virtual std::span<const float> read(Rows rows) = 0;
+  virtual void write(Rows rows, std::span<const float> values) = 0;
 };
 
 // Passes everything on. A class that changes ops on their way overrides `run`.
@@ -54,6 +55,10 @@ class ForwardingBackend : public Backend {
   void prepare(const Workload& workload) override { inner_->prepare(workload); }
   void run(Site site, const Op& op) override { inner_->run(site, op); }
   std::span<const float> read(Rows rows) override { return inner_->read(rows); }
+  void write(Rows rows, std::span<const float> values) override { inner_->write(rows, values); }
+
+ protected:
+  Backend& inner() { return *inner_; }
 
  private:
   std::unique_ptr<Backend> inner_;

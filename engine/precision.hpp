@@ -6,7 +6,8 @@
 
 namespace lockstep {
 
-enum class Precision { F64, F32, Tf32, F16, Bf16 };
+// Q8 is f32 with the inputs of products rounded to 8-bit blocks.
+enum class Precision { F64, F32, Tf32, F16, Bf16, Q8 };
 
 struct PrecisionInfo {
   Precision precision;
@@ -20,6 +21,7 @@ inline constexpr auto precisions = std::to_array<PrecisionInfo>({
     {Precision::Tf32, "tf32", 0x1p-11},
     {Precision::F16, "f16", 0x1p-11},
     {Precision::Bf16, "bf16", 0x1p-8},
+    {Precision::Q8, "q8", 0x1p-24},
 });
 
 constexpr const PrecisionInfo& info(Precision precision) {

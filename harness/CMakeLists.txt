@@ -2,10 +2,24 @@ add_library(lockstep_harness
   conversion/diff_models.cpp
   conversion/vocabulary.cpp
   conversion/weights.cpp
+  diagnosis/causes.cpp
+  diagnosis/diagnoser.cpp
+  diagnosis/evidence.cpp
+  diagnosis/fitting.cpp
+  diagnosis/repro.cpp
+  diagnosis/scene.cpp
   faults/faults.cpp
+  faults/in_attention.cpp
+  faults/in_cache.cpp
+  faults/in_feeding.cpp
+  faults/in_precision.cpp
+  faults/in_products.cpp
+  faults/in_rope.cpp
+  faults/in_row_ops.cpp
   faults/injection.cpp
+  faults/trial.cpp
+  judge/attention_noise.cpp
   judge/cache_cost.cpp
-  judge/cached.cpp
   judge/check.cpp
   judge/compare.cpp
   judge/conclude.cpp
@@ -13,9 +27,14 @@ add_library(lockstep_harness
   judge/drift.cpp
   judge/invariants.cpp
   judge/noise.cpp
+  judge/op_replay.cpp
   judge/options.cpp
   judge/pairing.cpp
+  judge/pattern.cpp
+  judge/recomputer.cpp
   judge/replay.cpp
+  judge/rounded_rows.cpp
+  judge/rounding.cpp
   judge/sampling.cpp
   judge/span.cpp
   judge/tally.cpp
@@ -27,6 +46,7 @@ add_library(lockstep_harness
   run/runner.cpp
   support/checksum.cpp
   support/files.cpp
+  support/grid.cpp
   support/progress.cpp
   synth/gguf_writer.cpp
   synth/hf_writer.cpp
@@ -41,6 +61,7 @@ add_library(lockstep_harness
   trace/hdf5.cpp
   trace/hdf5_reader.cpp
   trace/identity.cpp
+  trace/npy_writer.cpp
   trace/numerics.cpp
   trace/trace.cpp
   trace/writer.cpp)
@@ -51,6 +72,7 @@ target_link_libraries(lockstep_harness
 add_executable(lockstep
   cli/arguments.cpp
   cli/export_command.cpp
+  cli/faults_command.cpp
   cli/judge_commands.cpp
   cli/main.cpp
   cli/make_model_command.cpp
@@ -59,6 +81,8 @@ add_executable(lockstep
   cli/run_commands.cpp
   cli/show_command.cpp)
 target_link_libraries(lockstep PRIVATE lockstep_harness CLI11::CLI11 OpenMP::OpenMP_CXX)
+
+add_subdirectory(capture/llama_cpp)
 
 set_source_files_properties(cli/arguments.cpp run/record.cpp PROPERTIES
   COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")

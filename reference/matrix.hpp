@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <vector>
@@ -12,6 +13,7 @@ struct RowRange {
   size_t end = 0;
 
   size_t size() const { return end - begin; }
+  bool operator==(const RowRange&) const = default;
 };
 
 // Some consecutive rows of a tensor, in f64. Rows keep the numbers they have in the whole tensor.
@@ -22,6 +24,13 @@ struct Matrix {
   std::span<double> operator[](size_t row) { return {&values[(row - rows.begin) * cols], cols}; }
   std::span<const double> operator[](size_t row) const {
     return {&values[(row - rows.begin) * cols], cols};
+  }
+
+  Matrix columns(RowRange wanted) const {
+    Matrix part(rows, wanted.size());
+    for (size_t row = rows.begin; row < rows.end; ++row)
+      std::ranges::copy((*this)[row].subspan(wanted.begin, wanted.size()), part[row].begin());
+    return part;
   }
 
   // `next` holds the rows that follow these.

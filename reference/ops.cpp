@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
+#include "reference/attention_blocks.hpp"
 #include "reference/dequantize.hpp"
 
 namespace lockstep::reference {
@@ -98,6 +100,10 @@ Matrix compute(const Softmax& op, const Call& call) {
 }
 
 Matrix compute(const Attention& op, const Call& call) {
+  const auto is_finite = [](double value) { return std::isfinite(value); };
+  if (call.compute.products != &scalar_products &&
+      std::ranges::all_of(call.input(2).values, is_finite))
+    return attend_in_blocks(op, call);
   const auto fill = [&](size_t row, size_t head, const VisibleKeys& visible, std::span<double> y) {
     const auto p = softmax(head_scores(op.shape, call.input(0)[row], call.input(1), visible, head));
     for (size_t j = 0; j < p.size(); ++j) {
@@ -138,6 +144,19 @@ bool reads_history(const Op& op, size_t input) {
   return input > 0 && (std::holds_alternative<Scores>(op) || std::holds_alternative<Attention>(op));
 }
 
+const AttentionShape* attention_shape(const Op& op) {
+  return std::visit(
+      [](const auto& one) -> const AttentionShape* {
+        if constexpr (requires { one.shape; }) return &one.shape;
+        return nullptr;
+      },
+      op);
+}
+
+AttentionShape* attention_shape(Op& op) {
+  return const_cast<AttentionShape*>(attention_shape(std::as_const(op)));
+}
+
 Matrix evaluate(const Op& op, const Call& call) {
   return std::visit([&](const auto& one) { return compute(one, call); }, op);
 }
@@ -145,7 +164,10 @@ Matrix evaluate(const Op& op, const Call& call) {
 VisibleKeys visible_keys(const AttentionShape& shape, const Timeline& timeline, size_t row) {
   const std::vector<size_t> history = timeline.history(row);
   const size_t seen = shape.window == 0 ? history.size() : std::min(history.size(), shape.window);
-  return {{history.end() - static_cast<ptrdiff_t>(seen), history.end()}, history.size() - seen};
+  VisibleKeys visible{{history.end() - static_cast<ptrdiff_t>(seen), history.end()},
+                      history.size() - seen};
+  if (shape.remask) shape.remask(row, visible.rows);
+  return visible;
 }
 
 std::vector<double> head_scores(const AttentionShape& shape, std::span<const double> query_row,

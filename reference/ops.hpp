@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <variant>
 #include <vector>
 
@@ -59,6 +60,8 @@ struct AttentionShape {
   double scale = 1;
   double cap = 0;
   size_t window = 0;  // unless it is 0, a row sees only this many keys, up to its own
+  // Only a supposed fault sets this: it changes the rows of the keys that a row sees.
+  std::function<void(size_t row, std::vector<size_t>& keys)> remask = {};
 
   std::span<const double> head_of(std::span<const double> row, size_t head) const {
     return row.subspan(head * head_dim, head_dim);
@@ -96,6 +99,10 @@ using Op =
 
 // Keys and values are needed for all earlier rows; other inputs only for the rows being computed.
 bool reads_history(const Op& op, size_t input);
+
+// Null for an op that is no part of attention.
+const AttentionShape* attention_shape(const Op& op);
+AttentionShape* attention_shape(Op& op);
 
 struct Call {
   const Timeline& timeline;

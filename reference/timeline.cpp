@@ -61,6 +61,12 @@ std::vector<size_t> Timeline::step_sizes() const {
   return sizes;
 }
 
+RowRange Timeline::step_of(size_t row) const {
+  const auto step = std::ranges::equal_range(rows_, rows_[row].step, {}, &RowInfo::step);
+  return {static_cast<size_t>(step.begin() - rows_.begin()),
+          static_cast<size_t>(step.end() - rows_.begin())};
+}
+
 std::vector<size_t> Timeline::history(size_t row) const {
   std::vector<size_t> rows(depths_[row] + 1);
   for (size_t depth = rows.size(); depth-- > 0; row = previous_[row]) rows[depth] = row;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/model/config.hpp"
+#include "reference/matrix.hpp"
 
 namespace lockstep {
 
@@ -49,6 +50,8 @@ class Timeline {
   bool is_cold(size_t row, int32_t step) const { return step >= cold_from_[row]; }
   size_t length(int32_t sequence) const;
   std::vector<size_t> step_sizes() const;
+  // The rows of the forward call that computed a row.
+  RowRange step_of(size_t row) const;
 
   // How many tokens of its sequence come before a row. In a correct run this is its position.
   size_t depth(size_t row) const { return depths_[row]; }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "reports/findings.hpp"
+
 namespace lockstep::reports {
 namespace {
 
@@ -21,6 +23,42 @@ Json value_or_name(double value) {
   return value;
 }
 
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+Json describe(const Setting& setting) {
+  return setting.is_number ? Json::parse(setting.text) : Json(setting.text);
+}
+
+Json describe(const Cause& cause) {
+  Json parameter;
+  if (const auto& fitted = cause.parameter) {
+    parameter = {{"name", fitted->name},
+                 {"value", describe(fitted->found)},
+                 {"model_value", fitted->own ? describe(*fitted->own) : Json()}};
+  }
+  return {{"summary", summary_of(cause)},
+          {"parameter", parameter},
+          {"evidence", cause.evidence},
+          {"advice", cause.advice}};
+}
+
+// Null if they are too scattered to tell anything.
+Json describe(const std::vector<Stretch>& stretches) {
+  constexpr size_t most = 32;
+  Json pairs;
+  for (size_t i = 0; i < stretches.size() && stretches.size() <= most; ++i)
+    pairs.push_back({stretches[i].first, stretches[i].last});
+  return pairs;
+}
+
+Json describe(const Pattern& pattern) {
+  return {{"positions", describe(pattern.positions)},
+          {"columns", describe(pattern.columns)},
+          {"phase", text_or_null(pattern.phase)},
+          {"values", text_or_null(pattern.values)},
+          {"factor", or_null(pattern.factor)}};
+}
+
 Json describe(const Finding& finding) {
   return {{"layer", or_null(finding.place.layer)},
           {"site", finding.place.site},
@@ -32,8 +70,11 @@ Json describe(const Finding& finding) {
           {"after_site", finding.after ? Json(finding.after->site) : Json()},
           {"after_layer", finding.after ? or_null(finding.after->layer) : Json()},
           {"ratio", bounded(finding.ratio)},
-          {"cause", nullptr},
-          {"candidates", Json::array()},
+          {"cause", finding.cause ? Json(finding.cause->name) : Json()},
+          {"candidates", finding.candidates},
+          {"diagnosis", finding.cause ? describe(*finding.cause) : Json()},
+          {"pattern", finding.pattern ? describe(*finding.pattern) : Json()},
+          {"pooled", finding.is_pooled},
           {"token", finding.token},
           {"token_text", or_null(finding.token_text)},
           {"head", finding.head_count > 0 ? Json(finding.head) : Json()},
@@ -51,7 +92,15 @@ Json describe(const SiteResult& site) {
   return {{"layer", or_null(site.place.layer)},
           {"site", site.place.site},
           {"status", statuses.at(static_cast<size_t>(site.status))},
-          {"ratio", site.status < SiteStatus::Missing ? Json(bounded(site.ratio)) : Json()}};
+          {"ratio", site.status < SiteStatus::Missing ? Json(bounded(site.ratio)) : Json()},
+          {"sensitivity", or_null(site.sensitivity)}};
+}
+
+Json describe(const FoldedFault& fault) {
+  Json paths = Json::array();
+  for (const Place& place : fault.places) paths.push_back(place.path());
+  return {{"cause", fault.first->cause ? Json(fault.first->cause->name) : Json()},
+          {"sites", paths}};
 }
 
 Json describe(const LayerDrift& drift) {
@@ -71,6 +120,7 @@ Json describe(const NumericsUsed& numerics) {
   return {{"precision", numerics.precision},
           {"kv", numerics.kv},
           {"attention", numerics.attention},
+          {"profile", text_or_null(numerics.profile)},
           {"source", numerics.source}};
 }
 
@@ -96,8 +146,6 @@ Json paths_with(const Verdict& verdict, SiteStatus status) {
   return paths;
 }
 
-Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
-
 }  // namespace
 
 std::string render_json(const Verdict& verdict) {
@@ -106,6 +154,7 @@ std::string render_json(const Verdict& verdict) {
   if (verdict.outcome == Outcome::Error) json["error"] = {{"message", verdict.error}};
   json["first"] = verdict.findings.empty() ? Json() : describe(verdict.findings.front());
   json["findings"] = describe_all(verdict.findings);
+  json["faults"] = describe_all(fold(verdict));
   json["method"] = text_or_null(verdict.method);
   json["numerics"] = verdict.numerics ? describe(*verdict.numerics) : Json::object();
   json["coverage"] = {{"judged", verdict.judged()},

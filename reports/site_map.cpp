@@ -39,7 +39,8 @@ std::string ruler(int layers, size_t cell) {
     line.resize(origin + static_cast<size_t>(layer) * cell, ' ');
     line += std::to_string(layer);
   }
-  return line + "\n";
+  line.resize(std::max(line.size(), origin + static_cast<size_t>(layers) * cell), ' ');
+  return line + " sees\n";
 }
 
 }  // namespace
@@ -65,13 +66,21 @@ std::string render_site_map(const std::vector<SiteResult>& sites, const Palette&
       map += std::string(target - column, ' ') + painted(site->status, palette);
       column = target + 1;
     }
+    double dullest = 0;
+    for (const SiteResult* site : results)
+      dullest = std::max(dullest, site->sensitivity.value_or(0));
+    if (dullest > 0) {
+      const size_t end = static_cast<size_t>(std::max(layers, 1)) * cell;
+      map += fmt::format("{:{}} {:.0e}", "", end - column, dullest);
+    }
     map += "\n";
   }
   map += std::string(label_width - 1, ' ');
   for (const SiteStatus status : statuses) {
     map += fmt::format("   {} {}", painted(status, palette), mark_of(status).meaning);
   }
-  return map + "\n";
+  return fmt::format("{}\n{:{}}   sees: the smallest relative error that would have failed\n", map,
+                     "", label_width - 1);
 }
 
 }  // namespace lockstep::reports

@@ -5,94 +5,37 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
+#include "reports/findings.hpp"
 #include "reports/site_map.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep::reports {
 namespace {
 
-constexpr size_t most_listed = 6;
-
-std::string name_of(const Place& place) {
-  return place.layer ? fmt::format("layer {}, {}", *place.layer, place.site) : place.site;
+std::string lines_of(const std::vector<Line>& lines) {
+  std::string text;
+  for (const auto& [label, content] : lines) text += labelled(label, content);
+  return text;
 }
 
-// "q_rope in layers 0-3; logits"
-std::string by_site(const std::vector<Place>& places) {
-  std::map<int, std::pair<std::string, std::vector<size_t>>> groups;
-  for (const Place& place : places) {
-    auto& [site, layers] = groups[place.order];
-    site = place.site;
-    if (place.layer) layers.push_back(static_cast<size_t>(*place.layer));
+std::string describe_faults(const Verdict& verdict, const Palette& palette) {
+  constexpr size_t most_shown = 8;
+  const std::vector<FoldedFault> faults = fold(verdict);
+  std::string text =
+      fmt::format("{} at {}\n{}", palette.bad("DIVERGED"),
+                  palette.strong(where_is(*faults[0].first)), lines_of(details_of(faults[0])));
+  for (size_t i = 1; i < std::min(faults.size(), most_shown); ++i) {
+    text += fmt::format("\n{} at {}\n{}", palette.bad("Also"), where_is(*faults[i].first),
+                        lines_of(outline_of(faults[i])));
   }
-  std::vector<std::string> parts;
-  for (const auto& [order, group] : groups) {
-    const auto& [site, layers] = group;
-    if (parts.size() == most_listed) {
-      parts.push_back(fmt::format("and {} more", groups.size() - most_listed));
-      break;
-    }
-    parts.push_back(layers.empty()
-                        ? site
-                        : fmt::format("{} in layer{} {}", site, layers.size() > 1 ? "s" : "",
-                                      number_ranges(layers)));
-  }
-  return fmt::format("{}", fmt::join(parts, "; "));
-}
-
-std::string size_of_error(const Finding& finding) {
-  if (!std::isfinite(finding.expected))
-    return "the expected value is not finite: look further upstream";
-  if (!std::isfinite(finding.actual)) return "not a finite number";
-  const double error = std::abs(finding.actual - finding.expected);
-  if (finding.ratio >= infinite_ratio) return fmt::format("{:.3g}, where none is allowed", error);
-  if (!finding.noise) return fmt::format("{:.3g} times the limit", finding.ratio);
-  return fmt::format("{:.3g} times the rounding noise (the limit is {:.3g})",
-                     error / *finding.noise, finding.limit / *finding.noise);
-}
-
-std::string describe_first(const Finding& first, const Palette& palette) {
-  std::string where = name_of(first.place);
-  if (!first.heads.empty()) {
-    where += fmt::format(", head{} {} (of {})", first.heads.size() > 1 ? "s" : "",
-                         number_ranges(first.heads), first.head_count);
-  }
-  std::string text = fmt::format("{} at {}\n", palette.bad("DIVERGED"), palette.strong(where));
-  text += labelled(
-      "token",
-      fmt::format("position {}{} in step {}: id {}{}", first.position,
-                  first.sequence == 0 ? "" : fmt::format(" of sequence {}", first.sequence),
-                  first.step, first.token,
-                  first.token_text ? fmt::format(" \"{}\"", *first.token_text) : ""));
-  const std::string values =
-      fmt::format("expected {:.9g}, got {:.9g}", first.expected, first.actual);
-  if (first.place.site == "tokens" || first.place.site == "positions")
-    return text + labelled("value", values);
-
-  const std::string head = first.head_count > 0 ? fmt::format("head {}, ", first.head) : "";
-  text += labelled("value", fmt::format("{}column {}: {}", head, first.column, values));
-  text += labelled("error", size_of_error(first));
-  text += labelled("extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
-                                         counted(first.rows, "row")));
-  if (first.after) {
-    text +=
-        labelled("span", fmt::format("the fault is here, or in a site that was not judged after {}",
-                                     name_of(*first.after)));
-  }
+  if (faults.size() > most_shown)
+    text += fmt::format("\nAnd {} more\n", faults.size() - most_shown);
   return text;
 }
 
 std::string describe_outcome(const Verdict& verdict, const Palette& palette) {
-  if (verdict.outcome == Outcome::Diverged) {
-    std::vector<Place> others;
-    for (size_t i = 1; i < verdict.findings.size(); ++i)
-      others.push_back(verdict.findings[i].place);
-    const bool independent = verdict.method == "replay";
-    return describe_first(verdict.findings.front(), palette) +
-           (others.empty() ? "" : labelled(independent ? "also" : "after it", by_site(others)));
-  }
+  if (verdict.outcome == Outcome::Diverged) return describe_faults(verdict, palette);
   if (verdict.outcome == Outcome::Error) return palette.doubtful("NOT JUDGED") + "\n";
   if (!verdict.invariants.empty()) {
     return fmt::format("{}: all {} invariants hold\n", palette.good("PASS"),
@@ -168,9 +111,12 @@ std::string describe_coverage(const Verdict& verdict) {
                                         step_sizes(verdict.steps)));
   if (!verdict.method.empty()) text += labelled("method", describe_method(verdict));
   if (const auto& numerics = verdict.numerics) {
-    text += labelled("numerics",
-                     fmt::format("{}, {} cache, {} attention (source: {})", numerics->precision,
-                                 numerics->kv, numerics->attention, numerics->source));
+    text += labelled(
+        "numerics",
+        fmt::format("{}, {} cache, {} attention{} (source: {})", numerics->precision, numerics->kv,
+                    numerics->attention,
+                    numerics->profile.empty() ? "" : fmt::format(", profile {}", numerics->profile),
+                    numerics->source));
   }
   text += labelled("sites", fmt::format("{} judged; the logits {} among them", verdict.judged(),
                                         verdict.reaches_logits ? "are" : "are NOT"));

@@ -27,6 +27,42 @@ struct Place {
   }
 };
 
+struct Setting {
+  std::string text;
+  bool is_number = false;
+};
+
+struct FittedParameter {
+  std::string name;
+  Setting found;
+  std::optional<Setting> own;  // what the model says
+};
+
+// A fault that accounts for a finding.
+struct Cause {
+  std::string name;
+  std::string description;  // completes "The engine ..."
+  std::string detail;       // which form it takes, if it has several
+  std::string evidence;
+  std::string advice;
+  std::optional<FittedParameter> parameter;
+};
+
+struct Stretch {
+  size_t first = 0;
+  size_t last = 0;
+};
+
+// What a site's wrong values have in common.
+struct Pattern {
+  std::vector<Stretch> positions;
+  std::vector<Stretch> columns;  // within a head
+  size_t width = 0;
+  std::string phase;   // "prefill", "decode" or "cached", if only such steps are wrong
+  std::string values;  // "zero", "nan" or "inf", if all of them are
+  std::optional<double> factor;
+};
+
 // A site that is wrong, shown by the worst value of its earliest wrong row.
 struct Finding {
   Place place;
@@ -48,6 +84,10 @@ struct Finding {
   double ratio = 0;             // error over limit
   size_t wrong_rows = 0;
   size_t rows = 0;
+  bool is_pooled = false;  // no one value is past its limit, and the ratio is of a row's RMS
+  std::optional<Cause> cause;
+  std::vector<std::string> candidates;  // without a cause: the faults that cannot be ruled out
+  std::optional<Pattern> pattern;
 };
 
 enum class SiteStatus {
@@ -63,6 +103,8 @@ struct SiteResult {
   Place place;
   SiteStatus status = SiteStatus::Agrees;
   double ratio = 0;  // the worst in any row
+  // The smallest error in a factor that would fail a typical head or row.
+  std::optional<double> sensitivity = {};
 
   bool judged() const { return status <= SiteStatus::Inherits; }
 };
@@ -89,6 +131,7 @@ struct NumericsUsed {
   std::string kv;
   std::string attention;
   std::string source;  // "flags", "trace" or "inferred"
+  std::string profile = {};
 };
 
 struct Invariant {

@@ -48,6 +48,7 @@ class CpuBackend final : public engine::Backend {
         std::max({panel_scratch, workload.widest_row, workload.slots, scratch_.width});
     arena_.plan(packed_, std::max(rows, packed_.count),
                 std::max(workload.widest_row, packed_.width));
+    arena_.plan(blocked_, precision_ == Precision::Q8 ? packed_.count : 0, packed_.width);
     arena_.plan(scratch_, threads_,
                 parts_of(each, engine::memory_alignment) * engine::memory_alignment);
     const size_t decoded = std::max(workload.slots * workload.encoded_cache_width, decoded_.width);
@@ -61,6 +62,9 @@ class CpuBackend final : public engine::Backend {
   }
 
   std::span<const float> read(Rows rows) override { return {rows.data, rows.size()}; }
+  void write(Rows rows, std::span<const float> values) override {
+    std::ranges::copy(values, rows.data);
+  }
 
  private:
   // Calls task(index, scratch) for every index. Each output belongs to one index, so results do not
@@ -78,7 +82,7 @@ class CpuBackend final : public engine::Backend {
   }
 
   void round(Rows rows) {
-    if (precision_ == Precision::F32 || rows.count == 0) return;
+    if (precision_ == Precision::F32 || precision_ == Precision::Q8 || rows.count == 0) return;
     for_each(rows.count, [&](size_t row, float* /*scratch*/) {
       for (float& value : std::span(rows.row(row), rows.width)) value = round_to(precision_, value);
     });
@@ -108,6 +112,7 @@ class CpuBackend final : public engine::Backend {
       const size_t rows = std::min(panel_rows, op.in.count - first);
       engine::Linear part = op;
       part.in = op.in.slice(first, rows);
+      if (precision_ == Precision::Q8) part.in = in_8_bit_blocks(part.in);
       part.out = op.out.slice(first, rows);
       multiply(part);
     }
@@ -116,6 +121,19 @@ class CpuBackend final : public engine::Backend {
                [&](size_t row, float* scratch) { kernels_.bias_and_cap(op, row, scratch); });
     }
     round(op.out);
+  }
+
+  // Columns past the last whole block stay as they are.
+  Rows in_8_bit_blocks(Rows in) {
+    const Rows out{blocked_.data, in.count, in.width};
+    const size_t whole = in.width - in.width % info(WeightType::Q8_0).block_values;
+    for_each(in.count, [&](size_t row, float* scratch) {
+      auto* blocks = reinterpret_cast<std::byte*>(scratch);
+      encode_cache_row(WeightType::Q8_0, {in.row(row), whole}, blocks);
+      kernels_.decode({WeightType::Q8_0, 1, whole, blocks}, 0, out.row(row));
+      std::copy(in.row(row) + whole, in.row(row + 1), out.row(row) + whole);
+    });
+    return out;
   }
 
   void multiply(const engine::Linear& op) {
@@ -204,6 +222,7 @@ class CpuBackend final : public engine::Backend {
   Precision precision_;
   engine::Arena arena_;
   Rows packed_;   // the input rows of a product, transposed in groups
+  Rows blocked_;  // the same rows, rounded to 8 bits
   Rows decoded_;  // one layer's keys, then its values
   Rows scratch_;  // a row for each thread
 };
@@ -212,7 +231,7 @@ class CpuBackend final : public engine::Backend {
 
 std::unique_ptr<engine::Backend> make_backend(const engine::BackendOptions& options) {
   if (options.precision == Precision::F64 || options.precision == Precision::Tf32) {
-    throw Error("the avx backend cannot compute in {}; use f32, f16 or bf16",
+    throw Error("the avx backend cannot compute in {}; use f32, f16, bf16 or q8",
                 info(options.precision).name);
   }
   if (options.threads == 0) throw Error("the avx backend needs at least one thread");

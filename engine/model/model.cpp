@@ -47,6 +47,15 @@ const Tokenizer& Model::tokenizer() const {
   return *tokenizer_;
 }
 
+std::optional<Token> Model::bos() const {
+  try {
+    const std::vector<Token>& prefix = tokenizer().spec().prefix;
+    return prefix.empty() ? std::nullopt : std::optional(prefix.front());
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 void Model::require_known(std::span<const Token> tokens) const {
   for (size_t i = 0; i < tokens.size(); ++i) {
     if (tokens[i] < 0 || static_cast<size_t>(tokens[i]) >= config().vocab) {

@@ -26,6 +26,9 @@ class Model {
   // Read on first use, so that a missing or unknown tokenizer still allows running on ids.
   const Tokenizer& tokenizer() const;
 
+  // The id that the tokenizer puts first, if there is a tokenizer and it does.
+  std::optional<Token> bos() const;
+
   // Throws unless every id is in the vocabulary.
   void require_known(std::span<const Token> tokens) const;
 

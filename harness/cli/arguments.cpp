@@ -6,7 +6,7 @@
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
 #include "harness/cli/commands.hpp"
-#include "harness/faults/faults.hpp"
+#include "harness/trace/numerics.hpp"
 
 namespace lockstep::cli {
 namespace {
@@ -23,7 +23,6 @@ class Options {
     engine();
     external_engine();
     judging();
-    command_.footer(fault_help() + command_.get_footer());
   }
 
   void trace() {
@@ -41,6 +40,17 @@ class Options {
     input();
     numerics();
     judging();
+    foreign_trace();
+  }
+
+  void repro() {
+    text("TRACE", a_.trace, "The HDF5 trace or dump folder")->required();
+    text("SITE", a_.site, "Such as layers/3/q_rope (default: the first that diverges)");
+    text("-o,--output", a_.output, "The new folder to write", "DIR")->required();
+    text("--model", a_.model, "Its model (default: the one that it records)", "MODEL");
+    numerics();
+    profile();
+    filter();
     foreign_trace();
   }
 
@@ -87,6 +97,11 @@ class Options {
     text("-o,--output", a_.output, "The trace to write", "FILE.h5")->required();
     text("--model", a_.model, "Gives raw files their shapes", "MODEL");
     command_.add_flag("--float64", a_.float64, "Store values as float64");
+  }
+
+  void faults() {
+    text("FAULT", a_.fault, "Describe this one in full");
+    json();
   }
 
   void show() {
@@ -142,6 +157,8 @@ class Options {
         "--tied", [&make] { make.tied = true; }, "Use the embedding as output matrix");
     command_.add_flag_callback(
         "--untied", [&make] { make.tied = false; }, "Give the output a matrix of its own");
+    real("--embed-spread", make.embed_spread, "Of the embedding's values (default: 0.1)");
+    real("--qk-spread", make.qk_spread, "Of Q and K (default: 1.3)");
     count("--shards", make.shards, "Safetensors files in a folder");
     threads();
   }
@@ -160,7 +177,7 @@ class Options {
   }
 
   void numerics() {
-    text("--precision", a_.precision, "f32, tf32, f16 or bf16: used by a backend, or held to",
+    text("--precision", a_.precision, "f32, tf32, f16, bf16 or q8: used by a backend, or held to",
          "NAME");
     text("--kv", a_.cache, "The cache: f32, f16, bf16, q8_0, q4_0 or mixed", "NAME");
     text("--products", a_.products, "How the reference multiplies: scalar, openblas or auto",
@@ -174,7 +191,9 @@ class Options {
     text("--backend", a_.backend, "reference, avx, cuda or auto", "NAME");
     text("--isa", a_.isa, "The avx backend's kernels: avx512, avx2, portable or auto", "NAME")
         ->envname("LOCKSTEP_ISA");
-    command_.add_option("--inject", a_.injections, "Plant a fault; may be repeated")
+    command_
+        .add_option("--inject", a_.injections,
+                    "Plant one of those that `lockstep faults` lists; may be repeated")
         ->type_name("FAULT[=VALUE][@LAYER[:SITE]]")
         ->allow_extra_args(false);
     numerics();
@@ -206,7 +225,13 @@ class Options {
          "q_rope,logits");
   }
 
+  void profile() {
+    text("--profile", a_.profile, "Hold it to a named set of numerics: " + list_names(profiles()),
+         "NAME");
+  }
+
   void judging() {
+    profile();
     filter();
     json();
   }
@@ -252,16 +277,6 @@ class Options {
     });
   }
 
-  static std::string fault_help() {
-    std::string help = "Faults:\n";
-    for (const Fault& fault : fault_table()) {
-      help += fmt::format(
-          "  {:<24}{}{}\n", fault.name, fault.description,
-          fault.default_value ? fmt::format(" (default {})", *fault.default_value) : "");
-    }
-    return help + "\n";
-  }
-
   CLI::App& command_;
   Arguments& a_;
 };
@@ -283,12 +298,16 @@ constexpr auto commands = std::to_array<CommandInfo>({
     {"check", check_command, &Options::check, "Judge one trace by replay",
      "run.h5 --model model.gguf"},
     {"diff", diff_command, &Options::diff, "Compare two traces", "expected.h5 actual.h5"},
+    {"repro", repro_command, &Options::repro,
+     "Write the failing op's inputs and results as .npy files", "run.h5 -o case"},
     {"diff-models", diff_models_command, &Options::diff_models,
      "Compare a converted model with its source", "source-folder model.gguf"},
     {"invariants", invariants_command, &Options::invariants,
      "Check that batching, resets, threads and recording change no result", "model.gguf --kv q8_0"},
     {"cache-report", cache_report_command, &Options::cache_report,
      "Measure what each kind of KV cache saves and costs", "model.gguf --prompt-file book.txt"},
+    {"faults", faults_command, &Options::faults, "List the faults that can be planted and named",
+     "rope-theta"},
     {"show", show_command, &Options::show, "List a trace, or look at one tensor",
      "run.h5 layers/3/q_rope --rows 0-2"},
     {"export", export_command, &Options::export_trace, "Write a dump folder as an HDF5 trace",

@@ -16,7 +16,8 @@ struct ModelArguments {
   std::optional<std::string> format;
   std::optional<size_t> layers, hidden, ffn, heads, kv_heads, head_dim, vocab, context;
   std::optional<size_t> window, rotated, original_context;
-  std::optional<float> rope_theta, rope_factor, norm_eps, score_cap, logit_cap;
+  std::optional<float> rope_theta, rope_factor, norm_eps, score_cap, logit_cap, embed_spread,
+      qk_spread;
   bool biases = false;
   std::optional<bool> tied;
   uint64_t seed = 0;
@@ -38,6 +39,7 @@ struct Arguments {
   std::optional<std::string> trace;  // for diff, ACTUAL
   std::optional<std::string> expected;
   std::optional<std::string> site;
+  std::optional<std::string> fault;
   std::optional<std::string> output;
   std::optional<std::string> json;
 
@@ -50,6 +52,7 @@ struct Arguments {
   std::string products = "auto";
   std::optional<size_t> threads;
   std::optional<std::string> precision;
+  std::optional<std::string> profile;
   std::optional<std::string> command;
   std::optional<size_t> timeout;
   std::optional<std::string> cache;

@@ -7,6 +7,7 @@ namespace lockstep::cli {
 
 int verify_command(const Arguments& arguments);
 int check_command(const Arguments& arguments);
+int repro_command(const Arguments& arguments);
 int diff_command(const Arguments& arguments);
 int diff_models_command(const Arguments& arguments);
 int invariants_command(const Arguments& arguments);
@@ -15,6 +16,7 @@ int trace_command(const Arguments& arguments);
 int generate_command(const Arguments& arguments);
 int tokenize_command(const Arguments& arguments);
 int export_command(const Arguments& arguments);
+int faults_command(const Arguments& arguments);
 int show_command(const Arguments& arguments);
 int make_model_command(const Arguments& arguments);
 

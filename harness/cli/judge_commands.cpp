@@ -3,12 +3,15 @@
 #include "harness/cli/output.hpp"
 #include "harness/cli/resolve.hpp"
 #include "harness/conversion/diff_models.hpp"
+#include "harness/diagnosis/repro.hpp"
 #include "harness/judge/check.hpp"
 #include "harness/judge/diff.hpp"
 #include "harness/judge/invariants.hpp"
 #include "harness/judge/verify.hpp"
 #include "harness/support/files.hpp"
 #include "harness/synth/random_model.hpp"
+#include "reports/findings.hpp"
+#include "reports/wording.hpp"
 
 namespace lockstep::cli {
 namespace {
@@ -38,6 +41,21 @@ int judge_run(const Arguments& arguments, const Judge& judge) {
   return publish(arguments, verdict);
 }
 
+// TRACE, with --model or else the model that it records.
+struct TraceWithModel {
+  explicit TraceWithModel(const Arguments& arguments) {
+    if (arguments.model) model.emplace(*arguments.model);
+    trace = open_trace(arguments.trace.value(), model ? shapes_of(*model) : KnownShapes());
+    if (model) return;
+    if (trace->info.model.empty() || !fs::exists(trace->info.model))
+      throw Error("trace '{}' records no model that is still in place; give --model", trace->name);
+    model.emplace(trace->info.model);
+  }
+
+  std::optional<Model> model;
+  std::unique_ptr<Trace> trace;
+};
+
 }  // namespace
 
 int verify_command(const Arguments& arguments) {
@@ -58,16 +76,22 @@ int invariants_command(const Arguments& arguments) {
 
 int check_command(const Arguments& arguments) {
   const JudgeOptions options = judge_options_of(arguments);
-  std::optional<Model> model;
-  if (arguments.model) model.emplace(*arguments.model);
-  const auto trace = open_trace(arguments.trace.value(), model ? shapes_of(*model) : KnownShapes());
-  if (!model && (trace->info.model.empty() || !fs::exists(trace->info.model))) {
-    throw Error("trace '{}' records no model that is still in place; give --model", trace->name);
-  }
-  if (!model) model.emplace(trace->info.model);
-  const reports::Verdict verdict = check(*trace, *model, options, input_of(arguments, *model));
-  warn_past_context(model->config(), trace->timeline.longest());
+  const TraceWithModel given(arguments);
+  const reports::Verdict verdict =
+      check(*given.trace, *given.model, options, input_of(arguments, *given.model));
+  warn_past_context(given.model->config(), given.trace->timeline.longest());
   return publish(arguments, verdict);
+}
+
+int repro_command(const Arguments& arguments) {
+  const JudgeOptions options = judge_options_of(arguments);
+  const TraceWithModel given(arguments);
+  const auto site = arguments.site ? std::optional(parse_site(*arguments.site)) : std::nullopt;
+  const reports::Finding finding =
+      write_repro(*given.trace, *given.model, options, site, arguments.output.value());
+  fmt::print("Wrote {}: {}, step {}\n", reports::printable(*arguments.output),
+             reports::name_of(finding.place), finding.step);
+  return 0;
 }
 
 int diff_command(const Arguments& arguments) {

@@ -74,8 +74,10 @@ int make_model_command(const Arguments& arguments) {
   std::string type = make.type;
   std::ranges::transform(type, type.begin(),
                          [](unsigned char letter) { return std::tolower(letter); });
-  const ModelRecipe recipe{config_of(make), require_named(weight_types, type, "weight type").type,
-                           make.seed, threads_of(arguments)};
+  ModelRecipe recipe{config_of(make), require_named(weight_types, type, "weight type").type,
+                     make.seed, threads_of(arguments)};
+  recipe.embed_spread = make.embed_spread.value_or(recipe.embed_spread);
+  recipe.qk_spread = make.qk_spread.value_or(recipe.qk_spread);
   const ModelFormat format =
       require_named(formats, make.format.value_or(output.extension() == ".gguf" ? "gguf" : "hf"),
                     "format")

@@ -104,6 +104,11 @@ int publish(const Arguments& arguments, const reports::CacheReport& report) {
   return 0;
 }
 
+int publish(const Arguments& arguments, const reports::FaultList& faults) {
+  write_reports(arguments, faults);
+  return 0;
+}
+
 int publish_error(const Arguments& arguments, const std::string& message) {
   complain("error: " + message);
   try {

@@ -60,9 +60,12 @@ std::vector<Token> input_of(const Arguments& a, const Model& model) {
 Job job_of(const Arguments& arguments, const Model& model, const RunSpec& spec) {
   std::vector<Token> tokens = input_of(arguments, model);
   // A mixed cache needs enough tokens to quantise several groups.
-  if (tokens.empty()) tokens = seeded_tokens(model.config().vocab, spec.cache.mixed ? 200 : 40);
+  if (tokens.empty()) {
+    tokens = seeded_tokens(model.config().vocab, spec.cache.mixed ? 200 : 40);
+    if (any_needs(spec.injections, Needs::Bos)) tokens[0] = model.bos().value_or(tokens[0]);
+  }
   Job job = plan_job(std::move(tokens), arguments.generated, arguments.steps);
-  job.follows_reset = std::ranges::any_of(spec.injections, &Injection::needs_reset);
+  job.follows_reset = any_needs(spec.injections, Needs::Reset);
   return job;
 }
 
@@ -88,8 +91,7 @@ RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
   spec.backend = parse_backend(arguments.backend);
   spec.options = {parse_precision(arguments.precision.value_or("f32")), threads_of(arguments),
                   arguments.isa};
-  if (spec.backend == BackendKind::Reference &&
-      info(spec.options.precision).roundoff > info(Precision::F32).roundoff) {
+  if (spec.backend == BackendKind::Reference && spec.options.precision > Precision::F32) {
     throw Error("the reference computes in f64, not {}", info(spec.options.precision).name);
   }
   if (arguments.command) spec.external = {*arguments.command};
@@ -107,6 +109,8 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
   options.filter = SiteFilter(arguments.layers, arguments.sites);
   if (arguments.precision) options.precision = parse_precision(*arguments.precision);
   if (arguments.cache) options.cache = parse_cache(*arguments.cache).name();
+  if (arguments.profile)
+    options.profile = &require_named(profiles(), *arguments.profile, "profile");
   if (arguments.qk_order) options.qk_order = parse_qk_order(*arguments.qk_order);
   options.products = products_of(arguments);
   options.threads = threads_of(arguments);

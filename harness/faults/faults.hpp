@@ -1,43 +1,95 @@
 #pragma once
 
-#include <map>
+#include <cmath>
 #include <optional>
 #include <vector>
 
-#include "engine/model/site.hpp"
-#include "engine/ops.hpp"
-#include "reference/timeline.hpp"
+#include "harness/faults/planting.hpp"
+#include "harness/faults/trial.hpp"
 
 namespace lockstep {
 
-// What a fault needs while it changes an op: its value, and memory for the op to point at.
-struct Planting {
-  double value = 0;
-  std::vector<int32_t> positions;
-  std::vector<size_t> kv_head_of;
-  std::vector<engine::KeyRange> visible;
-  std::map<const std::byte*, std::vector<float>> weights;  // by the weight that they replace
-
-  struct StaleCache {
-    size_t written = 0;
-    size_t kept = 0;  // from before the latest reset
-  };
-  std::map<const std::byte*, StaleCache> caches;  // by page
+// What a diagnosis knows of an op that it suspects.
+struct Clue {
+  const Model& model;
+  const reference::Graph& graph;
+  const reference::Node& node;
+  const Timeline& timeline;
+  const Numerics& numerics;
+  const Matrix& actual;  // some rows of the failing site
+  // The right values of those rows if the site is the op's own, and null for an op before it.
+  const Matrix* exact;
+  // The values of an earlier site, for the rows that are being computed.
+  std::function<Matrix(Site, RowRange)> read;
 };
 
+// One way in which a fault may have happened.
+struct Guess {
+  double value = 0;
+  size_t variant = 0;
+  bool only_noisier = false;  // it predicts no other values, only more noise
+};
+
+struct Parameter {
+  enum class Kind { Real, Count, Choice };
+
+  std::string_view name;
+  Kind kind = Kind::Real;
+  // What --inject plants if it is given no value. Without one, the fault picks its own.
+  std::optional<double> usual = {};
+  double lowest = -INFINITY;
+  std::vector<std::string_view> choices = {};  // the value is an index
+  bool is_fitted = false;                      // the guesses are only places to start from
+  double (*own)(const Clue&) = nullptr;        // the model's value
+
+  std::string text_of(double value) const;
+};
+
+// What a run must be given for a planted fault to show.
+enum class Needs { Nothing, Reset, SpareSlots, Bos, Samples };
+
+// One row serves --inject, diagnosis and `lockstep faults`.
 struct Fault {
   std::string_view name;
-  std::string_view description;
-  std::vector<SiteKind> sites;  // where it can be planted
-  // Changes the op if it is of the kind that the fault concerns.
-  void (*plant)(engine::Op& op, Planting& planting);
-  std::optional<double> default_value = {};  // for a fault with a parameter
-  bool counts = false;                       // the parameter is a whole number
-  bool first_site_only = false;              // unless a site is named
-  // For a fault in what is fed: changes a row, which follows `previous` in its sequence.
-  void (*misfeed)(RowInfo& row, const RowInfo& previous, int32_t value) = nullptr;
+  std::string_view description;  // "The engine ..."
+  std::string_view advice;       // where to look
+  std::string_view shows_at;
+  std::vector<SiteKind> sites = {};  // where it can be planted, and is looked for
+  std::optional<Parameter> parameter = {};
+
+  void (*plant)(engine::Op& op, Planting& planting) = nullptr;
+  void (*misfeed)(const Feeding& feeding) = nullptr;
+  bool first_site_only = false;  // it is planted at the first of `sites`, unless one is named
+  Needs needs = Needs::Nothing;
+
+  // Changes the reference's op likewise. It shares no code with a backend's kernels.
+  void (*suppose)(Trial& trial, const Guess& guess, const Clue& clue) = nullptr;
+  std::vector<Guess> (*guesses)(const Clue& clue) = nullptr;  // by default, each variant
+  std::vector<std::string_view> variants = {};                // in words, if there are several
 };
 
+// In the order in which they show in a forward pass.
 const std::vector<Fault>& fault_table();
 
+// The parts of the table, and what they share.
+namespace faults {
+
+std::vector<Fault> in_feeding();
+std::vector<Fault> in_row_ops();
+std::vector<Fault> in_products();
+std::vector<Fault> in_rope();
+std::vector<Fault> in_attention();
+std::vector<Fault> in_cache();
+std::vector<Fault> in_precision();
+
+template <typename Target, void (*Change)(Target&, Trial&, const Guess&, const Clue&)>
+void suppose_in(Trial& trial, const Guess& guess, const Clue& clue) {
+  if (auto* target = std::get_if<Target>(&trial.op)) Change(*target, trial, guess, clue);
+}
+
+// From `low` to `high`, each `factor` times the last.
+std::vector<Guess> geometric(double low, double high, double factor, size_t variant = 0);
+std::vector<Guess> each_of(size_t count);
+
+}  // namespace faults
 }  // namespace lockstep

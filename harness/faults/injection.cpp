@@ -1,6 +1,8 @@
 #include "harness/faults/injection.hpp"
 
 #include <cmath>
+#include <deque>
+#include <utility>
 
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
@@ -19,21 +21,27 @@ std::optional<std::string_view> take_after(char separator, std::string_view& tex
 
 double parse_value(const Fault& fault, std::string_view text) {
   constexpr double largest_count = 1 << 16;
-  if (!fault.default_value) throw Error("{} takes no value", fault.name);
+  if (!fault.parameter) throw Error("{} takes no value", fault.name);
+  const Parameter& parameter = *fault.parameter;
+  if (parameter.kind == Parameter::Kind::Choice) {
+    const auto choice = std::ranges::find(parameter.choices, text);
+    if (choice == parameter.choices.end())
+      throw Error("the {} must be one of {}", parameter.name, fmt::join(parameter.choices, ", "));
+    return static_cast<double>(choice - parameter.choices.begin());
+  }
   const double value = parse_real(text, "the value");
-  if (fault.counts && (value != std::round(value) || std::abs(value) > largest_count)) {
+  if (parameter.kind == Parameter::Kind::Count &&
+      (value != std::round(value) || std::abs(value) > largest_count)) {
     throw Error("the value must be a whole number of at most {}", largest_count);
   }
-  if (fault.name == "cache-overread" && value < 0) throw Error("the value cannot be negative");
-  if (fault.misfeed != nullptr && value < 1) throw Error("the position must be 1 or more");
+  if (value < parameter.lowest)
+    throw Error("the {} must be {} or more", parameter.name, parameter.lowest);
   return value;
 }
 
 void parse_place(std::string_view text, const ModelConfig& config, Injection& injection) {
-  if (injection.fault->misfeed != nullptr)
-    throw Error("{} belongs to no layer", injection.fault->name);
+  if (injection.fault->sites.empty()) throw Error("{} belongs to no layer", injection.fault->name);
   if (const auto site = take_after(':', text)) {
-    if (injection.fault->sites.empty()) throw Error("{} takes no site", injection.fault->name);
     injection.site = parse_site_kind(*site);
     if (std::ranges::count(injection.fault->sites, *injection.site) == 0) {
       std::vector<SiteInfo> allowed;
@@ -47,34 +55,36 @@ void parse_place(std::string_view text, const ModelConfig& config, Injection& in
   injection.layer = static_cast<int>(layer);
 }
 
+bool is_in_attention(SiteKind kind) {
+  return kind >= SiteKind::AttnScores && kind <= SiteKind::AttnContext;
+}
+
 class FaultyBackend final : public engine::ForwardingBackend {
  public:
-  FaultyBackend(std::unique_ptr<engine::Backend> inner, const std::vector<Injection>& injections)
-      : ForwardingBackend(std::move(inner)) {
+  FaultyBackend(std::unique_ptr<engine::Backend> inner, const std::vector<Injection>& injections,
+                const Model& model, Precision precision)
+      : ForwardingBackend(std::move(inner)), graph_(reference::build_graph(model)) {
     for (const Injection& injection : injections) {
-      planted_.push_back({injection, {}});
-      planted_.back().planting.value = injection.value;
+      if (injection.fault->plant == nullptr) continue;
+      planted_.push_back({injection, {model, graph_, this->inner(), precision, injection.value}});
     }
   }
 
   void run(Site site, const engine::Op& op) override {
+    if (site.kind == SiteKind::AttnNorm || site.kind == SiteKind::FfnNorm)
+      normed_ = std::get<engine::RmsNorm>(op).out;
     engine::Op changed = op;
     auto* attention = std::get_if<engine::Attention>(&changed);
-    if (attention == nullptr) {
-      plant(changed, site, [&](const Injection& one) { return reaches(one, site.kind); });
-      return ForwardingBackend::run(site, changed);
-    }
     // A fault planted at attn_context spares the recorded scores and probabilities, as a fault in a
     // fused kernel would.
-    const auto spares_weights = [](const Injection& one) {
-      return one.site == SiteKind::AttnContext;
+    const auto spares_weights = [&](const Injection& one) {
+      return attention != nullptr && one.site == SiteKind::AttnContext;
     };
-    plant(changed, site, [&](const Injection& one) {
-      return !spares_weights(one) && one.site != SiteKind::Logits;
-    });
-    ForwardingBackend::run(site, changed);
+    plant(changed, site, [&](const Injection& one) { return !spares_weights(one); });
+    finish(site, changed);
+    if (attention == nullptr) return;
     attention->scores = attention->probs = {};
-    if (plant(changed, site, spares_weights)) ForwardingBackend::run(site, changed);
+    if (plant(changed, site, spares_weights)) finish(site, changed);
   }
 
  private:
@@ -83,30 +93,48 @@ class FaultyBackend final : public engine::ForwardingBackend {
     Planting planting;
   };
 
-  static bool reaches(const Injection& injection, SiteKind kind) {
-    if (injection.site) return injection.site == kind;
-    return !injection.fault->first_site_only || injection.fault->sites.front() == kind;
+  static bool reaches(const Injection& injection, Site site) {
+    if (injection.layer.value_or(site.layer) != site.layer) return false;
+    if (!injection.site && !injection.fault->first_site_only) return true;
+    const SiteKind wanted = injection.site.value_or(injection.fault->sites.front());
+    return wanted == site.kind || (is_in_attention(wanted) && is_in_attention(site.kind));
   }
 
   template <typename Chosen>
   bool plant(engine::Op& op, Site site, const Chosen& chosen) {
     bool any = false;
     for (auto& [injection, planting] : planted_) {
-      if (injection.layer.value_or(site.layer) != site.layer || !chosen(injection)) continue;
+      if (!reaches(injection, site) || !chosen(injection)) continue;
+      planting.site = site;
+      planting.normed = normed_;
       injection.fault->plant(op, planting);
       any = true;
     }
     return any;
   }
 
-  std::vector<Planted> planted_;
+  void finish(Site site, const engine::Op& op) {
+    ForwardingBackend::run(site, op);
+    for (Planted& one : planted_) {
+      if (const auto task = std::exchange(one.planting.afterwards, nullptr)) task();
+    }
+  }
+
+  reference::Graph graph_;
+  std::deque<Planted> planted_;
+  engine::Rows normed_;
 };
 
 }  // namespace
 
 size_t Injection::spare_slots(size_t rows) const {
-  if (needs_reset()) return rows;
-  return fault->name == "cache-overread" ? static_cast<size_t>(value) : 0;
+  if (fault->needs == Needs::Reset) return rows;
+  return fault->needs == Needs::SpareSlots ? static_cast<size_t>(value) : 0;
+}
+
+bool any_needs(const std::vector<Injection>& injections, Needs what) {
+  return std::ranges::any_of(injections,
+                             [&](const Injection& one) { return one.fault->needs == what; });
 }
 
 Injection parse_injection(std::string_view text, const ModelConfig& config) {
@@ -117,17 +145,19 @@ Injection parse_injection(std::string_view text, const ModelConfig& config) {
     const auto place = take_after('@', name);
     const auto value = take_after('=', name);
     injection.fault = &require_named(fault_table(), name, "fault");
-    injection.value =
-        value ? parse_value(*injection.fault, *value) : injection.fault->default_value.value_or(0);
+    if (injection.fault->parameter)
+      injection.value = injection.fault->parameter->usual.value_or(NAN);
+    if (value) injection.value = parse_value(*injection.fault, *value);
     if (place) parse_place(*place, config, injection);
     return injection;
   });
 }
 
 std::unique_ptr<engine::Backend> with_faults(std::unique_ptr<engine::Backend> inner,
-                                             const std::vector<Injection>& injections) {
+                                             const std::vector<Injection>& injections,
+                                             const Model& model, Precision precision) {
   if (injections.empty()) return inner;
-  return std::make_unique<FaultyBackend>(std::move(inner), injections);
+  return std::make_unique<FaultyBackend>(std::move(inner), injections, model, precision);
 }
 
 }  // namespace lockstep

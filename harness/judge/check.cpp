@@ -57,23 +57,29 @@ void require_made_by(const Trace& trace, const Model& model) {
   }
 }
 
-std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& trace,
-                                       const Model& model, const JudgeOptions& options,
-                                       const RowSet& rows) {
+PreparedReplay::PreparedReplay(const Trace& trace, const Model& model, const JudgeOptions& options,
+                               const RowSet& rows)
+    : numerics(resolve_numerics(trace, options)),
+      aligned(trace, resolve_qk_order(trace, options.qk_order, model.qk_order()), model.qk_order()),
+      how{options.filter, rows, numerics.numerics,
+          options.compute_for(model, trace.timeline.size())},
+      plan(aligned, model, how) {
   options.filter.require_layers_within(model.config().layers);
   std::vector<Token> tokens;
   for (const RowInfo& row : trace.timeline.rows()) tokens.push_back(row.token);
   concerning(fmt::format("trace '{}'", trace.name), [&] { model.require_known(tokens); });
-
-  const ResolvedNumerics numerics = resolve_numerics(trace, options);
   numerics.numerics.cache.validate(model.config());
-  const reference::Compute compute = options.compute_for(model, tokens.size());
-  const AlignedTrace aligned(trace, resolve_qk_order(trace, options.qk_order, model.qk_order()),
-                             model.qk_order());
-  ReplayResult result = replay(aligned, model, {options.filter, rows, numerics.numerics, compute});
+}
+
+std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& trace,
+                                       const Model& model, const JudgeOptions& options,
+                                       const RowSet& rows) {
+  const PreparedReplay prepared(trace, model, options, rows);
+  const ResolvedNumerics& numerics = prepared.numerics;
+  ReplayResult result = replay(prepared.plan);
 
   verdict.method = "replay";
-  verdict.products = compute.products->name;
+  verdict.products = prepared.how.compute.products->name;
   verdict.numerics = numerics.used;
   add_warnings(verdict, result.warnings);
   if (numerics.numerics.cache.mixed) {
@@ -101,7 +107,7 @@ reports::Verdict check(const Trace& trace, const Model& model, const JudgeOption
   for (const Token token : input) {
     given.append({token, static_cast<int32_t>(given.size()), 0, trace.timeline[0].sequence});
   }
-  const Pairing pairing(given, trace.timeline);
+  const Pairing pairing(given, trace.timeline, &model);
 
   reports::Verdict verdict = start_verdict(trace, &model);
   if (diverges_at_positions(verdict, trace, &model)) return verdict;

@@ -8,6 +8,19 @@ namespace lockstep {
 // Throws, naming the difference, if the trace says that it is of another model.
 void require_made_by(const Trace& trace, const Model& model);
 
+// A trace with all that the options leave open settled, ready for replay.
+struct PreparedReplay {
+  PreparedReplay(const Trace& trace, const Model& model, const JudgeOptions& options,
+                 const RowSet& rows);
+  PreparedReplay(const PreparedReplay&) = delete;
+  PreparedReplay& operator=(const PreparedReplay&) = delete;
+
+  const ResolvedNumerics numerics;
+  const AlignedTrace aligned;
+  const ReplayOptions how;
+  const ReplayPlan plan;
+};
+
 // Replays `rows` of the trace, and enters the method, numerics and notes in `verdict`.
 std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& trace,
                                        const Model& model, const JudgeOptions& options,

@@ -16,27 +16,44 @@ double mean_square(Values values) {
   return sum / static_cast<double>(values.size());
 }
 
-Cell compare_by_tolerance(Values expected, Values actual, const Limits& limits) {
-  std::vector<double> allowed(expected.size());
-  for (size_t i = 0; i < allowed.size(); ++i)
-    allowed[i] = limits.absolute + limits.relative * std::abs(expected[i]);
-  Cell cell = compare_elements(expected, actual, allowed);
-  cell.blind = false;  // the user chose these limits
-  return cell;
-}
-
 // A head's error against its own length or, if it is a quiet head, the row's.
 Cell compare_by_drift(Values expected, Values actual, double row_mean_square,
                       const Limits& limits) {
   const std::vector<double> ones(expected.size(), 1.0);
   Cell cell = compare_elements(expected, actual, ones);
   cell.blind = false;
+  cell.sensitivity = limits.relative;
   if (cell.ratio == 0 || cell.ratio == reports::infinite_ratio) return cell;
   std::vector<double> errors(expected.size());
   for (size_t i = 0; i < errors.size(); ++i) errors[i] = actual[i] - expected[i];
   cell.limit = limits.relative * std::sqrt(std::max(mean_square(expected), row_mean_square));
   cell.ratio = error_ratio(0, std::sqrt(mean_square(errors)), cell.limit);
   return cell;
+}
+
+struct RowPair {
+  size_t row;
+  RowShape shape;
+  Values expected;
+  Values actual;
+};
+
+void add_by_drift(Tally& tally, const RowPair& pair, const Limits& limits) {
+  const double row_mean_square = mean_square(pair.expected);
+  const size_t width = pair.shape.width;
+  std::vector<Cell> cells;
+  for (size_t start = 0; start < pair.expected.size(); start += width) {
+    cells.push_back(compare_by_drift(pair.expected.subspan(start, width),
+                                     pair.actual.subspan(start, width), row_mean_square, limits));
+  }
+  tally.add_row(pair.row, cells);
+}
+
+void add_by_tolerance(Tally& tally, const RowPair& pair, const Limits& limits) {
+  std::vector<double> allowed(pair.expected.size());
+  for (size_t i = 0; i < allowed.size(); ++i)
+    allowed[i] = limits.absolute + limits.relative * std::abs(pair.expected[i]);
+  tally.add_row(pair.row, pair.expected, pair.actual, allowed);
 }
 
 // Masked scores mean nothing, so both sides get zeros there.
@@ -55,7 +72,6 @@ SiteJudgement compare_site(const TracePair& traces, Site site, const Limits& lim
   if (parts.empty()) return not_recorded(site);
   const RowShape shape = traces.common_shape(site);
   Tally tally(site, shape, traces.actual->timeline);
-  std::vector<Cell> cells(std::max<size_t>(shape.heads, 1));
   for (const PairedRows& part : parts) {
     auto [expected, actual] = traces.read(site, part);
     if (site.kind == SiteKind::AttnScores) {
@@ -64,18 +80,15 @@ SiteJudgement compare_site(const TracePair& traces, Site site, const Limits& lim
         clear_masked(*scores, shape, traces.actual->timeline, window);
     }
     for (size_t row = part.actual.begin; row < part.actual.end; ++row) {
-      const bool by_drift = limits.kind == Limits::Kind::Drift;
-      const double row_mean_square = by_drift ? mean_square(expected[row]) : 0;
-      for (size_t head = 0; head < cells.size(); ++head) {
-        const Values wanted = expected[row].subspan(head * shape.width, shape.width);
-        const Values got = actual[row].subspan(head * shape.width, shape.width);
-        cells[head] = by_drift ? compare_by_drift(wanted, got, row_mean_square, limits)
-                               : compare_by_tolerance(wanted, got, limits);
-      }
-      tally.add_row(row, cells);
+      const auto add = limits.kind == Limits::Kind::Drift ? add_by_drift : add_by_tolerance;
+      add(tally, {row, shape, expected[row], actual[row]}, limits);
     }
   }
-  return tally.finish(limits.method());
+  SiteJudgement judgement = tally.finish(limits.method());
+  // The user chose these limits.
+  if (judgement.result.status == reports::SiteStatus::Unjudged)
+    judgement.result.status = reports::SiteStatus::Agrees;
+  return judgement;
 }
 
 }  // namespace
@@ -109,6 +122,8 @@ std::pair<Matrix, Matrix> TracePair::read(Site site, const PairedRows& rows) con
 Limits Limits::general_drift(const Numerics& numerics) {
   const CacheSpec& cache = numerics.cache;
   int bits = std::min(-std::ilogb(info(numerics.precision).roundoff), info(cache.type).bits);
+  if (numerics.precision == Precision::Q8 || numerics.ggml_kernels)
+    bits = std::min(bits, info(WeightType::Q8_0).bits);
   if (cache.mixed)
     bits = std::min({bits, info(cache.mixed->keys).bits, info(cache.mixed->values).bits});
   if (bits >= info(WeightType::F32).bits) return {Kind::Drift, 1e-3};

@@ -75,6 +75,7 @@ std::unique_ptr<Model> find_recorded_model(const Trace& expected, const Trace& a
 void require_sound(const Trace& expected, const Model& model, JudgeOptions options) {
   options.precision.reset();
   options.cache.reset();
+  options.profile = nullptr;
   options.qk_order.reset();
   reports::Verdict unused;
   for (const SiteJudgement& site :
@@ -93,7 +94,7 @@ std::vector<SiteJudgement> judge_by_limits(reports::Verdict& verdict, const Trac
   Limits limits = Limits::general_drift(numerics.numerics);
   if (options.limits) {
     limits = *options.limits;
-  } else if (!options.judge.precision) {
+  } else if (!options.judge.precision && options.judge.profile == nullptr) {
     const Limits own = Limits::general_drift(resolve_numerics(*traces.expected, {}).numerics);
     limits.relative = std::max(limits.relative, own.relative);
   }
@@ -116,14 +117,14 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
   }
   if (const auto layers = setting_of(expected.info.config, "layers"))
     options.judge.filter.require_layers_within(*layers);
-  const Pairing pairing(expected.timeline, actual.timeline);
-  if (!options.judge.allow_partial)
-    require_complete(expected, actual, pairing, options.judge.filter);
 
   std::string why_no_model;
   const auto recorded =
       options.model == nullptr ? find_recorded_model(expected, actual, why_no_model) : nullptr;
   const Model* model = options.model != nullptr ? options.model : recorded.get();
+  const Pairing pairing(expected.timeline, actual.timeline, model);
+  if (!options.judge.allow_partial)
+    require_complete(expected, actual, pairing, options.judge.filter);
   if (options.model != nullptr && !other_weights) {
     require_made_by(expected, *model);
     require_made_by(actual, *model);

@@ -4,6 +4,7 @@
 #include "harness/judge/check.hpp"
 #include "harness/judge/compare.hpp"
 #include "harness/judge/conclude.hpp"
+#include "harness/judge/verify.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/record.hpp"
 #include "harness/support/files.hpp"
@@ -92,7 +93,9 @@ class Checker {
     add("sequences", "batched with other sequences", replayed(among_others(job_, vocab)));
     Job after_reset = job_;
     after_reset.follows_reset = true;
-    add("reset", "after a reset, and fresh", identical(spec_, after_reset));
+    Verdict reset = identical(spec_, after_reset);
+    explain_after_reset(reset, model_, spec_, after_reset, options_);
+    add("reset", "after a reset, and fresh", std::move(reset));
     RunSpec rethreaded = spec_;
     rethreaded.options.threads = spec_.options.threads == 1 ? 3 : 1;
     add("threads",

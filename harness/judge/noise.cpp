@@ -1,48 +1,28 @@
 #include "harness/judge/noise.hpp"
 
-#include <algorithm>
-#include <cmath>
+#include "harness/judge/noise_terms.hpp"
 
 namespace lockstep {
 namespace {
 
+using namespace noise;
 using namespace reference;
-
-constexpr double e = 0x1p-24;  // the roundoff of f32, in which every engine accumulates
-constexpr double f16_roundoff = 0x1p-11;
-constexpr double smallest_normal_f16 = 0x1p-14;
-constexpr double largest_score_error = 30;  // keeps exp() of it finite
-
-double square(double x) { return x * x; }
-
-// Independent errors add in quadrature. Squares of f32 values cannot overflow an f64.
-template <typename... Terms>
-double combined(Terms... terms) {
-  return std::sqrt((square(terms) + ...));
-}
 
 double floor_of(const Numerics& numerics) {
   if (numerics.precision != Precision::F16) return 1e-37;
   return numerics.flush_to_zero ? smallest_normal_f16 : 0x1p-24;
 }
 
-// For a sum whose terms have squares that add up to `terms`, and that gives `y` after any soft cap.
-// A cap flattens the sum's error, and rounds three times itself; its tanh may cancel near 0.
-double product_noise(double terms, double y, double relative, double cap, double u) {
-  if (cap == 0) return relative * std::sqrt(terms + square(y));
-  const double slope = 1 - square(y / cap);
-  return combined(relative * std::sqrt(square(slope) * terms + square(y)), u * y, e * cap);
-}
-
 // Each function fills `noise_`, which starts as zeros.
 class NoiseModel {
  public:
-  NoiseModel(const Call& call, const Matrix& exact, const Numerics& numerics)
+  NoiseModel(const Call& call, const Matrix& exact, const Numerics& numerics, const Leeway& leeway)
       : call_(call),
         y_(exact),
         numerics_(numerics),
+        leeway_(leeway),
         u_(storage_roundoff(numerics)),
-        product_u_(std::max(e, info(numerics.precision).roundoff)),
+
         t_(floor_of(numerics)),
         noise_(exact.rows, exact.cols) {}
 
@@ -62,12 +42,9 @@ class NoiseModel {
     });
   }
 
-  template <typename Task>
-  void for_each_head(const AttentionShape& shape, const Task& task) {
-    call_.compute.for_each(y_.rows, [&](size_t row) {
-      const VisibleKeys visible = visible_keys(shape, call_.timeline, row);
-      for (size_t head = 0; head < shape.heads; ++head) task(row, head, visible);
-    });
+  template <typename PartOfAttention>
+  void predict(const PartOfAttention& op) {
+    predict_for(op, {call_, y_, numerics_, leeway_}, noise_);
   }
 
   void predict(const Embed& /*op*/) {
@@ -98,19 +75,23 @@ class NoiseModel {
   }
 
   void predict(const Linear& op) {
+    const auto width = static_cast<double>(op.weight.cols);
+    const double summing =
+        e * (std::sqrt(width) + (numerics_.truncating_accumulator ? width / 16 : 0));
+    const double parts = std::max(1.0, static_cast<double>(numerics_.split_k) / 2);
+    const double relative = combined(product_roundoff(numerics_), summing) * std::sqrt(parts);
+    const Matrix* ties = leeway_.ties_of(0);
     Matrix squares(y_.rows, op.weight.cols);
     for (size_t row = y_.rows.begin; row < y_.rows.end; ++row) {
       std::ranges::transform(call_.input(0)[row], squares[row].begin(), square);
+      // A tie falls a whole step away or not at all, so half of it is noise enough.
+      for (size_t i = 0; ties != nullptr && i < squares.cols; ++i)
+        squares[row][i] += square((*ties)[row][i] / 2 / relative);
     }
     call_.compute.for_each_tile(op.weight, [&](Matrix& weights) {
       for (double& weight : weights.values) weight *= weight;
       call_.compute.products->multiply(squares, weights, noise_);
     });
-    const auto width = static_cast<double>(op.weight.cols);
-    const double summing =
-        e * (std::sqrt(width) + (numerics_.truncating_accumulator ? width / 16 : 0));
-    const double parts = std::max(1.0, static_cast<double>(numerics_.split_k) / 2);
-    const double relative = combined(product_u_, summing) * std::sqrt(parts);
     const std::vector<double> bias = op.biases();
     for_each_element([&](size_t row, size_t i) {
       return product_noise(noise_[row][i] + square(bias[i]), y_[row][i], relative, op.cap, u_);
@@ -133,84 +114,6 @@ class NoiseModel {
         }
       }
     });
-  }
-
-  // The noise of one score, for an engine that rounds it by `u`.
-  double score_noise(const AttentionShape& shape, size_t row, size_t head, size_t key, double score,
-                     double u) const {
-    const auto q = shape.head_of(call_.input(0)[row], head);
-    const auto k = shape.kv_head_of(call_.input(1)[key], head);
-    double terms = 0;
-#pragma omp simd reduction(+ : terms)
-    for (size_t i = 0; i < q.size(); ++i) terms += square(q[i] * k[i]);
-    const double relative = std::sqrt(square(u) + square(e) * static_cast<double>(q.size()));
-    return product_noise(square(shape.scale) * terms, score, relative, shape.cap, u);
-  }
-
-  void predict(const Scores& op) {
-    std::ranges::fill(noise_.values, not_judged);
-    for_each_head(op.shape, [&](size_t row, size_t head, const VisibleKeys& visible) {
-      size_t i = head * call_.timeline.longest() + visible.first_column;
-      for (const size_t key : visible.rows) {
-        noise_[row][i] = score_noise(op.shape, row, head, key, y_[row][i], product_u_);
-        ++i;
-      }
-    });
-  }
-
-  void predict(const Softmax& op) {
-    for_each_head(op.shape, [&](size_t row, size_t head, const VisibleKeys& visible) {
-      const size_t first = head * call_.timeline.longest() + visible.first_column;
-      const auto s = call_.input(0)[row].subspan(first, visible.rows.size());
-      const auto p = y_[row].subspan(first, s.size());
-      const auto n = static_cast<double>(s.size());
-      const double highest = std::ranges::max(s);
-      // The recorded scores may be rounded copies of those that the softmax saw.
-      double shared = 0;
-      for (size_t j = 0; j < s.size(); ++j) shared += square(p[j] * u_ * s[j]);
-      for (size_t j = 0; j < s.size(); ++j) {
-        const double shift = std::min(largest_score_error, u_ * std::abs(s[j]) + std::sqrt(shared));
-        noise_[row][first + j] = p[j] * combined(u_, 2 * e, e * std::sqrt(n), e * n / 4,
-                                                 e * (highest - s[j]), std::expm1(shift));
-      }
-    });
-  }
-
-  void predict(const Attention& op) {
-    const size_t d = op.shape.head_dim;
-    const bool rounds_scores = numerics_.eager_attention || numerics_.precision == Precision::Tf32;
-    for_each_head(op.shape, [&](size_t row, size_t head, const VisibleKeys& visible) {
-      const auto s = head_scores(op.shape, call_.input(0)[row], call_.input(1), visible, head);
-      const auto p = softmax(s);
-      const auto y = op.shape.head_of(y_[row], head);
-      const auto n = static_cast<double>(s.size());
-      const double rounding = square(product_u_) + square(e) * (static_cast<double>(d) + n);
-      const auto variance = noise_[row].subspan(head * d, d);
-      std::vector<double> underflow(d);
-      for (size_t j = 0; j < s.size(); ++j) {
-        const double shift =
-            score_noise(op.shape, row, head, visible.rows[j], s[j], rounds_scores ? product_u_ : 0);
-        const double moved = p[j] * std::expm1(std::min(largest_score_error, shift));
-        const double lost = underflow_of(p[j]);
-        const auto v = op.shape.kv_head_of(call_.input(2)[visible.rows[j]], head);
-        for (size_t i = 0; i < d; ++i) {
-          variance[i] += (rounding * square(p[j]) + square(lost)) * square(v[i]) +
-                         square(moved * (v[i] - y[i]));
-          underflow[i] += lost * v[i];
-        }
-      }
-      for (size_t i = 0; i < d; ++i) {
-        const double swamping = e * n / 4;
-        variance[i] = std::sqrt(variance[i] + (rounding + square(swamping)) * square(y[i]) +
-                                square(underflow[i]));
-      }
-    });
-  }
-
-  // What f16 may lose of a subnormal probability. Behind a sink these all err the same way.
-  double underflow_of(double probability) const {
-    if (numerics_.precision != Precision::F16 || probability >= smallest_normal_f16) return 0;
-    return numerics_.flush_to_zero ? probability : std::min(probability, 0x1p-25);
   }
 
   void predict(const Add& /*op*/) {
@@ -240,9 +143,9 @@ class NoiseModel {
   const Call& call_;
   const Matrix& y_;
   const Numerics& numerics_;
-  double u_;          // of a stored value
-  double product_u_;  // of the inputs and results of matrix products
-  double t_;          // the floor: what underflow may lose
+  const Leeway& leeway_;
+  double u_;  // of a stored value
+  double t_;  // the floor: what underflow may lose
   Matrix noise_;
 };
 
@@ -250,12 +153,12 @@ class NoiseModel {
 
 double storage_roundoff(const Numerics& numerics) {
   // tf32 touches only products, and an f64 run is held to f32, in which traces are stored.
-  return numerics.precision == Precision::Tf32 ? e : std::max(e, info(numerics.precision).roundoff);
+  return numerics.precision == Precision::Tf32 ? e : product_roundoff(numerics);
 }
 
-Matrix predict_noise(const Op& op, const Call& call, const Matrix& exact,
-                     const Numerics& numerics) {
-  return NoiseModel(call, exact, numerics).of(op);
+Matrix predict_noise(const Op& op, const Call& call, const Matrix& exact, const Numerics& numerics,
+                     const Leeway& leeway) {
+  return NoiseModel(call, exact, numerics, leeway).of(op);
 }
 
 }  // namespace lockstep

@@ -42,25 +42,36 @@ reference::Compute JudgeOptions::compute_for(const Model& model, size_t rows) co
 
 ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated) {
   const TraceInfo& recorded = trace.info;
-  Numerics numerics = concerning(fmt::format("trace '{}'", trace.name), [&] {
-    return parse_numerics(
-        recorded.precision.empty() || stated.precision ? "f32" : recorded.precision,
-        stated.cache.value_or(recorded.kv.empty() ? "f32" : recorded.kv), recorded.numerics);
+  const Profile* profile = stated.profile;
+  std::optional<Precision> precision = stated.precision;
+  if (!precision && profile != nullptr && profile->sets_precision)
+    precision = profile->numerics.precision;
+  const std::string usual_cache(profile != nullptr ? profile->numerics.cache.name() : "f32");
+  const Numerics declared = concerning(fmt::format("trace '{}'", trace.name), [&] {
+    return parse_numerics(recorded.precision.empty() || precision ? "f32" : recorded.precision,
+                          stated.cache.value_or(recorded.kv.empty() ? usual_cache : recorded.kv),
+                          recorded.numerics);
   });
-  std::string source = "trace";
-  if (stated.precision) {
+
+  Numerics numerics = declared;
+  if (precision || profile != nullptr) {
     // The trace may still make the limits tighter, but not looser.
-    numerics = {.precision = *stated.precision,
-                .eager_attention = numerics.eager_attention,
-                .cache = numerics.cache};
-    source = "flags";
-  } else if (recorded.precision.empty()) {
+    numerics = profile != nullptr ? profile->numerics : Numerics();
+    numerics.eager_attention = numerics.eager_attention && declared.eager_attention;
+    numerics.precision = precision.value_or(declared.precision);
+    numerics.cache = declared.cache;
+  }
+  numerics.value_cache = stated.cache ? std::nullopt : declared.value_cache;
+  std::string source = precision ? "flags" : "trace";
+  if (!precision && recorded.precision.empty()) {
     numerics.precision = infer_precision(trace);
     source = "inferred";
   }
+  const std::string_view profile_name = profile != nullptr ? profile->name : "";
   return {numerics,
           {std::string(info(numerics.precision).name), std::string(numerics.cache.name()),
-           numerics.eager_attention ? "eager" : "fused", source}};
+           numerics.eager_attention ? "eager" : "fused", source,
+           std::string(numerics.ggml_kernels ? "llama.cpp" : profile_name)}};
 }
 
 QkOrder resolve_qk_order(const Trace& trace, std::optional<QkOrder> stated, QkOrder fallback) {

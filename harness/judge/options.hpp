@@ -14,6 +14,7 @@ struct JudgeOptions {
   SiteFilter filter;
   std::optional<Precision> precision;
   std::optional<std::string> cache;
+  const Profile* profile = nullptr;
   std::optional<QkOrder> qk_order;
   const reference::Products* products = nullptr;
   size_t threads = 1;

@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "harness/diagnosis/causes.hpp"
 #include "harness/judge/tally.hpp"
 
 namespace lockstep {
@@ -36,7 +37,7 @@ void note_wrong_integer(std::optional<reports::Finding>& first, SiteKind site,
 
 }  // namespace
 
-Pairing::Pairing(const Timeline& expected, const Timeline& actual) {
+Pairing::Pairing(const Timeline& expected, const Timeline& actual, const Model* model) {
   std::map<Key, size_t> expected_rows;
   for (const Key& key : keys_of(expected)) expected_rows.emplace(key, expected_rows.size());
   const std::vector<Key> keys = keys_of(actual);
@@ -60,6 +61,7 @@ Pairing::Pairing(const Timeline& expected, const Timeline& actual) {
     if (!differs[row]) before_difference.add(row);
   }
   only_expected = expected.size() - (actual.size() - only_actual);
+  if (token_difference) explain_tokens(*token_difference, expected, actual, model);
 }
 
 std::vector<PairedRows> Pairing::parts(const RowSet& expected, const RowSet& actual,
@@ -84,6 +86,7 @@ std::optional<reports::Finding> find_position_fault(const Timeline& timeline) {
       note_wrong_integer(first, SiteKind::Positions, timeline, row, due, timeline[row].position);
     }
   }
+  if (first) explain_position(*first);
   return first;
 }
 

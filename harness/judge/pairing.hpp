@@ -15,7 +15,8 @@ struct PairedRows {
 
 // Which rows of two runs are the same row: by sequence, position and occurrence.
 struct Pairing {
-  Pairing(const Timeline& expected, const Timeline& actual);
+  // The model's tokenizer, if there is one, helps to name a difference in the tokens.
+  Pairing(const Timeline& expected, const Timeline& actual, const Model* model = nullptr);
 
   // The comparable rows that both hold of a site, in parts of a size for rows of `cols` values.
   std::vector<PairedRows> parts(const RowSet& expected, const RowSet& actual, size_t cols) const;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "harness/diagnosis/causes.hpp"
 #include "harness/judge/tally.hpp"
 
 namespace lockstep {
@@ -32,6 +33,7 @@ std::optional<reports::Finding> find_wrong_sample(const Trace& trace, size_t voc
     finding.rows = trace.samples.size();
     notes.push_back(fmt::format("step {} sampled id {}, but its own logits put id {} on top",
                                 finding.step, token, finding.expected));
+    explain_sample(finding, trace, row, vocab);
     return finding;
   }
   if (unchecked > 0)

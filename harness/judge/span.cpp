@@ -12,25 +12,9 @@ constexpr size_t noisy_runs = 4;
 
 }  // namespace
 
-Replayed replay_op(const reference::Op& op, reference::Call call,
-                   const std::vector<const SpanValues*>& inputs, const Numerics& numerics) {
-  for (const SpanValues* input : inputs) call.inputs.push_back(&input->exact);
-  Replayed replayed;
-  replayed.values.exact = reference::evaluate(op, call);
-  replayed.noise = predict_noise(op, call, replayed.values.exact, numerics);
-  if (std::ranges::all_of(inputs, [](const SpanValues* input) { return input->noisy.empty(); })) {
-    return replayed;
-  }
-  for (size_t run = 0; run < noisy_runs; ++run) {
-    for (size_t i = 0; i < inputs.size(); ++i) call.inputs[i] = &inputs[i]->run(run);
-    replayed.values.noisy.push_back(reference::evaluate(op, call));
-  }
-  return replayed;
-}
-
 SpanValues continue_span(Replayed replayed, uint64_t seed) {
   SpanValues values = std::move(replayed.values);
-  values.noisy.resize(noisy_runs, values.exact);
+  values.noisy.resize(noisy_runs, Matrix(values.run(0)));
   Random random({seed});
   for (Matrix& run : values.noisy) {
     for (size_t i = 0; i < run.values.size(); ++i) {
@@ -52,7 +36,7 @@ void add_span_noise(Replayed& replayed, size_t width) {
       variance[i] = 0;
       for (const Matrix& run : replayed.values.noisy) {
         const double deviation = run.values[start + i] - exact[start + i];
-        variance[i] += deviation * deviation / noisy_runs;
+        variance[i] += deviation * deviation / static_cast<double>(replayed.values.noisy.size());
       }
       pooled += variance[i];
       judged += variance[i] > 0 ? 1 : 0;

@@ -11,17 +11,15 @@ struct SpanValues {
   Matrix exact;
   std::vector<Matrix> noisy;
 
-  const Matrix& run(size_t index) const { return noisy.empty() ? exact : noisy[index]; }
+  const Matrix& run(size_t index) const {
+    return noisy.empty() ? exact : noisy[index % noisy.size()];
+  }
 };
 
 struct Replayed {
   SpanValues values;  // noisy only if an input is
   Matrix noise;       // of this op alone
 };
-
-// `call` has no inputs yet.
-Replayed replay_op(const reference::Op& op, reference::Call call,
-                   const std::vector<const SpanValues*>& inputs, const Numerics& numerics);
 
 // For a site that the trace lacks: its values, with its own noise added to each noisy run.
 SpanValues continue_span(Replayed replayed, uint64_t seed);

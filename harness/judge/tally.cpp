@@ -34,17 +34,23 @@ double error_ratio(double expected, double actual, double limit) {
 Cell compare_elements(std::span<const double> expected, std::span<const double> actual,
                       std::span<const double> limits) {
   Cell worst;
+  Cell whole;
   bool has_signal = false;
   bool signal_shows = false;
   for (size_t i = 0; i < expected.size(); ++i) {
     if (limits[i] == not_judged) continue;
     const double ratio = error_ratio(expected[i], actual[i], limits[i]);
     if (ratio > worst.ratio) worst = {ratio, i, expected[i], actual[i], limits[i]};
+    whole.squares += ratio * ratio;
+    ++whole.values;
+    if (limits[i] < whole.sensitivity * std::abs(expected[i]))
+      whole.sensitivity = limits[i] / std::abs(expected[i]);
     has_signal = has_signal || expected[i] != 0;
     signal_shows = signal_shows || std::abs(expected[i]) > limits[i];
   }
-  worst.blind = has_signal && !signal_shows;
-  return worst;
+  return {worst.ratio,       worst.column,  worst.expected,
+          worst.actual,      worst.limit,   has_signal && !signal_shows,
+          whole.sensitivity, whole.squares, whole.values};
 }
 
 SiteJudgement not_recorded(Site site) {
@@ -58,51 +64,97 @@ Tally::Tally(Site site, reference::RowShape shape, const Timeline& timeline)
     : site_(site),
       shape_(shape),
       timeline_(timeline),
+      pattern_(timeline, shape.width),
       wrong_heads_(std::max<size_t>(shape.heads, 1)),
       blind_rows_(wrong_heads_.size()) {}
 
+void Tally::add_row(size_t row, std::span<const double> expected, std::span<const double> actual,
+                    std::span<const double> limits) {
+  std::vector<Cell> cells(wrong_heads_.size());
+  for (size_t head = 0; head < cells.size(); ++head) {
+    const auto of = [&](std::span<const double> values) {
+      return values.subspan(head * shape_.width, shape_.width);
+    };
+    cells[head] = compare_elements(of(expected), of(actual), of(limits));
+    if (cells[head].ratio > 1) pattern_.add_values(of(expected), of(actual), of(limits));
+  }
+  add_row(row, cells);
+}
+
 void Tally::add_row(size_t row, std::span<const Cell> cells) {
   ++rows_;
+  double squares = 0;
+  size_t values = 0;
   for (size_t head = 0; head < cells.size(); ++head) {
     const Cell& cell = cells[head];
     blind_rows_[head] += cell.blind ? 1 : 0;
+    squares += cell.squares;
+    values += cell.values;
+    if (std::isfinite(cell.sensitivity))
+      sensitivities_.push_back(static_cast<float>(cell.sensitivity));
     if (cell.ratio <= 1) continue;
     wrong_heads_[head] = true;
     fails_on_finite_inputs_ = fails_on_finite_inputs_ || std::isfinite(cell.expected);
   }
   const auto worst = std::ranges::max_element(cells, {}, &Cell::ratio);
   worst_ = std::max(worst_, worst->ratio);
+  pattern_.add_row(row, worst->ratio > 1);
+  const Failure here{row, static_cast<size_t>(worst - cells.begin()), *worst};
+  const double loudness = noise_limit * std::sqrt(squares / static_cast<double>(values)) / loud_row;
+  loud_rows_ += loudness > 1 ? 1 : 0;
+  if (loudness > loudness_) {
+    loudness_ = loudness;
+    loudest_ = here;
+  }
   if (worst->ratio <= 1) return;
   ++wrong_rows_;
   const auto order = [&](size_t r) {
     return std::pair(timeline_[r].position, timeline_[r].sequence);
   };
-  if (!first_ || order(row) < order(first_->row)) {
-    first_ = {row, static_cast<size_t>(worst - cells.begin()), *worst};
-  }
+  if (!first_ || order(row) < order(first_->row)) first_ = here;
 }
 
-SiteJudgement Tally::finish(std::string_view method) const {
-  using reports::SiteStatus;
-  if (!first_) {
-    const bool blind = 2 * std::ranges::max(blind_rows_) > rows_;
-    return {{place_of(site_), blind ? SiteStatus::Unjudged : SiteStatus::Agrees, worst_}, {}};
-  }
-  reports::Finding finding = finding_at(site_, timeline_, first_->row, method);
+reports::Finding Tally::describe(const Failure& failure, std::string_view method) const {
+  reports::Finding finding = finding_at(site_, timeline_, failure.row, method);
   for (size_t head = 0; head < shape_.heads; ++head) {
-    if (wrong_heads_[head]) finding.heads.push_back(head);
+    if (wrong_heads_[head] || head == failure.head) finding.heads.push_back(head);
   }
   finding.head_count = shape_.heads;
-  finding.head = first_->head;
-  finding.column = first_->cell.column;
-  finding.expected = first_->cell.expected;
-  finding.actual = first_->cell.actual;
-  finding.limit = first_->cell.limit;
-  finding.ratio = first_->cell.ratio;
+  finding.head = failure.head;
+  finding.column = failure.cell.column;
+  finding.expected = failure.cell.expected;
+  finding.actual = failure.cell.actual;
+  finding.limit = failure.cell.limit;
+  finding.ratio = failure.cell.ratio;
   finding.wrong_rows = wrong_rows_;
   finding.rows = rows_;
-  const SiteStatus status = fails_on_finite_inputs_ ? SiteStatus::Diverges : SiteStatus::Inherits;
-  return {{place_of(site_), status, worst_}, finding, first_->row};
+  return finding;
+}
+
+SiteJudgement Tally::finish(std::string_view method) {
+  using reports::SiteStatus;
+  SiteJudgement judgement{{place_of(site_), SiteStatus::Agrees, worst_}, {}};
+  if (!sensitivities_.empty()) {
+    const auto middle = sensitivities_.begin() + std::ssize(sensitivities_) / 2;
+    std::ranges::nth_element(sensitivities_, middle);
+    judgement.result.sensitivity = *middle;
+  }
+  if (first_) {
+    judgement.result.status = fails_on_finite_inputs_ ? SiteStatus::Diverges : SiteStatus::Inherits;
+    judgement.finding = describe(*first_, method);
+    judgement.finding->pattern = pattern_.finish();
+    judgement.finding_row = first_->row;
+    return judgement;
+  }
+  if (2 * std::ranges::max(blind_rows_) > rows_) judgement.result.status = SiteStatus::Unjudged;
+  if (loudest_) {
+    judgement.loudest = describe(*loudest_, method);
+    judgement.loudest->ratio = loudness_;
+    judgement.loudest->wrong_rows = loud_rows_;
+    judgement.loudest->is_pooled = true;
+    judgement.finding_row = loudest_->row;
+  }
+  return judgement;
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "harness/judge/pattern.hpp"
 #include "reference/graph.hpp"
 #include "reports/verdict.hpp"
 
@@ -23,7 +24,10 @@ struct Cell {
   double expected = 0;
   double actual = 0;
   double limit = 0;
-  bool blind = false;  // zeros would have passed too
+  bool blind = false;             // zeros would have passed too
+  double sensitivity = INFINITY;  // the smallest error in a factor that would have failed
+  double squares = 0;             // of the ratios of all its values
+  size_t values = 0;
 };
 
 Cell compare_elements(std::span<const double> expected, std::span<const double> actual,
@@ -33,6 +37,9 @@ struct SiteJudgement {
   reports::SiteResult result;
   std::optional<reports::Finding> finding;
   size_t finding_row = 0;
+  // In place of a finding: the row whose errors are largest as a whole, by their RMS over the most
+  // that rounding gives.
+  std::optional<reports::Finding> loudest = {};
 };
 
 // For a site that was chosen but is not in the trace.
@@ -43,9 +50,11 @@ class Tally {
  public:
   Tally(Site site, reference::RowShape shape, const Timeline& timeline);
 
+  void add_row(size_t row, std::span<const double> expected, std::span<const double> actual,
+               std::span<const double> limits);
   // One cell for each head.
   void add_row(size_t row, std::span<const Cell> cells);
-  SiteJudgement finish(std::string_view method) const;
+  SiteJudgement finish(std::string_view method);
 
  private:
   struct Failure {
@@ -54,10 +63,17 @@ class Tally {
     Cell cell;
   };
 
+  reports::Finding describe(const Failure& failure, std::string_view method) const;
+
   Site site_;
   reference::RowShape shape_;
   const Timeline& timeline_;
   std::optional<Failure> first_;
+  std::optional<Failure> loudest_;
+  double loudness_ = 0;
+  size_t loud_rows_ = 0;
+  PatternFinder pattern_;
+  std::vector<float> sensitivities_;
   std::vector<bool> wrong_heads_;
   std::vector<size_t> blind_rows_;  // by head
   size_t rows_ = 0;

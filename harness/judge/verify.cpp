@@ -10,6 +10,21 @@
 
 namespace lockstep {
 
+void explain_after_reset(reports::Verdict& verdict, const Model& model, const RunSpec& spec,
+                         const Job& job, const JudgeOptions& options) {
+  if (!job.follows_reset || verdict.findings.empty()) return;
+  const ScratchFolder scratch;
+  const auto wants = [&](Site site) { return options.filter.records(site, job.rows()); };
+  const auto trace = capture(model, spec, job.with_reset_recorded(model.config().vocab),
+                             {scratch.path() / candidate_file, wants});
+  for (const reports::Finding& explained : check(*trace, model, options).findings) {
+    for (reports::Finding& finding : verdict.findings) {
+      if (!finding.cause && finding.place.path() == explained.place.path())
+        finding.cause = explained.cause;
+    }
+  }
+}
+
 reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job& job,
                         const JudgeOptions& options,
                         const std::optional<std::filesystem::path>& out) {
@@ -40,6 +55,7 @@ reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job&
 
   const auto expected = open_trace(scratch.path() / reference_file);
   reports::Verdict verdict = check(*actual, model, options, forced.tokens);
+  explain_after_reset(verdict, model, candidate, forced, options);
   verdict.candidate = describe_backend(*actual);
   const QkOrder order = model.qk_order();
   // Drift needs sites of the right shapes, which a verdict on the positions has not checked.

@@ -15,15 +15,23 @@ class Fingerprint final : public Sink {
   void take(Site /*site*/, std::span<const double> values, size_t /*rows*/) override {
     checksum.add(std::as_bytes(values));
   }
+  void take_result(std::span<const float> logits) override {
+    tops.push_back(static_cast<Token>(std::ranges::max_element(logits) - logits.begin()));
+  }
 
   Checksum checksum;
+  std::vector<Token> tops;  // by step
 };
 
 std::string fingerprint(const Model& model, RunSpec spec, const Job& job,
                         std::vector<Injection> injections) {
   spec.injections = std::move(injections);
   Fingerprint sink;
-  run(model, spec, job, &sink);
+  const RunResult result = run(model, spec, job, &sink);
+  for (const auto& [row, token] : result.samples) {
+    if (token != sink.tops[static_cast<size_t>(result.timeline[row].step)])
+      sink.checksum.add(std::as_bytes(std::span(&token, 1)));
+  }
   return sink.checksum.hex();
 }
 
@@ -42,12 +50,12 @@ void require_runnable(const Model& model, const RunSpec& spec, const Job& job) {
       throw Error("the reference keeps exact keys and values; --kv needs an optimised backend");
     return;
   }
-  spec.make_backend();
+  spec.make_backend(model);
   spec.cache.validate(model.config());
   if (spec.injections.empty()) return;
   const std::string clean = fingerprint(model, spec, job, {});
   for (const Injection& injection : spec.injections) {
-    if (injection.needs_reset() && spec.cache.mixed)
+    if (injection.fault->needs == Needs::Reset && spec.cache.mixed)
       throw Error("--inject {} needs a cache that is not mixed: a reset frees that one",
                   injection.text);
     if (fingerprint(model, spec, job, {injection}) == clean) {

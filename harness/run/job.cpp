@@ -52,6 +52,13 @@ size_t Job::longest() const {
   return timeline.longest();
 }
 
+Job Job::with_reset_recorded(size_t vocab) const {
+  Job job{seeded_tokens(vocab, rows(), 2), generated, {rows()}, {}, {{1, 0, 0}}};
+  job.tokens.insert(job.tokens.end(), tokens.begin(), tokens.end());
+  job.steps.insert(job.steps.end(), steps.begin(), steps.end());
+  return job;
+}
+
 Job plan_job(std::vector<Token> tokens, size_t generated, std::string_view steps) {
   if (tokens.empty()) throw Error("the input is empty: there are no tokens");
   if (generated > most_rows || tokens.size() + generated > most_rows) {

@@ -30,6 +30,8 @@ struct Job {
     job.generated = 0;
     return job;
   }
+  // The same, with the tokens before the reset as a step of their own, so that they are recorded.
+  Job with_reset_recorded(size_t vocab) const;
   // The most tokens that a sequence holds at any time.
   size_t longest() const;
 };

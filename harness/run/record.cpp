@@ -62,7 +62,7 @@ RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
   TraceWriter writer(recording.file, job.rows(), recording.float64);
   Recorder recorder(std::move(shapes), writer);
   RunResult result = run(model, spec, job, &recorder);
-  writer.finish(describe_run(model, spec, result), result.timeline);
+  writer.finish(describe_run(model, spec, result), result.timeline, result.samples);
   return result;
 }
 

@@ -1,6 +1,7 @@
 #include "harness/run/runner.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda/backend.hpp"
 #include "engine/avx/backend.hpp"
@@ -21,28 +22,40 @@ class Relay final : public engine::Observer, public reference::Observer {
  public:
   Relay(const Model& model, const RunSpec& spec, const Job& job, Sink* sink)
       : sink_(sink),
+        keeps_first_logits_(any_needs(spec.injections, Needs::Samples)),
         layers_(static_cast<double>(model.config().layers)),
         total_(static_cast<double>(job.rows())),
         progress_(fmt::format("running the {} backend", name_of(spec.backend))) {}
 
-  void start_step(RowRange rows) { step_ = rows; }
+  void start_step(RowRange rows) {
+    step_ = rows;
+    first_logits_.clear();
+  }
+  // Of the step's first row, if a fault samples from it.
+  std::span<const float> first_logits() const { return first_logits_; }
 
   bool wants(Site site) const override {
     if (site.kind == SiteKind::LayerOut) {
       const double within_step = static_cast<double>(step_.size()) * (site.layer + 1) / layers_;
       progress_.update((static_cast<double>(step_.begin) + within_step) / total_);
     }
-    return sink_ != nullptr && sink_->wants(site);
+    return is_wanted(site) || (keeps_first_logits_ && site.kind == SiteKind::Logits);
   }
   void observe(Site site, std::span<const float> values, size_t rows) override {
-    sink_->take(site, values, rows);
+    if (keeps_first_logits_ && site.kind == SiteKind::Logits && first_logits_.empty())
+      first_logits_.assign(values.data(), values.data() + values.size() / rows);
+    if (is_wanted(site)) sink_->take(site, values, rows);
   }
   void observe(Site site, const Matrix& values) override {
     sink_->take(site, std::span<const double>(values.values), values.rows.size());
   }
 
  private:
+  bool is_wanted(Site site) const { return sink_ != nullptr && sink_->wants(site); }
+
   Sink* sink_;
+  bool keeps_first_logits_;
+  std::vector<float> first_logits_;
   double layers_;
   double total_;
   RowRange step_;
@@ -67,7 +80,7 @@ class Driver {
   }
 
   RunResult run_engine() {
-    const auto backend = spec_.make_backend();
+    const auto backend = spec_.make_backend(model_);
     engine::Session session(model_, *backend, limits());
     if (job_.follows_reset) {
       session.feed(seeded_tokens(model_.config().vocab, job_.longest(), 2));
@@ -103,7 +116,9 @@ class Driver {
     }
     const auto logits = session.logits(result_.timeline.rows().back().sequence);
     if (sink_ != nullptr) sink_->take_result(logits);
-    choose_next(logits);
+    if (relay_.first_logits().empty()) return choose_next(logits);
+    result_.samples.push_back({result_.timeline.size() - 1, top_of(relay_.first_logits())});
+    choose_next(relay_.first_logits());
   }
 
   // Enters a step's rows in the timeline, with any fault in them, and returns their tokens.
@@ -115,11 +130,13 @@ class Driver {
       const int32_t sequence = job_.sequence_of(timeline.size());
       RowInfo row{result_.tokens[timeline.size()], static_cast<int32_t>(timeline.length(sequence)),
                   step, sequence};
+      const Token previous = std::exchange(latest_[sequence], row.token);
+      const Token next = result_.tokens[std::min(timeline.size() + 1, result_.tokens.size() - 1)];
       for (const Injection& injection : spec_.injections) {
         if (injection.fault->misfeed != nullptr)
-          injection.fault->misfeed(row, latest_[sequence], static_cast<int32_t>(injection.value));
+          injection.fault->misfeed({row, previous, next, static_cast<int32_t>(injection.value)});
       }
-      timeline.append(latest_[sequence] = row);
+      timeline.append(row);
       token = row.token;
     }
     return tokens;
@@ -129,7 +146,11 @@ class Driver {
   void choose_next(const Logits& logits) {
     const size_t known = result_.tokens.size();
     if (result_.timeline.size() < known || known == job_.rows()) return;
-    result_.tokens.push_back(static_cast<Token>(std::ranges::max_element(logits) - logits.begin()));
+    result_.tokens.push_back(top_of(logits));
+  }
+
+  static Token top_of(const auto& logits) {
+    return static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
   }
 
   engine::SessionLimits limits() const {
@@ -158,7 +179,7 @@ class Driver {
   Sink* sink_;
   Relay relay_;
   RunResult result_;
-  std::map<int32_t, RowInfo> latest_;  // by sequence
+  std::map<int32_t, Token> latest_;  // that was meant to be fed, by sequence
 };
 
 RunResult run_in_order(const Model& model, const RunSpec& spec, const Job& job, Sink* sink) {
@@ -188,9 +209,10 @@ Numerics RunSpec::numerics() const {
           .cache = cache};
 }
 
-std::unique_ptr<engine::Backend> RunSpec::make_backend() const {
+std::unique_ptr<engine::Backend> RunSpec::make_backend(const Model& model) const {
   const auto own = backend == BackendKind::Cuda ? cuda::make_backend : avx::make_backend;
-  return with_faults(factory ? factory(options) : own(options), injections);
+  return with_faults(factory ? factory(options) : own(options), injections, model,
+                     options.precision);
 }
 
 RunResult run(const Model& model, const RunSpec& spec, const Job& job, Sink* sink) {

@@ -28,7 +28,7 @@ struct RunSpec {
   std::optional<ExternalEngine> external = {};
 
   Numerics numerics() const;
-  std::unique_ptr<engine::Backend> make_backend() const;
+  std::unique_ptr<engine::Backend> make_backend(const Model& model) const;
 };
 
 // Receives the sites of a run from any backend.
@@ -44,8 +44,9 @@ class Sink {
 };
 
 struct RunResult {
-  Timeline timeline;          // what was really fed
-  std::vector<Token> tokens;  // the input and those generated
+  Timeline timeline;            // what was really fed
+  std::vector<Token> tokens;    // the input and those generated
+  std::vector<Sample> samples;  // only if a planted fault concerns them
   std::string device;
   std::vector<engine::LayerCacheStats> cache;  // at the end
 };

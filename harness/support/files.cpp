@@ -50,6 +50,12 @@ ScratchFolder::~ScratchFolder() {
 PendingOutput::PendingOutput(const fs::path& target)
     : target_(resolve(target)), scratch_(target_.parent_path()) {}
 
+PendingOutput::PendingOutput(const fs::path& target, NewFolder /*tag*/) : PendingOutput(target) {
+  if (fs::exists(target) && !(fs::is_directory(target) && fs::is_empty(target)))
+    throw Error("'{}' exists already; name a new or empty folder", target.string());
+  fs::create_directory(path());
+}
+
 void PendingOutput::commit() const {
   std::error_code error;
   fs::rename(path(), target_, error);

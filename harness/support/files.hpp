@@ -27,10 +27,18 @@ class PendingOutput {
  public:
   explicit PendingOutput(const std::filesystem::path& target);
 
+  // An empty folder at path(). Throws if the target exists and is anything but an empty folder.
+  static PendingOutput new_folder(const std::filesystem::path& target) {
+    return {target, NewFolder{}};
+  }
+
   std::filesystem::path path() const { return scratch_.path() / "incomplete"; }
   void commit() const;
 
  private:
+  struct NewFolder {};
+  PendingOutput(const std::filesystem::path& target, NewFolder /*tag*/);
+
   std::filesystem::path target_;
   ScratchFolder scratch_;
 };

@@ -155,11 +155,7 @@ void write_hf_folder(const ModelRecipe& recipe, const fs::path& folder, size_t s
     throw Error("a Hugging Face folder cannot hold {} weights; write a .gguf file",
                 info(recipe.type).name);
   }
-  if (fs::exists(folder) && !(fs::is_directory(folder) && fs::is_empty(folder))) {
-    throw Error("'{}' exists already; name a new or empty folder", folder.string());
-  }
-  const PendingOutput output(folder);
-  fs::create_directory(output.path());
+  const PendingOutput output = PendingOutput::new_folder(folder);
   write_file(output.path() / "config.json", config_json(recipe).dump(2));
   const ToyVocabulary vocabulary(recipe.config.vocab);
   if (!vocabulary.pieces.empty())

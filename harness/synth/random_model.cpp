@@ -21,8 +21,9 @@ uint64_t seed_of(const TensorSpec& spec) {
 // flat nor one-hot.
 std::vector<float> random_row(const ModelRecipe& recipe, const TensorSpec& spec, Random random) {
   const float mean = spec.is_gain() ? 1 - recipe.config.storage.gain_offset : 0;
-  float spread = (spec.follows_qk_order() ? 1.3F : 1) / std::sqrt(static_cast<float>(spec.cols()));
-  if (spec.id.role == Role::Embedding) spread = 0.1F;
+  float spread =
+      (spec.follows_qk_order() ? recipe.qk_spread : 1) / std::sqrt(static_cast<float>(spec.cols()));
+  if (spec.id.role == Role::Embedding) spread = recipe.embed_spread;
   if (spec.shape.size() == 1) spread = 0.2F;
   std::vector<float> values(spec.cols());
   // Rounded now, so that a vector kept in f32 equals the one that a folder stores in 16 bits.

@@ -26,6 +26,8 @@ struct ModelRecipe {
   WeightType type = WeightType::F32;
   uint64_t seed = 0;
   size_t threads = 1;
+  float embed_spread = 0.1F;
+  float qk_spread = 1.3F;
 
   // As in converted models, GGUF keeps vectors in f32, and rows that do not fill blocks in f16.
   std::vector<FileTensor> file_tensors(ModelFormat format) const;

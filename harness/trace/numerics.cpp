@@ -11,6 +11,9 @@ Json details_of(const Numerics& numerics) {
                {"f16_activation_table", numerics.f16_activation_table},
                {"truncating_accumulator", numerics.truncating_accumulator},
                {"split_k", numerics.split_k}};
+  if (numerics.ggml_kernels)
+    json.update({{"ggml_kernels", true}, {"f16_value_sum", numerics.f16_value_sum}});
+  if (numerics.value_cache) json["kv_values"] = info(*numerics.value_cache).name;
   if (const auto& mixed = numerics.cache.mixed) {
     json.update({{"cold_keys", info(mixed->keys).name},
                  {"cold_values", info(mixed->values).name},
@@ -31,26 +34,46 @@ CacheSpec read_cache(std::string_view name, const Json& json) {
 
 }  // namespace
 
+const std::vector<Profile>& profiles() {
+  static const std::vector<Profile> table = {
+      {"eager", {}},
+      {"fused", {.eager_attention = false}},
+      {"tensor-cores", {.truncating_accumulator = true, .split_k = 8}},
+      {"llama.cpp",
+       {.ggml_kernels = true, .f16_value_sum = true, .cache = {WeightType::F16}},
+       true},
+  };
+  return table;
+}
+
 std::string numerics_details(const Numerics& numerics) { return details_of(numerics).dump(); }
 
 Numerics parse_numerics(std::string_view precision, std::string_view cache,
                         std::string_view details) {
   const Json json = parse_json_object(details.empty() ? "{}" : details);
   for (const auto& [key, value] : json.items()) {
-    if (!details_of({.cache = parse_cache("mixed")}).contains(key))
+    if (!details_of(
+             {.ggml_kernels = true, .cache = parse_cache("mixed"), .value_cache = WeightType::F16})
+             .contains(key))
       throw Error("unknown numerics setting '{}'", key);
   }
   const auto attention = field<std::string>(json, "attention", "eager");
   if (attention != "eager" && attention != "fused") {
     throw Error("attention is '{}'; it must be eager or fused", attention);
   }
-  return {.precision = parse_precision(precision),
-          .eager_attention = attention == "eager",
-          .flush_to_zero = field(json, "flush_to_zero", false),
-          .f16_activation_table = field(json, "f16_activation_table", false),
-          .truncating_accumulator = field(json, "truncating_accumulator", false),
-          .split_k = field<size_t>(json, "split_k", 1),
-          .cache = read_cache(cache, json)};
+  return {
+      .precision = parse_precision(precision),
+      .eager_attention = attention == "eager",
+      .flush_to_zero = field(json, "flush_to_zero", false),
+      .f16_activation_table = field(json, "f16_activation_table", false),
+      .truncating_accumulator = field(json, "truncating_accumulator", false),
+      .split_k = field<size_t>(json, "split_k", 1),
+      .ggml_kernels = field(json, "ggml_kernels", false),
+      .f16_value_sum = field(json, "f16_value_sum", false),
+      .cache = read_cache(cache, json),
+      .value_cache = has_field(json, "kv_values") && cache != "mixed"
+                         ? std::optional(parse_cache(field<std::string>(json, "kv_values")).type)
+                         : std::nullopt};
 }
 
 }  // namespace lockstep

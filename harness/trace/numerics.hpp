@@ -16,8 +16,22 @@ struct Numerics {
   bool f16_activation_table = false;
   bool truncating_accumulator = false;  // tensor cores, or long sequential sums of one sign
   size_t split_k = 1;  // a dot product is the sum of this many parts, each rounded to `precision`
+  bool ggml_kernels = false;   // products and attention round their inputs as ggml's CPU code does
+  bool f16_value_sum = false;  // with those, flash attention in a small step adds up V in f16
   CacheSpec cache = {};
+  std::optional<WeightType> value_cache = {};  // if values are stored otherwise than keys
+
+  WeightType value_type() const { return value_cache.value_or(cache.type); }
 };
+
+// A named set of numerics. What it leaves open comes from the trace.
+struct Profile {
+  std::string_view name;
+  Numerics numerics;  // its cache stands in for one that the trace does not state
+  bool sets_precision = false;
+};
+
+const std::vector<Profile>& profiles();
 
 // Everything but the precision and the cache's name, as the JSON that a trace stores.
 std::string numerics_details(const Numerics& numerics);

@@ -1,0 +1,18 @@
+set(LOCKSTEP_LLAMA_PREFIX "" CACHE PATH "Where llama.cpp is installed, if not on the usual paths")
+
+# Its own package file also asks for the development files of each of its backends.
+find_path(LLAMA_INCLUDE llama.h HINTS ${LOCKSTEP_LLAMA_PREFIX}/include)
+foreach(library llama ggml ggml-base)
+  find_library(LLAMA_${library} ${library} HINTS ${LOCKSTEP_LLAMA_PREFIX}/lib)
+  if(NOT LLAMA_INCLUDE OR NOT LLAMA_${library})
+    message(STATUS "libllama was not found, so lockstep-llama is not built")
+    return()
+  endif()
+endforeach()
+
+add_executable(lockstep-llama main.cpp node_recorder.cpp)
+target_include_directories(lockstep-llama SYSTEM PRIVATE ${LLAMA_INCLUDE})
+target_link_libraries(lockstep-llama PRIVATE
+  lockstep_flags nlohmann_json::nlohmann_json ${LLAMA_llama} ${LLAMA_ggml} ${LLAMA_ggml-base})
+# libllama may come with a newer C++ library than the compiler's.
+target_link_options(lockstep-llama PRIVATE LINKER:--allow-shlib-undefined)

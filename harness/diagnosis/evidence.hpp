@@ -1,0 +1,45 @@
+#pragma once
+
+#include "harness/diagnosis/scene.hpp"
+
+namespace lockstep {
+
+// How a scene's values bear on a fault's prediction of them. The error is what the trace differs by
+// from the model; the shift is what the fault says it should differ by.
+struct Evidence {
+  // Without the prediction's own noise, everything is measured in the scene's common units.
+  void add(const Scene& scene, const Matrix& predicted, const Matrix* noise = nullptr);
+
+  // Worth the cost of working out the noise under the fault.
+  bool is_promising() const;
+  // The shift stands out, the error follows it, and what remains is noise.
+  bool proves(const Guess& guess) const;
+  // What a constant factor on the model's values would leave unexplained, in common units.
+  double misfit_of_factor() const;
+
+  // Sums over values, in units of the noise.
+  double shift_squared = 0;
+  double error_along_shift = 0;
+  double remainder_squared = 0;
+  // In common units, which rank one prediction against another.
+  double misfit = 0;
+  long double error_squared = 0;
+  long double error_along_signal = 0;
+  long double signal_squared = 0;
+
+  double worst_error = 0;  // in units of the model's noise
+  double worst_remainder = 0;
+  double loudest_row = 0;  // the RMS of its remainder
+  size_t values = 0;
+  size_t rows = 0;
+  size_t foretold = 0;  // values that are not finite, as predicted
+  bool contradicted = false;
+};
+
+// The unit for value `index`. It has room for the rounding of a value that is far too large.
+double common_unit(const Scene& scene, size_t index);
+
+// Whether a misfit is too near the best one to be told from it.
+inline bool rivals(double misfit, double best) { return misfit < 1.05 * best + 50; }
+
+}  // namespace lockstep

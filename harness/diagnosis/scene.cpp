@@ -1,0 +1,108 @@
+#include "harness/diagnosis/scene.hpp"
+
+namespace lockstep {
+namespace {
+
+bool is_among(const std::vector<SiteKind>& kinds, const reference::Node& node) {
+  return std::ranges::count(kinds, node.site.kind) > 0;
+}
+
+}  // namespace
+
+Scene::Scene(const ReplayPlan& plan, size_t index, RowRange rows, std::optional<RowRange> outputs)
+    : plan_(plan),
+      index_(index),
+      outputs_(outputs),
+      rows_{{index, rows}},
+      actual_(plan.read(index, rows)),
+      compared_(outputs ? actual_.columns(*outputs) : actual_),
+      plain_(plan, false),
+      noisy_(plan, true) {
+  for (auto entry = rows_.rbegin(); entry != rows_.rend(); ++entry) {
+    const auto [node, own] = *entry;
+    if (node != index && !plan.is_computed(node)) continue;
+    suspects_.insert(suspects_.begin(), node);
+    const reference::Node& reader = plan.graph[node];
+    for (size_t i = 0; i < reader.inputs.size(); ++i) {
+      // A faulty mask may show a row the rest of its step.
+      const RowRange read = reference::reads_history(reader.op, i)
+                                ? RowRange{0, plan.timeline.step_of(own.end - 1).end}
+                                : own;
+      RowRange& held = rows_.try_emplace(reader.inputs[i], read).first->second;
+      held = {std::min(held.begin, read.begin), std::max(held.end, read.end)};
+    }
+  }
+  for (const auto& [node, held] : rows_) {
+    if (node == index) continue;
+    plain_.hold(node, held);
+    noisy_.hold(node, held);
+  }
+  clean_ = replay_under({});
+}
+
+Clue Scene::clue(size_t suspect) const {
+  const auto read = [this](Site site, RowRange rows) {
+    const size_t node = plan_.index_of(site);
+    return plan_.trusted_rows(node).contains(rows) ? plan_.read(node, rows)
+                                                   : plain_.compute_unseen(node, rows).exact;
+  };
+  return {plan_.model,
+          plan_.graph,
+          plan_.graph[suspect],
+          plan_.timeline,
+          plan_.options.numerics,
+          actual_,
+          suspect == index_ ? &clean_.values.exact : nullptr,
+          read};
+}
+
+std::vector<bool> Scene::reached_from(const std::vector<SiteKind>& at) const {
+  std::vector<bool> reached(index_ + 1);
+  for (const size_t node : suspects_) {
+    reached[node] =
+        is_among(at, plan_.graph[node]) ||
+        std::ranges::any_of(plan_.graph[node].inputs, [&](size_t input) { return reached[input]; });
+  }
+  return reached;
+}
+
+size_t Scene::cost(const std::vector<SiteKind>& at) const {
+  constexpr size_t products_per_decoding = 32;
+  const std::vector<bool> reached = reached_from(at);
+  size_t total = 0;
+  for (const size_t node : suspects_) {
+    if (!reached[node]) continue;
+    const RowRange rows = rows_.at(node);
+    const size_t cols = node == index_ ? compared_.cols : plan_.shape_of(node).cols();
+    if (const auto* product = std::get_if<reference::Linear>(&plan_.graph[node].op))
+      total += cols * product->weight.cols * (1 + rows.size() / products_per_decoding);
+    if (reference::reads_history(plan_.graph[node].op, 2))
+      total += 2 * cols * rows.end * rows.size() / products_per_decoding;
+  }
+  return total;
+}
+
+Replayed Scene::recompute(Recomputer recomputer, const Hypothesis& hypothesis) const {
+  const auto alteration = [&](size_t node) {
+    return [&, node](Trial& trial) {
+      if (node == index_) trial.outputs = outputs_;
+      if (is_among(hypothesis.at, plan_.graph[node]))
+        hypothesis.fault->suppose(trial, hypothesis.guess, clue(node));
+    };
+  };
+  const std::vector<bool> reached = reached_from(hypothesis.at);
+  for (const size_t node : suspects_) {
+    if (node != index_ && reached[node]) recomputer.hold(node, rows_.at(node), alteration(node));
+  }
+  return recomputer.replay(index_, compared_, alteration(index_));
+}
+
+Matrix Scene::values_under(const Hypothesis& hypothesis) const {
+  return recompute(plain_, hypothesis).values.exact;
+}
+
+Replayed Scene::replay_under(const Hypothesis& hypothesis) const {
+  return recompute(noisy_, hypothesis);
+}
+
+}  // namespace lockstep

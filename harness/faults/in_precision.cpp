@@ -1,0 +1,193 @@
+#include <algorithm>
+#include <numeric>
+
+#include "harness/faults/faults.hpp"
+#include "harness/support/grid.hpp"
+#include "reference/dequantize.hpp"
+
+// Faults of range and precision, which any op may have.
+namespace lockstep::faults {
+namespace {
+
+constexpr double f16_overflow = 65520;  // the least that rounds to infinity
+
+std::optional<engine::Rows> result_of(const engine::Op& op) {
+  return std::visit(
+      [](const auto& one) -> std::optional<engine::Rows> {
+        if constexpr (requires { one.out; }) return one.out;
+        return {};
+      },
+      op);
+}
+
+void overflow_result(Matrix& values, double beyond) {
+  for (double& value : values.values) {
+    if (std::abs(value) >= f16_overflow) value = std::copysign(beyond, value);
+  }
+}
+
+// Dividing by an infinite norm leaves zeros.
+void overflow_squares(const Matrix& input, size_t width, bool summed, Matrix& out) {
+  for (size_t row = out.rows.begin; row < out.rows.end; ++row) {
+    for (size_t start = 0; start < out.cols; start += width) {
+      double held = 0;
+      for (const double x : input[row].subspan(start, width))
+        held = summed ? held + x * x : std::max(held, x * x);
+      if (held >= f16_overflow) std::ranges::fill(out[row].subspan(start, width), 0);
+    }
+  }
+}
+
+void plant_overflow(engine::Op& op, Planting& planting) {
+  if (const auto* norm = std::get_if<engine::RmsNorm>(&op)) {
+    planting.then_change(norm->out,
+                         [input = planting.read(norm->in), width = norm->gain.cols](Matrix& out) {
+                           overflow_squares(input, width, true, out);
+                         });
+  } else if (const auto result = result_of(op)) {
+    planting.then_change(*result, [](Matrix& out) { overflow_result(out, INFINITY); });
+  }
+}
+
+void overflow(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
+  const auto* norm = std::get_if<reference::RmsNorm>(&trial.op);
+  if (guess.variant < 2) {
+    trial.afterwards = [guess](Matrix& out) {
+      overflow_result(out, guess.variant == 0 ? INFINITY : 65504);
+    };
+  } else if (norm != nullptr) {
+    trial.afterwards = [&trial, norm, guess](Matrix& out) {
+      overflow_squares(*trial.inputs[0], norm->gain.cols, guess.variant == 2, out);
+    };
+  }
+}
+
+std::vector<Guess> what_overflows(const Clue& clue) {
+  if (std::holds_alternative<reference::RmsNorm>(clue.node.op)) return {{0, 2}, {0, 3}};
+  return {{0, 0}, {0, 1}};
+}
+
+struct Coarse {
+  std::string_view name;
+  Grid grid;
+  double roundoff;  // 0 for blocks
+};
+
+constexpr auto coarse_types = std::to_array<Coarse>({{"f16", Grid::F16, 0x1p-11},
+                                                     {"bf16", Grid::Bf16, 0x1p-8},
+                                                     {"fp8", Grid::Fp8, 0x1p-4},
+                                                     {"tf32", Grid::Tf32, 0x1p-11},
+                                                     {"q8_0", Grid::Q8_0, 0},
+                                                     {"q8_k", Grid::Q8_K, 0},
+                                                     {"q4_0", Grid::Q4_0, 0}});
+
+enum Rounded : size_t { Cache, Inputs, InputsAndWeights, Results };
+
+Matrix on_grid(Grid grid, Matrix values, Matrix* ties = nullptr) {
+  for (size_t row = values.rows.begin; row < values.rows.end; ++row)
+    round_to_grid(grid, values[row], ties != nullptr ? (*ties)[row] : std::span<double>());
+  return values;
+}
+
+void plant_coarse(engine::Op& op, Planting& planting) {
+  const auto is_coarser = [&](const Coarse& type) {
+    return type.roundoff > info(planting.precision).roundoff;
+  };
+  const Coarse& type = std::isnan(planting.value)
+                           ? *std::ranges::find_if(coarse_types, is_coarser)
+                           : coarse_types.at(static_cast<size_t>(planting.value));
+  const auto* product = std::get_if<engine::Linear>(&op);
+  if (const auto* store = std::get_if<engine::Store>(&op)) {
+    planting.write(store->in, on_grid(type.grid, planting.read(store->in)));
+  } else if (product != nullptr && type.roundoff == 0) {
+    const Matrix input = planting.read(product->in);
+    planting.write(product->in, on_grid(type.grid, input));
+    planting.then_change(product->in, [input](Matrix& in) { in = input; });
+  } else if (const auto result = result_of(op);
+             result && !std::holds_alternative<engine::Attention>(op)) {
+    planting.then_change(*result, [&type](Matrix& out) { out = on_grid(type.grid, out); });
+  }
+}
+
+void round_input(Trial& trial, size_t input, Grid grid) {
+  Matrix ties(trial.inputs[input]->rows, trial.inputs[input]->cols);
+  trial.replace(input, on_grid(grid, *trial.inputs[input], &ties));
+  trial.ties[input] = trial.keep(std::move(ties));
+}
+
+void coarse(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
+  const Coarse& type = coarse_types.at(static_cast<size_t>(guess.value));
+  if (guess.variant == Results) {
+    trial.result_roundoff = type.roundoff;
+    if (type.grid != Grid::Fp8) trial.numerics.precision = parse_precision(type.name);
+    trial.numerics.eager_attention = true;
+  }
+  for (size_t input = 0; guess.variant == Cache && input < trial.inputs.size(); ++input) {
+    if (reference::reads_history(trial.op, input)) round_input(trial, input, type.grid);
+  }
+  const auto* product = std::get_if<reference::Linear>(&trial.op);
+  if (product == nullptr || guess.variant == Cache || guess.variant == Results) return;
+  round_input(trial, 0, type.grid);
+  if (guess.variant == Inputs) return;
+  trial.misread = [weight = product->weight, &type](RowRange rows) {
+    return on_grid(type.grid, reference::dequantize(weight, rows));
+  };
+}
+
+std::vector<Guess> what_is_rounded(const Clue& clue) {
+  std::vector<Guess> guesses;
+  for (const Guess& choice : each_of(coarse_types.size())) {
+    const Coarse& type = coarse_types.at(static_cast<size_t>(choice.value));
+    if (type.roundoff > 0 && type.roundoff <= info(clue.numerics.precision).roundoff) continue;
+    const bool is_stored = type.grid != Grid::Tf32 && type.grid != Grid::Q8_K;
+    if (is_stored && reference::reads_history(clue.node.op, 1))
+      guesses.push_back({choice.value, Cache});
+    if (clue.exact != nullptr && std::holds_alternative<reference::Linear>(clue.node.op)) {
+      guesses.push_back({choice.value, Inputs});
+      if (type.roundoff > 0) guesses.push_back({choice.value, InputsAndWeights});
+    }
+    // Any small fault is within the noise of a coarser type, so the values must be of that type.
+    if (is_stored && type.roundoff > 0 &&
+        on_grid(type.grid, clue.actual).values == clue.actual.values)
+      guesses.push_back({choice.value, Results, true});
+  }
+  return guesses;
+}
+
+}  // namespace
+
+std::vector<Fault> in_precision() {
+  std::vector anywhere = {SiteKind::AttnContext};
+  for (const SiteInfo& site : site_table) {
+    if (site.kind >= SiteKind::Embed && site.kind != anywhere.front())
+      anywhere.push_back(site.kind);
+  }
+  std::vector<std::string_view> names(coarse_types.size());
+  std::ranges::transform(coarse_types, names.begin(), &Coarse::name);
+  return {
+      {.name = "fp16-overflow",
+       .description = "stores a value above 65504 in f16",
+       .advice = "Keep this value in f32 or bf16, or scale it down first.",
+       .shows_at = "any site",
+       .sites = anywhere,
+       .plant = plant_overflow,
+       .suppose = overflow,
+       .guesses = what_overflows,
+       .variants = {"the result becomes infinite", "the result is clamped",
+                    "the sum of squares overflows", "a square overflows"}},
+      {.name = "precision-lower",
+       .description = "is right for a coarser precision than it is held to",
+       .advice = "If that is meant, say so with --precision, --kv or --profile.",
+       .shows_at = "any site",
+       .sites = anywhere,
+       .parameter = {{.name = "type", .kind = Parameter::Kind::Choice, .choices = names}},
+       .plant = plant_coarse,
+       .first_site_only = true,
+       .suppose = coarse,
+       .guesses = what_is_rounded,
+       .variants = {"the cache is rounded", "the product's input is rounded",
+                    "the product's input and weights are rounded", "the results are rounded"}},
+  };
+}
+
+}  // namespace lockstep::faults

@@ -1,0 +1,187 @@
+#include "reports/findings.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+
+#include "reports/wording.hpp"
+
+namespace lockstep::reports {
+namespace {
+
+constexpr size_t most_listed = 6;
+
+std::string fold_key(const Finding& finding) {
+  if (finding.cause) return finding.cause->name;
+  const bool in_attention =
+      finding.place.site == "attn_scores" || finding.place.site == "attn_probs";
+  return in_attention ? "attn_context" : finding.place.site;
+}
+
+std::string size_of_error(const Finding& finding) {
+  if (!std::isfinite(finding.expected))
+    return "the expected value is not finite: look further upstream";
+  if (!std::isfinite(finding.actual)) return "not a finite number";
+  if (finding.is_pooled)
+    return fmt::format("no one value is past its limit, but the row's RMS is {:.3g} times its own",
+                       finding.ratio);
+  const double error = std::abs(finding.actual - finding.expected);
+  if (finding.ratio >= infinite_ratio) return fmt::format("{:.3g}, where none is allowed", error);
+  if (!finding.noise) return fmt::format("{:.3g} times the limit", finding.ratio);
+  return fmt::format("{:.3g} times the rounding noise (the limit is {:.3g})",
+                     error / *finding.noise, finding.limit / *finding.noise);
+}
+
+std::string list_of(const std::vector<Stretch>& stretches, std::string_view noun) {
+  size_t count = 0;
+  std::vector<std::string> parts;
+  for (const auto& [first, last] : stretches) {
+    count += last - first + 1;
+    parts.push_back(first == last ? std::to_string(first) : fmt::format("{}-{}", first, last));
+  }
+  if (parts.size() > most_listed)
+    return fmt::format("{} from {} to {}", counted(count, noun), stretches.front().first,
+                       stretches.back().last);
+  return fmt::format("{}{} {}", noun, count == 1 ? "" : "s", fmt::join(parts, ", "));
+}
+
+std::string describe(const Pattern& pattern) {
+  static const std::map<std::string, std::string> phrases = {
+      {"prefill", "not in single-token decode"}, {"decode", "only in single-token decode"},
+      {"cached", "only after the first step"},   {"zero", "the wrong values are all 0"},
+      {"nan", "the wrong values are all NaN"},   {"inf", "the wrong values are all infinite"}};
+  std::vector<std::string> parts;
+  if (pattern.factor) parts.push_back(fmt::format("a constant factor of {:.5g}", *pattern.factor));
+  for (const std::string& key : {pattern.values, pattern.phase}) {
+    if (phrases.contains(key)) parts.push_back(phrases.at(key));
+  }
+  parts.push_back(list_of(pattern.positions, "position"));
+  if (pattern.columns.size() == 1 &&
+      pattern.columns[0].last - pattern.columns[0].first + 1 == pattern.width) {
+    parts.emplace_back("every column");
+  } else if (!pattern.columns.empty()) {
+    parts.push_back(fmt::format("{} (of {})", list_of(pattern.columns, "column"), pattern.width));
+  }
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+void add_cause(std::vector<Line>& lines, const Finding& finding) {
+  if (const auto& cause = finding.cause) {
+    lines.push_back({"cause", fmt::format("{}: {}", cause->name, summary_of(*cause))});
+    lines.push_back({"advice", cause->advice});
+    return;
+  }
+  if (!finding.candidates.empty())
+    lines.push_back({"may be", fmt::format("{}", fmt::join(finding.candidates, " or "))});
+  if (finding.pattern) lines.push_back({"pattern", describe(*finding.pattern)});
+}
+
+void add_places(std::vector<Line>& lines, const FoldedFault& fault) {
+  if (fault.places.size() == 1) return;
+  if (fault.is_independent) return lines.push_back({"shows at", by_site(fault.places)});
+  lines.push_back({"after it", by_site({fault.places.begin() + 1, fault.places.end()})});
+}
+
+void add_value(std::vector<Line>& lines, const Finding& first) {
+  lines.push_back(
+      {"token",
+       fmt::format("position {}{} in step {}: id {}{}", first.position,
+                   first.sequence == 0 ? "" : fmt::format(" of sequence {}", first.sequence),
+                   first.step, first.token,
+                   first.token_text ? fmt::format(" \"{}\"", *first.token_text) : "")});
+  const std::string values =
+      fmt::format("expected {:.9g}, got {:.9g}", first.expected, first.actual);
+  if (first.place.site == "tokens" || first.place.site == "positions")
+    return lines.push_back({"value", values});
+
+  const std::string head = first.head_count > 0 ? fmt::format("head {}, ", first.head) : "";
+  lines.push_back({"value", fmt::format("{}column {}: {}", head, first.column, values)});
+  lines.push_back({"error", size_of_error(first)});
+  lines.push_back({"extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
+                                         counted(first.rows, "row"))});
+  if (first.after) {
+    lines.push_back(
+        {"span", fmt::format("the fault is here, or in a site that was not judged after {}",
+                             name_of(*first.after))});
+  }
+}
+
+}  // namespace
+
+std::vector<FoldedFault> fold(const Verdict& verdict) {
+  const bool independent = verdict.method == "replay";
+  std::vector<FoldedFault> faults;
+  std::map<std::string, size_t> index_of;
+  for (const Finding& finding : verdict.findings) {
+    const auto [entry, is_new] =
+        index_of.try_emplace(independent ? fold_key(finding) : "", faults.size());
+    if (is_new) faults.push_back({&finding, {}, independent});
+    faults[entry->second].places.push_back(finding.place);
+  }
+  return faults;
+}
+
+std::string name_of(const Place& place) {
+  return place.layer ? fmt::format("layer {}, {}", *place.layer, place.site) : place.site;
+}
+
+std::string by_site(const std::vector<Place>& places) {
+  std::map<int, std::pair<std::string, std::vector<size_t>>> groups;
+  for (const Place& place : places) {
+    auto& [site, layers] = groups[place.order];
+    site = place.site;
+    if (place.layer) layers.push_back(static_cast<size_t>(*place.layer));
+  }
+  std::vector<std::string> parts;
+  for (const auto& [order, group] : groups) {
+    const auto& [site, layers] = group;
+    if (parts.size() == most_listed) {
+      parts.push_back(fmt::format("and {} more", groups.size() - most_listed));
+      break;
+    }
+    parts.push_back(layers.empty()
+                        ? site
+                        : fmt::format("{} in layer{} {}", site, layers.size() > 1 ? "s" : "",
+                                      number_ranges(layers)));
+  }
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+std::string where_is(const Finding& finding) {
+  if (finding.heads.empty()) return name_of(finding.place);
+  return fmt::format("{}, head{} {} (of {})", name_of(finding.place),
+                     finding.heads.size() > 1 ? "s" : "", number_ranges(finding.heads),
+                     finding.head_count);
+}
+
+std::string summary_of(const Cause& cause) {
+  std::vector<std::string> parts;
+  if (const auto& fitted = cause.parameter) {
+    parts.push_back(
+        fmt::format("{} {}{}", fitted->name, fitted->found.text,
+                    fitted->own ? fmt::format(", the model says {}", fitted->own->text) : ""));
+  }
+  if (!cause.detail.empty()) parts.push_back(cause.detail);
+  return fmt::format("the engine {}{}", cause.description,
+                     parts.empty() ? "" : fmt::format(" ({})", fmt::join(parts, "; ")));
+}
+
+std::vector<Line> outline_of(const FoldedFault& fault) {
+  std::vector<Line> lines;
+  add_cause(lines, *fault.first);
+  add_places(lines, fault);
+  return lines;
+}
+
+std::vector<Line> details_of(const FoldedFault& fault) {
+  std::vector<Line> lines;
+  add_cause(lines, *fault.first);
+  if (fault.first->cause) lines.push_back({"evidence", fault.first->cause->evidence});
+  add_value(lines, *fault.first);
+  add_places(lines, fault);
+  return lines;
+}
+
+}  // namespace lockstep::reports

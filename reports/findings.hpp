@@ -1,0 +1,37 @@
+#pragma once
+
+#include "reports/verdict.hpp"
+
+// Findings in words, the same in every format.
+namespace lockstep::reports {
+
+// The findings that one fault accounts for. It points into the verdict.
+struct FoldedFault {
+  const Finding* first = nullptr;
+  std::vector<Place> places;
+  bool is_independent = true;  // if not, the later places only follow from the first
+};
+
+// Under replay, findings fold by cause or, without one, by site. Any other method sees only the
+// first fault.
+std::vector<FoldedFault> fold(const Verdict& verdict);
+
+struct Line {
+  std::string label;
+  std::string text;  // any bytes
+};
+
+std::string name_of(const Place& place);
+// "q_rope in layers 0-3; logits"
+std::string by_site(const std::vector<Place>& places);
+// "layer 1, q_rope, heads 0-7 (of 8)"
+std::string where_is(const Finding& finding);
+// "the engine uses another RoPE base (RoPE base 10000, the model says 500000)"
+std::string summary_of(const Cause& cause);
+
+// The cause or pattern, and where else it shows.
+std::vector<Line> outline_of(const FoldedFault& fault);
+// With the token, value and evidence too.
+std::vector<Line> details_of(const FoldedFault& fault);
+
+}  // namespace lockstep::reports

@@ -1,0 +1,202 @@
+#!/usr/bin/env python3
+"""Plants every fault in each precision, and prints what Lockstep makes of it as Markdown."""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Verdict = dict[str, Any]
+
+PROGRAM = os.environ.get("LOCKSTEP_PROGRAM", str(Path(__file__).parents[1] / "build" / "lockstep"))
+PRECISIONS = ("f32", "f16", "bf16")
+LAYERS = 6
+TOKENS = 64
+STEPS = "40,20,1"
+
+# Beside the plain one, a model for each fault that needs some feature.
+MODELS = {
+    "plain": "",
+    "biases": "--biases",
+    "q4_0": "--type q4_0",
+    "qk-norm": "--family qwen3",
+    "capped": "--family gemma2 --score-cap 5 --logit-cap 5",
+    "scaled": "--rope-scaling llama3 --original-context 128",
+    "windowed": "--family mistral --window 16",
+    "sharp": "--qk-spread 6",
+    "loud": "--embed-spread 30",
+}
+ATTENTION = ("attn_scores", "attn_probs", "attn_context")
+OUTSIDE_LAYERS = ("tokens", "positions", "embed", "logits")
+
+# By fault: the sites at which it may first show, and its model. Each has its default VALUE.
+PLANS: dict[str, tuple[tuple[str, ...], str]] = {
+    "token-repeated": (("tokens",), "plain"),
+    "bos-missing": (("tokens",), "plain"),
+    "bos-doubled": (("tokens",), "plain"),
+    "sampled-wrong-row": (("tokens",), "plain"),
+    "positions-gap": (("positions",), "plain"),
+    "embed-scale": (("embed",), "plain"),
+    "norm-eps": (("attn_norm",), "plain"),
+    "norm-gain-offset": (("attn_norm",), "plain"),
+    "qk-norm-skipped": (("q_norm",), "qk-norm"),
+    "gate-up-swapped": (("ffn_act",), "plain"),
+    "activation-kind": (("ffn_act",), "plain"),
+    "residual-normed": (("attn_residual",), "plain"),
+    "weight-transposed": (("q_proj",), "plain"),
+    "weight-wrong-layer": (("q_proj",), "plain"),
+    "tail-skipped": (("q_proj",), "plain"),
+    "bias-dropped": (("q_proj",), "biases"),
+    "dequant-nibble-order": (("q_proj",), "q4_0"),
+    "dequant-offset": (("q_proj",), "q4_0"),
+    "head-tied": (("logits",), "plain"),
+    "rope-pairing": (("q_rope",), "plain"),
+    "rope-theta": (("q_rope",), "plain"),
+    "rope-scaling": (("q_rope",), "scaled"),
+    "rope-same-position": (("q_rope",), "plain"),
+    "rope-position-restart": (("q_rope",), "plain"),
+    "rope-position-offset": (("q_rope",), "plain"),
+    "rope-low-precision": (("q_rope",), "plain"),
+    "attn-scale": (ATTENTION, "plain"),
+    "softcap-missing": (ATTENTION, "capped"),
+    "gqa-mapping": (ATTENTION, "plain"),
+    "mask-missing": (ATTENTION, "plain"),
+    "mask-offset": (ATTENTION, "plain"),
+    "window-ignored": (ATTENTION, "windowed"),
+    "softmax-unstable": (ATTENTION, "sharp"),
+    "cache-overread": (ATTENTION, "plain"),
+    "cache-stride": (ATTENTION, "plain"),
+    "cache-stale": (ATTENTION, "plain"),
+    "cache-k-as-v": (("attn_context",), "plain"),
+    "fp16-overflow": (("attn_norm",), "loud"),
+    "precision-lower": (ATTENTION, "plain"),
+}
+
+
+def lockstep(*arguments: object) -> str:
+    result = subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True, check=False)
+    if result.returncode not in (0, 1):
+        raise RuntimeError(f"{arguments}: {result.stderr}")
+    return result.stdout
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A run with one fault or, if `fault` is empty, with none."""
+
+    models: Path
+    model: str
+    fault: str
+    precision: str
+    seed: int
+
+    @property
+    def path(self) -> Path:
+        return self.models / f"{self.model}-{self.seed}.gguf"
+
+    @property
+    def layer(self) -> int | None:
+        if not self.fault or PLANS[self.fault][0][0] in OUTSIDE_LAYERS:
+            return None
+        return random.Random(f"{self.fault} {self.seed}").randrange(LAYERS)
+
+    def job(self) -> list[object]:
+        ids = [1, *random.Random(self.seed).sample(range(3, 512), TOKENS - 1)]
+        return ["--tokens", ",".join(map(str, ids)), "--steps", STEPS, "--threads", 1]
+
+    def engine(self) -> list[object]:
+        where = "" if self.layer is None else f"@{self.layer}"
+        planted = ["--inject", self.fault + where] if self.fault else []
+        return [self.path, *self.job(), "--backend", "avx", "--precision", self.precision, *planted]
+
+
+def by_replay(trial: Trial) -> Verdict:
+    verdict: Verdict = json.loads(lockstep("verify", *trial.engine(), "--json", "-"))
+    return verdict
+
+
+def by_layer_outputs(trial: Trial) -> Verdict:
+    sites = ("--sites", "layer_out")
+    verdict: Verdict = json.loads(lockstep("verify", *trial.engine(), *sites, "--json", "-"))
+    return verdict
+
+
+METHODS: dict[str, Callable[[Trial], Verdict]] = {
+    "every site": by_replay,
+    "layer outputs": by_layer_outputs,
+}
+
+
+def outcomes(trial: Trial, method: str) -> list[str]:
+    verdict = METHODS[method](trial)
+    first = verdict["first"]
+    if not trial.fault:
+        return ["clean", *(["false alarm"] if first else [])]
+    found = ["planted"]
+    if any(finding["cause"] not in (None, trial.fault) for finding in verdict["findings"]):
+        found.append("misnamed")
+    if first is None:
+        return found
+    sites = PLANS[trial.fault][0]
+    placed = first["layer"] == trial.layer and first["site"] in sites
+    if method == "layer outputs" and first["site"] == "layer_out":
+        placed = first["layer"] == (0 if sites == ("embed",) else trial.layer)
+    return found + ["placed"] * placed + ["named"] * (placed and first["cause"] == trial.fault)
+
+
+def measure(seeds: list[int], models: Path) -> Counter[tuple[str, str, str, str]]:
+    """Counts by method, precision, fault and outcome."""
+    listed = [fault["id"] for fault in json.loads(lockstep("faults", "--json", "-"))["faults"]]
+    if listed != list(PLANS):
+        raise RuntimeError("PLANS must list the faults of `lockstep faults`, in its order")
+    trials = []
+    for seed in seeds:
+        for model, recipe in MODELS.items():
+            path = Trial(models, model, "", "", seed).path
+            lockstep("make-model", "-o", path, "--layers", LAYERS, "--seed", seed, *recipe.split())
+            faults = ["", *(fault for fault, plan in PLANS.items() if plan[1] == model)]
+            trials += [Trial(models, model, f, p, seed) for f in faults for p in PRECISIONS]
+    counts: Counter[tuple[str, str, str, str]] = Counter()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for method in METHODS:
+            for trial, found in zip(trials, pool.map(outcomes, trials, [method] * len(trials)), strict=True):
+                counts.update((method, trial.precision, trial.fault, outcome) for outcome in found)
+    return counts
+
+
+def render(counts: Counter[tuple[str, str, str, str]]) -> str:
+    columns = [(method, precision) for method in METHODS for precision in PRECISIONS]
+    rows = [["fault", *(f"{method}, {precision}" for method, precision in columns)]]
+    rows.append(["---"] * len(rows[0]))
+
+    def cell(column: tuple[str, str], fault: str) -> str:
+        planted, placed, named = (counts[(*column, fault, key)] for key in ("planted", "placed", "named"))
+        return "all" if named == planted else f"{placed} / {named}"
+
+    def total(column: tuple[str, str], outcome: str) -> int:
+        return sum(counts[(*column, fault, outcome)] for fault in ("", *PLANS))
+
+    rows += [[f"`{fault}`", *(cell(column, fault) for column in columns)] for fault in PLANS]
+    for outcome, among in (("placed", "planted"), ("named", "planted"), ("misnamed", "planted"), ("false alarm", "clean")):
+        shares = [(total(column, outcome), total(column, among)) for column in columns]
+        rows.append([f"**{outcome}**", *(f"{n} of {of}" + (f" ({n / of:.0%})" if n else "") for n, of in shares)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
+    with tempfile.TemporaryDirectory() as models:
+        print(render(measure(parser.parse_args().seeds, Path(models))))
+
+
+if __name__ == "__main__":
+    main()
