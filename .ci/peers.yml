@@ -3,5 +3,6 @@ channels:
 dependencies:
   - python=3.12
   - pip
+  - clang-tools=22
   - pytorch-cpu=2.13
   - llama.cpp=9222=cpu*

@@ -82,7 +82,9 @@ PLANS: dict[str, tuple[tuple[str, ...], str]] = {
 
 
 def lockstep(*arguments: object) -> str:
-    result = subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [PROGRAM, *map(str, arguments)], capture_output=True, text=True, check=False
+    )
     if result.returncode not in (0, 1):
         raise RuntimeError(f"{arguments}: {result.stderr}")
     return result.stdout
@@ -108,9 +110,22 @@ class Trial:
             return None
         return random.Random(f"{self.fault} {self.seed}").randrange(LAYERS)
 
+    def make_model(self) -> None:
+        recipe = MODELS[self.model].split()
+        lockstep("make-model", "-o", self.path, "--layers", LAYERS, "--seed", self.seed, *recipe)
+
     def job(self) -> list[object]:
         ids = [1, *random.Random(self.seed).sample(range(3, 512), TOKENS - 1)]
-        return ["--tokens", ",".join(map(str, ids)), "--steps", STEPS, "--threads", 1]
+        return [
+            "--tokens",
+            ",".join(map(str, ids)),
+            "--steps",
+            STEPS,
+            "--threads",
+            1,
+            "--products",
+            "openblas",
+        ]
 
     def engine(self) -> list[object]:
         where = "" if self.layer is None else f"@{self.layer}"
@@ -159,15 +174,16 @@ def measure(seeds: list[int], models: Path) -> Counter[tuple[str, str, str, str]
         raise RuntimeError("PLANS must list the faults of `lockstep faults`, in its order")
     trials = []
     for seed in seeds:
-        for model, recipe in MODELS.items():
-            path = Trial(models, model, "", "", seed).path
-            lockstep("make-model", "-o", path, "--layers", LAYERS, "--seed", seed, *recipe.split())
+        for model in MODELS:
+            Trial(models, model, "", "", seed).make_model()
             faults = ["", *(fault for fault, plan in PLANS.items() if plan[1] == model)]
             trials += [Trial(models, model, f, p, seed) for f in faults for p in PRECISIONS]
     counts: Counter[tuple[str, str, str, str]] = Counter()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for method in METHODS:
-            for trial, found in zip(trials, pool.map(outcomes, trials, [method] * len(trials)), strict=True):
+            for trial, found in zip(
+                trials, pool.map(outcomes, trials, [method] * len(trials)), strict=True
+            ):
                 counts.update((method, trial.precision, trial.fault, outcome) for outcome in found)
     return counts
 
@@ -178,16 +194,28 @@ def render(counts: Counter[tuple[str, str, str, str]]) -> str:
     rows.append(["---"] * len(rows[0]))
 
     def cell(column: tuple[str, str], fault: str) -> str:
-        planted, placed, named = (counts[(*column, fault, key)] for key in ("planted", "placed", "named"))
+        planted, placed, named = (
+            counts[(*column, fault, key)] for key in ("planted", "placed", "named")
+        )
         return "all" if named == planted else f"{placed} / {named}"
 
     def total(column: tuple[str, str], outcome: str) -> int:
         return sum(counts[(*column, fault, outcome)] for fault in ("", *PLANS))
 
     rows += [[f"`{fault}`", *(cell(column, fault) for column in columns)] for fault in PLANS]
-    for outcome, among in (("placed", "planted"), ("named", "planted"), ("misnamed", "planted"), ("false alarm", "clean")):
+    for outcome, among in (
+        ("placed", "planted"),
+        ("named", "planted"),
+        ("misnamed", "planted"),
+        ("false alarm", "clean"),
+    ):
         shares = [(total(column, outcome), total(column, among)) for column in columns]
-        rows.append([f"**{outcome}**", *(f"{n} of {of}" + (f" ({n / of:.0%})" if n else "") for n, of in shares)])
+        rows.append(
+            [
+                f"**{outcome}**",
+                *(f"{n} of {of}" + (f" ({n / of:.0%})" if n else "") for n, of in shares),
+            ]
+        )
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -18,6 +18,8 @@ Scene::Scene(const ReplayPlan& plan, size_t index, RowRange rows, std::optional<
       compared_(outputs ? actual_.columns(*outputs) : actual_),
       plain_(plan, false),
       noisy_(plan, true) {
+  // A diagnosis recomputes an op hundreds of times.
+  plain_.compute.products = noisy_.compute.products = &reference::openblas_products;
   for (auto entry = rows_.rbegin(); entry != rows_.rend(); ++entry) {
     const auto [node, own] = *entry;
     if (node != index && !plan.is_computed(node)) continue;
@@ -40,11 +42,11 @@ Scene::Scene(const ReplayPlan& plan, size_t index, RowRange rows, std::optional<
   clean_ = replay_under({});
 }
 
-Clue Scene::clue(size_t suspect) const {
-  const auto read = [this](Site site, RowRange rows) {
+Clue Scene::clue_in(const Recomputer& recomputer, size_t suspect) const {
+  const auto read = [this, &recomputer](Site site, RowRange rows) {
     const size_t node = plan_.index_of(site);
     return plan_.trusted_rows(node).contains(rows) ? plan_.read(node, rows)
-                                                   : plain_.compute_unseen(node, rows).exact;
+                                                   : recomputer.compute_unseen(node, rows).exact;
   };
   return {plan_.model,
           plan_.graph,
@@ -87,7 +89,7 @@ Replayed Scene::recompute(Recomputer recomputer, const Hypothesis& hypothesis) c
     return [&, node](Trial& trial) {
       if (node == index_) trial.outputs = outputs_;
       if (is_among(hypothesis.at, plan_.graph[node]))
-        hypothesis.fault->suppose(trial, hypothesis.guess, clue(node));
+        hypothesis.fault->suppose(trial, hypothesis.guess, clue_in(recomputer, node));
     };
   };
   const std::vector<bool> reached = reached_from(hypothesis.at);

@@ -22,7 +22,7 @@ class Scene {
 
   // The nodes that may be at fault, in graph order. The site's own is the last.
   const std::vector<size_t>& suspects() const { return suspects_; }
-  Clue clue(size_t suspect) const;
+  Clue clue(size_t suspect) const { return clue_in(plain_, suspect); }
   // Of recomputing the scene with a fault in these ops, in weights decoded or their equivalent.
   size_t cost(const std::vector<SiteKind>& at) const;
 
@@ -34,6 +34,7 @@ class Scene {
   Replayed replay_under(const Hypothesis& hypothesis) const;
 
  private:
+  Clue clue_in(const Recomputer& recomputer, size_t suspect) const;
   std::vector<bool> reached_from(const std::vector<SiteKind>& at) const;
   Replayed recompute(Recomputer recomputer, const Hypothesis& hypothesis) const;
 

@@ -42,6 +42,13 @@ Matrix squared(Matrix values) {
   return values;
 }
 
+// A sum that is taken in a rotated basis errs alike in all of a head's columns.
+void spread_over(std::span<double> head) {
+  double mean_square = 0;
+  for (const double noise : head) mean_square += square(noise) / static_cast<double>(head.size());
+  for (double& noise : head) noise = std::sqrt(square(noise) + mean_square);
+}
+
 class BlockNoise {
  public:
   BlockNoise(const AttentionShape& shape, const Subject& subject, const AttentionBlock& block)
@@ -82,6 +89,8 @@ class BlockNoise {
             (ties != nullptr ? tied[row][i] : 0) +
             (subject_.leeway.f16_value_sum ? running_sum_variance(row, v[i]) : 0));
       }
+      if (subject_.leeway.rotated_values)
+        spread_over(noise[row].subspan(block_.head() * y.size(), y.size()));
     }
   }
 

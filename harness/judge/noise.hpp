@@ -22,6 +22,7 @@ struct Leeway {
   std::vector<const Matrix*> ties = {};  // by input: how far a value may be from the engine's
   Precision probabilities = Precision::F32;
   bool f16_value_sum = false;
+  bool rotated_values = false;
 
   const Matrix* ties_of(size_t input) const { return input < ties.size() ? ties[input] : nullptr; }
 };

@@ -77,7 +77,7 @@ class Attempt {
             .heads = values ? HeadLayout() : op_.keys,
             .rotation = rounding_.rotates && info(type).block_values > 1 ? rotation : 0,
             .scale = input == 0 && rounding_.scales_query_first ? shape.scale : 1,
-            .has_ties = rounding_.has_cache_ties};
+            .has_ties = rounding_.has_cache_ties || (input == 0 && rounding_.scales_query_first)};
   }
 
   const SpanValues& input(size_t index) const {
@@ -101,8 +101,9 @@ class Attempt {
     replayed.values.exact = trial->evaluate();
     if (!op_.with_noise) return replayed;
     trial->numerics.f16_activation_table |= rounding_.f16_activation_table;
-    replayed.noise = predict_noise(trial->op, trial->call(), replayed.values.exact, trial->numerics,
-                                   {trial->ties, rounding_.probabilities, rounding_.f16_value_sum});
+    replayed.noise = predict_noise(
+        trial->op, trial->call(), replayed.values.exact, trial->numerics,
+        {trial->ties, rounding_.probabilities, rounding_.f16_value_sum, rounding_.rotates});
     for (size_t i = 0; trial->result_roundoff > 0 && i < replayed.noise.values.size(); ++i)
       replayed.noise.values[i] +=
           trial->result_roundoff * std::abs(replayed.values.exact.values[i]);

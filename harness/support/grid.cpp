@@ -73,6 +73,10 @@ Grid grid_of(WeightType type) {
 
 void round_to_grid(Grid grid, std::span<double> values, std::span<double> ties) {
   const auto round_each = [&](Precision type) {
+    constexpr double margin = 0x1p-22;  // of a value that an f32 factor has scaled
+    for (size_t i = 0; i < ties.size(); ++i)
+      ties[i] = std::abs(rounded(type, values[i] * (1 + margin)) -
+                         rounded(type, values[i] * (1 - margin)));
     for (double& value : values) value = rounded(type, value);
   };
   switch (grid) {

@@ -25,7 +25,7 @@ enum class Grid {
 Grid grid_of(WeightType type);
 
 // Values past the last whole block stay as they are.
-// A block's last rounding errors decide on which side a tie falls, so `ties`, unless it is empty,
+// An engine's last rounding errors decide on which side a tie falls, so `ties`, unless it is empty,
 // gets how far each value may be from where another correct engine puts it.
 void round_to_grid(Grid grid, std::span<double> values, std::span<double> ties = {});
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import traces
+from tests.support import tiny_engine, traces
 from tests.support.dumps import dump, save_npy
 from tests.support.program import first, ids, judge, output, passes, place, record, refusal
 
@@ -228,3 +228,13 @@ def test_the_capture_header_is_c99_and_exports_its_functions(tmp_path):
     assert library.lockstep_dump_open(state, bytes(tmp_path)) == 0
     assert library.lockstep_dump_step(state, (ctypes.c_int32 * 2)(7, 8), ctypes.c_size_t(2)) == 0
     assert np.load(tmp_path / "step0" / "tokens.npy").tolist() == [[7], [8]]
+
+
+def test_the_example_engine_passes_until_it_is_broken(folder, tmp_path):
+    engine = tiny_engine.build(tmp_path / "engine")
+    assert passes("verify", folder, "--run", engine)["coverage"]["missing"] == []
+    tiny_engine.build(
+        engine, tiny_engine.SOURCE.replace(tiny_engine.RIGHT_HEAD, tiny_engine.WRONG_HEAD)
+    )
+    found = first("verify", folder, "--run", engine)
+    assert (place(found), found["cause"]) == ((0, "attn_context"), "gqa-mapping")

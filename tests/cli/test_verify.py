@@ -201,9 +201,10 @@ def test_text_opens_with_what_to_act_on(gguf):
     result = run("verify", gguf, "--prompt", "the cat sat", "--inject", "rope-same-position@1")
     lines = result.stdout.splitlines()
     assert lines[0] == "DIVERGED at layer 1, q_rope, heads 0-7 (of 8)"
-    assert 'position 1 in step 0: id 287 " t"' in lines[1]
-    assert "expected" in lines[2] and "times the rounding noise" in lines[3]
-    assert "  q_rope           . X . ." in lines
+    assert 'position 1 in step 0: id 287 " t"' in lines[4]
+    assert lines[1].startswith("  cause      rope-same-position: the engine gives every row")
+    assert "expected" in lines[5] and "times the rounding noise" in lines[6]
+    assert "  q_rope           . X . .  4e-07" in lines
     assert "\x1b" not in result.stdout
 
 

@@ -6,7 +6,6 @@ pytest.importorskip("torch")
 
 from tests.support import llama_cpp, traces  # noqa: E402
 from tests.support.families import RECIPES  # noqa: E402
-from tests.support.gguf_files import convert_llama  # noqa: E402
 from tests.support.program import judge, make_model, passes, record, refusal  # noqa: E402
 
 PROMPT = "the quick brown fox jumps over the lazy dog and then runs on into the woods"
@@ -50,15 +49,9 @@ def test_its_quantised_copy_is_a_sound_conversion(tmp_path, kind):
     assert judge("diff-models", source, tmp_path / "q.gguf")["findings"] == []
 
 
-@pytest.fixture(scope="module")
-def smollm2_gguf(smollm2, tmp_path_factory):
-    return convert_llama(smollm2, tmp_path_factory.mktemp("smollm2") / "f16.gguf", "smollm")
-
-
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M", "Q6_K"])
-def test_quantised_smollm2(smollm2, smollm2_gguf, tmp_path, kind):
-    model = tmp_path / "q.gguf"
-    llama_cpp.tool("llama-quantize", smollm2_gguf, model, kind)
+def test_quantised_smollm2(smollm2, smollm2_quantised, tmp_path, kind):
+    model = smollm2_quantised(kind)
     assert passes("verify", model, "--prompt", PROMPT)["coverage"]["judged"] == 513
     verdict = judge("diff-models", smollm2, model)
     assert (verdict["findings"], verdict["coverage"]) == ([], {"tensors": 273, "vocabulary": True})

@@ -1,32 +1,23 @@
 """Holds the reference to transformers site by site, and replay to transformers' own rounding."""
 
-import tempfile
+import runpy
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
-import lockstep  # noqa: E402
-from tests.support.families import RECIPES, YARN, configure  # noqa: E402
-from tests.support.program import first, ids, listed, make_model, output, passes, place, record  # noqa: E402
-
-TOKENS = [(index * 37 + 5) % 251 for index in range(48)]
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-
-
-def load(folder, dtype=torch.float32, attention="eager"):
-    from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
-    return from_pretrained(folder, dtype=dtype, attn_implementation=attention)
-
-
-def run_recorded(model, tokens, tmp_path, steps=None):
-    cache, rest = transformers.DynamicCache(config=model.config), torch.tensor([tokens])
-    with torch.no_grad(), lockstep.record(model, tempfile.mkdtemp(dir=tmp_path)) as dump:
-        for part in rest.split(steps or len(tokens), dim=1):
-            model(part, cache=cache)
-    return dump
+from tests.support.families import RECIPES, YARN, configure
+from tests.support.program import ids, listed, make_model, output, passes, record
+from tests.support.transformers_runs import (
+    DTYPES,
+    TOKENS,
+    load,
+    lockstep,
+    run_recorded,
+    torch,
+    transformers,
+)
 
 
 def assert_reference_matches(folder, tokens, tmp_path):
@@ -188,29 +179,19 @@ def test_the_package_says_what_went_wrong(folder, tmp_path):
         lockstep.assert_agrees(run_recorded(model, TOKENS, tmp_path))
 
 
-@pytest.mark.parametrize("precision", ["f32", "bf16"])
-@pytest.mark.parametrize(
-    ("module", "attribute", "change", "where"),
-    [
-        ("layers.0.input_layernorm", "variance_epsilon", lambda _: 1e-2, (0, "attn_norm")),
-        (
-            "layers.1.post_attention_layernorm.weight",
-            "data",
-            lambda gain: gain + 1,
-            (1, "ffn_norm"),
-        ),
-        ("layers.2.self_attn.o_proj.weight", "data", torch.t, (2, "o_proj")),
-        ("layers.3.mlp", "act_fn", lambda _: torch.nn.GELU(), (3, "ffn_act")),
-        ("rotary_emb", "inv_freq", lambda frequencies: frequencies**1.1, (0, "q_rope")),
-        ("embed_tokens.weight", "data", lambda table: table * 1.1, (None, "embed")),
-    ],
-)
-def test_a_fault_patched_into_transformers_is_placed(
-    folder, tmp_path, precision, module, attribute, change, where
-):
-    model = load(folder, DTYPES[precision], "sdpa")
-    target = model.model
-    for name in module.split("."):
-        target = getattr(target, name)
-    setattr(target, attribute, change(getattr(target, attribute)))
-    assert place(first("check", run_recorded(model, TOKENS, tmp_path))) == where
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("precision", DTYPES)
+def test_no_alarm_out_to_2048_positions(tmp_path, precision, attention):
+    model = load(
+        make_model(tmp_path / "m", "--layers", 1, "--heads", 2), DTYPES[precision], attention
+    )
+    dump = run_recorded(
+        model, (TOKENS * 43)[:2048], tmp_path, [1954, 64, 28, 1, 1], skip=["attn_probs"]
+    )
+    assert passes("check", dump)["coverage"]["omitted"][-1] == "layers/0/attn_probs"
+
+
+def test_the_example(folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", str(folder)])
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "check_transformers.py")
+    assert "agrees" in capsys.readouterr().out

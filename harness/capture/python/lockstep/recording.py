@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -47,7 +47,8 @@ _WITH_HEADS = ("q_proj", "k_proj", "v_proj", "attn_context")
 
 
 class _Recorder:
-    def __init__(self, decoder: Any, folder: Path) -> None:
+    def __init__(self, decoder: Any, folder: Path, skip: Collection[str]) -> None:
+        self.skip = skip
         self.config = decoder.config
         self.head_dim: int = decoder.layers[0].self_attn.head_dim
         self.folder = folder
@@ -61,6 +62,8 @@ class _Recorder:
         np.save(self.folder / f"step{self.step}" / f"{name}.npy", values)
 
     def keep(self, site: str, tensor: Any, heads_first: bool = False) -> None:
+        if site in self.skip:
+            return
         values = tensor.detach()[0]
         if heads_first:
             values = values.transpose(0, 1)
@@ -112,7 +115,8 @@ class _Recorder:
     def keep_logits(self, _module: Any, _inputs: Any, result: Any) -> None:
         logits = result[0] if isinstance(result, tuple) else result.logits
         self.keep("logits", logits)
-        self.save("logits.rows", np.arange(self.rows - logits.shape[1], self.rows))
+        if "logits" not in self.skip:
+            self.save("logits.rows", np.arange(self.rows - logits.shape[1], self.rows))
 
     def rotate(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         q, k = original(*arguments, **named)
@@ -154,10 +158,13 @@ def _describe(model: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def record(model: Any, folder: str | os.PathLike[str]) -> Iterator[Path]:
+def record(
+    model: Any, folder: str | os.PathLike[str], skip: Collection[str] = ()
+) -> Iterator[Path]:
     """Makes each forward call of a causal language model a step in `folder`, which must be empty.
 
     The model computes what it would without this. Only eager attention shows its scores.
+    The sites in `skip` are left out: attn_scores and attn_probs grow with the square of the input.
     """
     import torch
 
@@ -168,7 +175,7 @@ def record(model: Any, folder: str | os.PathLike[str]) -> Iterator[Path]:
     (target / "meta.json").write_text(json.dumps(_describe(model)))
 
     decoder = model.get_decoder()
-    recorder = _Recorder(decoder, target)
+    recorder = _Recorder(decoder, target, skip)
     with ExitStack() as undo:
         keep = undo.enter_context
         keep(decoder.register_forward_pre_hook(recorder.start_step, with_kwargs=True))

@@ -1,0 +1,94 @@
+"""Judges llama.cpp itself, through lockstep-llama."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.families import RECIPES
+from tests.support.program import PROGRAM, first, listed, make_model, passes, place
+
+CAPTURE = Path(PROGRAM).with_name("lockstep-llama")
+pytestmark = pytest.mark.skipif(not CAPTURE.exists(), reason="needs a build that found libllama")
+
+WIDE = ("--hidden", 256, "--ffn", 512, "--heads", 4, "--kv-heads", 2, "--layers", 2)
+FAST = ("--products", "openblas")
+
+
+def capture(model, tmp_path, *options, rows=96):
+    job = [
+        "--tokens",
+        listed((i * 37 + 5) % 500 for i in range(rows)),
+        "--steps",
+        f"{rows - 32},28,1",
+    ]
+    command = [CAPTURE, "--model", model, "--output", tmp_path / "dump", "--threads", "2", *job]
+    subprocess.run([*command, *options], check=True)
+    return tmp_path / "dump"
+
+
+def assert_no_alarm(dump, *options):
+    coverage = passes("check", dump, *FAST, *options)["coverage"]
+    assert coverage["missing"] == coverage["unjudged"] == []
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+@pytest.mark.parametrize("cache", ["f32", "f16", "bf16", "q8_0", "q4_0"])
+def test_every_cache(tmp_path, flash, cache):
+    model = make_model(tmp_path / "m.gguf", *WIDE, "--head-dim", 128, "--type", "f16")
+    assert_no_alarm(capture(model, tmp_path, "--flash-attn", flash, "--kv", cache))
+
+
+@pytest.mark.parametrize("weights", ["bf16", "q8_0", "q4_0", "q5_1", "q4_k", "q6_k"])
+def test_every_kind_of_product(tmp_path, weights):
+    assert_no_alarm(capture(make_model(tmp_path / "m.gguf", *WIDE, "--type", weights), tmp_path))
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+@pytest.mark.parametrize(
+    "name", ["llama-biases", "llama-yarn", "qwen3", "gemma2", "gemma3", "phi3"]
+)
+def test_every_graph(tmp_path, name, flash):
+    no_window = ("--window", 0) if name in ("qwen3", "phi3") else ()  # llama.cpp would ignore it
+    recipe = [*RECIPES[name][: -2 if no_window else None], *no_window]
+    assert_no_alarm(
+        capture(make_model(tmp_path / "m.gguf", *recipe), tmp_path, "--flash-attn", flash)
+    )
+
+
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_out_to_2048_positions(tmp_path, cache):
+    model = make_model(tmp_path / "m.gguf", "--layers", 1, "--heads", 2, "--type", "q8_0")
+    assert_no_alarm(capture(model, tmp_path, "--kv", cache, rows=2048))
+
+
+def test_smollm2(smollm2_quantised, tmp_path):
+    assert_no_alarm(capture(smollm2_quantised("Q4_K_M"), tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "where", "cause"),
+    [
+        ("rope.freq_base", 500000, (0, "q_rope"), "rope-theta"),
+        ("attention.layer_norm_rms_epsilon", 1e-6, (0, "attn_norm"), "norm-eps"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, setting, value, where, cause):
+    model = make_model(tmp_path / "m.gguf", *WIDE, "--type", "q4_k")
+    found = first("check", capture(model, tmp_path, "--set", f"llama.{setting}={value}"), *FAST)
+    assert (place(found), found["cause"]) == (where, cause)
+    assert found["diagnosis"]["parameter"]["value"] == value
+
+
+def test_numerics_by_flag(tmp_path):
+    model = make_model(tmp_path / "m.gguf", *WIDE, "--type", "q4_0")
+    dump = capture(model, tmp_path)
+    found = first("check", dump, "--precision", "f32", *FAST)
+    assert (place(found), found["cause"]) == ((0, "q_proj"), "precision-lower")
+    (dump / "meta.json").unlink()
+    assert_no_alarm(dump, "--model", model, "--profile", "llama.cpp")
+    passes("check", dump, "--model", model, "--profile", "llama.cpp", "--sites", "layer_out", *FAST)
+
+
+def test_as_a_run_command(gguf):
+    assert "llama.cpp" in passes("verify", gguf, "--run", CAPTURE)["run"]["candidate"]
