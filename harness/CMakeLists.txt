@@ -1,4 +1,6 @@
 add_library(lockstep_harness
+  bisect/bisect.cpp
+  bisect/shrink.cpp
   conversion/diff_models.cpp
   conversion/vocabulary.cpp
   conversion/weights.cpp
@@ -18,11 +20,17 @@ add_library(lockstep_harness
   faults/in_row_ops.cpp
   faults/injection.cpp
   faults/trial.cpp
+  gate/case_runner.cpp
+  gate/gate.cpp
+  gate/manifest.cpp
+  golden/drift_limits.cpp
+  golden/golden.cpp
   judge/attention_noise.cpp
   judge/cache_cost.cpp
   judge/check.cpp
   judge/compare.cpp
   judge/conclude.cpp
+  judge/detail.cpp
   judge/diff.cpp
   judge/drift.cpp
   judge/invariants.cpp
@@ -44,6 +52,7 @@ add_library(lockstep_harness
   run/job.cpp
   run/record.cpp
   run/runner.cpp
+  run/substitute.cpp
   support/checksum.cpp
   support/files.cpp
   support/grid.cpp
@@ -57,6 +66,7 @@ add_library(lockstep_harness
   trace/array_file.cpp
   trace/dump_folder.cpp
   trace/dump_shape.cpp
+  trace/dump_writer.cpp
   trace/filter.cpp
   trace/hdf5.cpp
   trace/hdf5_reader.cpp
@@ -67,12 +77,14 @@ add_library(lockstep_harness
   trace/writer.cpp)
 target_link_libraries(lockstep_harness
   PUBLIC lockstep_avx lockstep_cuda lockstep_reference lockstep_reports
-  PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash)
+  PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash
+    tomlplusplus::tomlplusplus)
 
 add_executable(lockstep
   cli/arguments.cpp
   cli/export_command.cpp
   cli/faults_command.cpp
+  cli/gate_commands.cpp
   cli/judge_commands.cpp
   cli/main.cpp
   cli/make_model_command.cpp

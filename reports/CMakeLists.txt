@@ -1,5 +1,25 @@
+# The page's style and script become strings in the program.
+file(READ html/page.css PAGE_CSS)
+file(READ html/page.js PAGE_JS)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/page.css html/page.js)
+configure_file(html/assets.cpp.in assets.cpp @ONLY)
+
 add_library(lockstep_reports
-  cache_report.cpp fault_list.cpp findings.cpp json.cpp model_comparison.cpp site_map.cpp text.cpp wording.cpp)
+  cache_report.cpp
+  fault_list.cpp
+  findings.cpp
+  gate.cpp
+  html.cpp
+  json.cpp
+  json_reader.cpp
+  junit.cpp
+  markdown.cpp
+  model_comparison.cpp
+  outline.cpp
+  site_map.cpp
+  text.cpp
+  wording.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/assets.cpp)
 target_link_libraries(lockstep_reports
   PUBLIC lockstep_common
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::utf8proc)

@@ -57,7 +57,7 @@ std::string describe(const Pattern& pattern) {
   for (const std::string& key : {pattern.values, pattern.phase}) {
     if (phrases.contains(key)) parts.push_back(phrases.at(key));
   }
-  parts.push_back(list_of(pattern.positions, "position"));
+  if (!pattern.positions.empty()) parts.push_back(list_of(pattern.positions, "position"));
   if (pattern.columns.size() == 1 &&
       pattern.columns[0].last - pattern.columns[0].first + 1 == pattern.width) {
     parts.emplace_back("every column");
@@ -69,7 +69,7 @@ std::string describe(const Pattern& pattern) {
 
 void add_cause(std::vector<Line>& lines, const Finding& finding) {
   if (const auto& cause = finding.cause) {
-    lines.push_back({"cause", fmt::format("{}: {}", cause->name, summary_of(*cause))});
+    lines.push_back({"cause", fmt::format("{}: {}", cause->name, cause->summary)});
     lines.push_back({"advice", cause->advice});
     return;
   }
@@ -85,6 +85,10 @@ void add_places(std::vector<Line>& lines, const FoldedFault& fault) {
 }
 
 void add_value(std::vector<Line>& lines, const Finding& first) {
+  if (first.method.starts_with("max_") || first.method.starts_with("min_")) {
+    return lines.push_back({"limit", fmt::format("{} is {:.3g}, and the logits give {:.3g}",
+                                                 first.method, first.limit, first.actual)});
+  }
   lines.push_back(
       {"token",
        fmt::format("position {}{} in step {}: id {}{}", first.position,
@@ -154,18 +158,6 @@ std::string where_is(const Finding& finding) {
   return fmt::format("{}, head{} {} (of {})", name_of(finding.place),
                      finding.heads.size() > 1 ? "s" : "", number_ranges(finding.heads),
                      finding.head_count);
-}
-
-std::string summary_of(const Cause& cause) {
-  std::vector<std::string> parts;
-  if (const auto& fitted = cause.parameter) {
-    parts.push_back(
-        fmt::format("{} {}{}", fitted->name, fitted->found.text,
-                    fitted->own ? fmt::format(", the model says {}", fitted->own->text) : ""));
-  }
-  if (!cause.detail.empty()) parts.push_back(cause.detail);
-  return fmt::format("the engine {}{}", cause.description,
-                     parts.empty() ? "" : fmt::format(" ({})", fmt::join(parts, "; ")));
 }
 
 std::vector<Line> outline_of(const FoldedFault& fault) {

@@ -26,8 +26,6 @@ std::string name_of(const Place& place);
 std::string by_site(const std::vector<Place>& places);
 // "layer 1, q_rope, heads 0-7 (of 8)"
 std::string where_is(const Finding& finding);
-// "the engine uses another RoPE base (RoPE base 10000, the model says 500000)"
-std::string summary_of(const Cause& cause);
 
 // The cause or pattern, and where else it shows.
 std::vector<Line> outline_of(const FoldedFault& fault);

@@ -36,7 +36,7 @@ Json describe(const Cause& cause) {
                  {"value", describe(fitted->found)},
                  {"model_value", fitted->own ? describe(*fitted->own) : Json()}};
   }
-  return {{"summary", summary_of(cause)},
+  return {{"summary", cause.summary},
           {"parameter", parameter},
           {"evidence", cause.evidence},
           {"advice", cause.advice}};
@@ -54,6 +54,7 @@ Json describe(const std::vector<Stretch>& stretches) {
 Json describe(const Pattern& pattern) {
   return {{"positions", describe(pattern.positions)},
           {"columns", describe(pattern.columns)},
+          {"width", pattern.width},
           {"phase", text_or_null(pattern.phase)},
           {"values", text_or_null(pattern.values)},
           {"factor", or_null(pattern.factor)}};
@@ -78,29 +79,88 @@ Json describe(const Finding& finding) {
           {"token", finding.token},
           {"token_text", or_null(finding.token_text)},
           {"head", finding.head_count > 0 ? Json(finding.head) : Json()},
+          {"head_count", finding.head_count},
           {"column", finding.column},
           {"expected", value_or_name(finding.expected)},
           {"actual", value_or_name(finding.actual)},
           {"limit", bounded(finding.limit)},
+          {"noise", finding.noise ? Json(bounded(*finding.noise)) : Json()},
           {"wrong_rows", finding.wrong_rows},
           {"rows", finding.rows}};
 }
 
+Json describe(const SiteDetail& detail) {
+  Json worst = Json::array();
+  for (const WorstValue& value : detail.worst) {
+    worst.push_back({{"position", value.position},
+                     {"head", value.head},
+                     {"column", value.column},
+                     {"expected", value_or_name(value.expected)},
+                     {"actual", value_or_name(value.actual)},
+                     {"ratio", bounded(value.ratio)}});
+  }
+  Json pictures = Json::array();
+  for (const auto& [head, rows, keys, expected, actual] : detail.pictures)
+    pictures.push_back({{"head", head},
+                        {"rows", rows},
+                        {"keys", keys},
+                        {"expected", expected},
+                        {"actual", actual}});
+  return {{"heads", detail.heads},
+          {"bins", detail.bins},
+          {"levels", detail.levels},
+          {"worst", worst},
+          {"attention", pictures}};
+}
+
 Json describe(const SiteResult& site) {
-  constexpr std::array statuses = {"agrees",   "diverges", "inherits",
-                                   "unjudged", "missing",  "omitted"};
-  return {{"layer", or_null(site.place.layer)},
-          {"site", site.place.site},
-          {"status", statuses.at(static_cast<size_t>(site.status))},
-          {"ratio", site.status < SiteStatus::Missing ? Json(bounded(site.ratio)) : Json()},
-          {"sensitivity", or_null(site.sensitivity)}};
+  Json json = {{"layer", or_null(site.place.layer)},
+               {"site", site.place.site},
+               {"status", status_names.at(static_cast<size_t>(site.status))},
+               {"ratio", site.status < SiteStatus::Missing ? Json(bounded(site.ratio)) : Json()},
+               {"sensitivity", or_null(site.sensitivity)}};
+  if (site.detail) json["detail"] = describe(*site.detail);
+  return json;
+}
+
+Json describe(const TokenLabel& label) {
+  return {{"position", label.position}, {"id", label.id}, {"text", or_null(label.text)}};
+}
+
+Json paths_of(const std::vector<Place>& places) {
+  Json paths = Json::array();
+  for (const Place& place : places) paths.push_back(place.path());
+  return paths;
+}
+
+Json describe(const Bisection& bisection) {
+  Json blame;
+  if (const auto& tested = bisection.blame) {
+    blame = {{"replaced", paths_of(tested->replaced)},
+             {"showed", tested->showed},
+             {"recovers", tested->recovers},
+             {"drift_before", bounded(tested->drift_before)},
+             {"drift_after", bounded(tested->drift_after)}};
+  }
+  return {{"original_rows", bisection.original_rows},
+          {"trials", bisection.trials},
+          {"tokens", bisection.tokens},
+          {"steps", bisection.steps},
+          {"blame", blame}};
+}
+
+Json describe(const Verdict& verdict);
+
+Json describe(const GateCase& one) {
+  return {{"name", one.name},
+          {"skipped", one.is_skipped},
+          {"may_be_skipped", one.may_be_skipped},
+          {"result", describe(one.verdict)}};
 }
 
 Json describe(const FoldedFault& fault) {
-  Json paths = Json::array();
-  for (const Place& place : fault.places) paths.push_back(place.path());
   return {{"cause", fault.first->cause ? Json(fault.first->cause->name) : Json()},
-          {"sites", paths}};
+          {"sites", paths_of(fault.places)}};
 }
 
 Json describe(const LayerDrift& drift) {
@@ -126,6 +186,7 @@ Json describe(const NumericsUsed& numerics) {
 
 Json describe(const Invariant& invariant) {
   return {{"name", invariant.name},
+          {"claim", invariant.claim},
           {"method", invariant.method},
           {"holds", !invariant.first},
           {"first", invariant.first ? describe(*invariant.first) : Json()}};
@@ -146,11 +207,8 @@ Json paths_with(const Verdict& verdict, SiteStatus status) {
   return paths;
 }
 
-}  // namespace
-
-std::string render_json(const Verdict& verdict) {
-  constexpr std::array outcomes = {"pass", "diverged", "error"};
-  Json json = {{"schema", 1}, {"verdict", outcomes.at(static_cast<size_t>(verdict.outcome))}};
+Json describe(const Verdict& verdict) {
+  Json json = {{"schema", 1}, {"verdict", outcome_names.at(static_cast<size_t>(verdict.outcome))}};
   if (verdict.outcome == Outcome::Error) json["error"] = {{"message", verdict.error}};
   json["first"] = verdict.findings.empty() ? Json() : describe(verdict.findings.front());
   json["findings"] = describe_all(verdict.findings);
@@ -171,11 +229,49 @@ std::string render_json(const Verdict& verdict) {
                  {"steps", verdict.steps},
                  {"products", text_or_null(verdict.products)}};
   if (!verdict.invariants.empty()) json["invariants"] = describe_all(verdict.invariants);
+  if (verdict.bisection) json["bisect"] = describe(*verdict.bisection);
+  if (const auto& gate = verdict.gate) {
+    json["gate"] = {{"manifest", text_or_null(gate->manifest)},
+                    {"manifest_id", text_or_null(gate->manifest_id)},
+                    {"shard", gate->shard},
+                    {"shards", gate->shards},
+                    {"updates", gate->updates},
+                    {"cases", describe_all(gate->cases)}};
+  }
   json["warnings"] = verdict.warnings;
   json["notes"] = verdict.notes;
   json["sites"] = describe_all(verdict.sites);
-  // A token may be half of a UTF-8 character.
-  return json.dump(1, ' ', true, Json::error_handler_t::replace) + "\n";
+  if (!verdict.tokens.empty()) json["tokens"] = describe_all(verdict.tokens);
+  return json;
 }
+
+// A token may be half of a UTF-8 character.
+std::string dump(const Verdict& verdict, int indent) {
+  return describe(verdict).dump(indent, ' ', true, Json::error_handler_t::replace);
+}
+
+// Only the first sites that diverge keep their pictures, which `report` can then draw.
+void trim(Verdict& verdict, size_t kept) {
+  bool has_details = false;
+  for (SiteResult& site : verdict.sites) {
+    if (site.status != SiteStatus::Diverges || kept == 0) site.detail.reset();
+    kept -= site.detail ? 1 : 0;
+    has_details = has_details || site.detail;
+  }
+  if (!has_details) verdict.tokens.clear();
+}
+
+}  // namespace
+
+std::string render_json(const Verdict& verdict) {
+  constexpr size_t most_details = 8;
+  Verdict trimmed = verdict;
+  trim(trimmed, trimmed.gate ? 0 : most_details);
+  for (size_t i = 0; trimmed.gate && i < trimmed.gate->cases.size(); ++i)
+    trim(trimmed.gate->cases[i].verdict, most_details);
+  return dump(trimmed, 1) + "\n";
+}
+
+std::string render_compact_json(const Verdict& verdict) { return dump(verdict, -1); }
 
 }  // namespace lockstep::reports

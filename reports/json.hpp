@@ -1,10 +1,22 @@
 #pragma once
 
+#include <array>
+#include <functional>
+
 #include "reports/verdict.hpp"
 
 namespace lockstep::reports {
 
-// Schema 1, as described in docs/verdict.md.
+inline constexpr std::array outcome_names = {"pass", "diverged", "error"};
+inline constexpr std::array status_names = {"agrees",   "diverges", "inherits",
+                                            "unjudged", "missing",  "omitted"};
+
+// Schema 1, as in docs/verdict.schema.json.
 std::string render_json(const Verdict& verdict);
+// On one line, and with the details of every site.
+std::string render_compact_json(const Verdict& verdict);
+
+// `order_of` gives Place::order for a site's name. Throws if the text is not a verdict.
+Verdict parse_json(const std::string& text, const std::function<int(const std::string&)>& order_of);
 
 }  // namespace lockstep::reports

@@ -41,8 +41,7 @@ struct FittedParameter {
 // A fault that accounts for a finding.
 struct Cause {
   std::string name;
-  std::string description;  // completes "The engine ..."
-  std::string detail;       // which form it takes, if it has several
+  std::string summary;  // "the engine uses another RoPE base (...)"
   std::string evidence;
   std::string advice;
   std::optional<FittedParameter> parameter;
@@ -99,12 +98,47 @@ enum class SiteStatus {
   Omitted,  // scores or probabilities that were not recorded
 };
 
+struct WorstValue {
+  int32_t position = 0;
+  size_t head = 0;
+  size_t column = 0;
+  double expected = 0;
+  double actual = 0;
+  double ratio = 0;
+};
+
+// One head's probabilities, as levels by row and key.
+struct AttentionPicture {
+  size_t head = 0;
+  size_t rows = 0;
+  size_t keys = 0;
+  std::string expected;
+  std::string actual;
+};
+
+// reports/levels.hpp gives the scales.
+struct SiteDetail {
+  size_t heads = 0;
+  size_t bins = 0;
+  std::string levels;  // of the ratio, by head and stretch of rows
+  std::vector<WorstValue> worst;
+  std::vector<AttentionPicture> pictures;
+};
+
+// The first row of a stretch.
+struct TokenLabel {
+  int32_t position = 0;
+  int32_t id = 0;
+  std::optional<std::string> text;  // any bytes
+};
+
 struct SiteResult {
   Place place;
   SiteStatus status = SiteStatus::Agrees;
   double ratio = 0;  // the worst in any row
   // The smallest error in a factor that would fail a typical head or row.
   std::optional<double> sensitivity = {};
+  std::optional<SiteDetail> detail = {};
 
   bool judged() const { return status <= SiteStatus::Inherits; }
 };
@@ -141,6 +175,35 @@ struct Invariant {
   std::optional<Finding> first;  // none if it holds
 };
 
+// What the logits do when the reference computes the suspect ops.
+struct Blame {
+  std::vector<Place> replaced;
+  bool showed = false;    // they failed before
+  bool recovers = false;  // they pass after
+  double drift_before = 0;
+  double drift_after = 0;
+};
+
+struct Bisection {
+  size_t original_rows = 0;
+  size_t trials = 0;
+  std::vector<int32_t> tokens;
+  std::vector<size_t> steps;
+  std::optional<Blame> blame;
+};
+
+struct GateCase;
+
+// A shard of a gate, or several verdicts merged.
+struct Gate {
+  std::string manifest;
+  std::string manifest_id;
+  size_t shard = 1;
+  size_t shards = 1;
+  std::vector<GateCase> cases;
+  std::vector<std::string> updates;  // what moved in each golden
+};
+
 struct Verdict {
   Outcome outcome = Outcome::Error;
   std::string error;
@@ -150,7 +213,8 @@ struct Verdict {
   std::vector<std::string> injected;
   size_t rows = 0;
   std::vector<size_t> steps;
-  std::string method;    // "replay", "exact", "tolerance" or "drift"
+  std::vector<TokenLabel> tokens;
+  std::string method;    // "replay", "exact", "tolerance", "golden" or "drift"
   std::string products;  // how replay multiplied: "scalar" or "openblas"
   std::optional<NumericsUsed> numerics;
 
@@ -161,6 +225,8 @@ struct Verdict {
   std::vector<LayerDrift> layer_drift;
   // With these, the rest describes the run of the first that fails or, if all hold, the first run.
   std::vector<Invariant> invariants;
+  std::optional<Bisection> bisection;  // the rest describes its smallest input
+  std::optional<Gate> gate;            // the rest describes its first case that diverges, if any
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
 
@@ -169,6 +235,15 @@ struct Verdict {
     for (const SiteResult& site : sites) count += site.judged() ? 1 : 0;
     return count;
   }
+};
+
+struct GateCase {
+  std::string name;
+  bool is_skipped = false;  // its verdict is then an error that says why
+  bool may_be_skipped = false;
+  Verdict verdict;
+
+  bool fails() const { return verdict.outcome != Outcome::Pass && !(is_skipped && may_be_skipped); }
 };
 
 }  // namespace lockstep::reports

@@ -19,6 +19,14 @@ std::string join_runs(const std::vector<size_t>& numbers, size_t stride, const D
   return fmt::format("{}", fmt::join(runs, ", "));
 }
 
+// Controls, line breaks, marks that reverse the text after them, and what XML forbids.
+bool is_unprintable(int32_t code_point) {
+  return utf8proc_category(code_point) == UTF8PROC_CATEGORY_CC ||
+         (code_point >= 0x2028 && code_point <= 0x202E) ||
+         (code_point >= 0x2066 && code_point <= 0x2069) || code_point == 0xFFFE ||
+         code_point == 0xFFFF;
+}
+
 }  // namespace
 
 std::string printable(std::string_view bytes, std::string_view kept) {
@@ -27,7 +35,7 @@ std::string printable(std::string_view bytes, std::string_view kept) {
     int32_t code_point = 0;
     const auto length = utf8proc_iterate(reinterpret_cast<const uint8_t*>(bytes.data()),
                                          std::ssize(bytes), &code_point);
-    const bool control = length < 0 || utf8proc_category(code_point) == UTF8PROC_CATEGORY_CC;
+    const bool control = length < 0 || is_unprintable(code_point);
     const bool plain = !control || kept.find(bytes[0]) != std::string_view::npos;
     const size_t taken = control ? 1 : static_cast<size_t>(length);
     if (plain) {
@@ -36,6 +44,15 @@ std::string printable(std::string_view bytes, std::string_view kept) {
       text += bytes[0] == '\n' ? "\\n" : fmt::format("\\x{:02x}", static_cast<uint8_t>(bytes[0]));
     }
     bytes.remove_prefix(taken);
+  }
+  return text;
+}
+
+std::string markup_text(std::string_view bytes, std::string_view kept) {
+  std::string text;
+  for (const char letter : printable(bytes, kept)) {
+    const bool is_special = std::string_view("<>&\"'").find(letter) != std::string_view::npos;
+    text += is_special ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
   }
   return text;
 }

@@ -11,6 +11,9 @@ namespace lockstep::reports {
 // The characters in `kept` pass unchanged.
 std::string printable(std::string_view bytes, std::string_view kept = "");
 
+// The same, and safe in XML and HTML too.
+std::string markup_text(std::string_view bytes, std::string_view kept = "");
+
 // An indented line with a label, and `text` made printable.
 std::string labelled(std::string_view label, std::string_view text);
 

@@ -6,6 +6,7 @@
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
 #include "harness/cli/commands.hpp"
+#include "harness/cli/output.hpp"
 #include "harness/trace/numerics.hpp"
 
 namespace lockstep::cli {
@@ -62,6 +63,8 @@ class Options {
     real("--rtol", a_.rtol, "Require |actual - expected| <= atol + rtol |expected|")
         ->excludes(exact);
     real("--atol", a_.atol, "See --rtol")->excludes(exact);
+    command_.add_flag("--no-replay", a_.no_replay,
+                      "Judge by a golden's or the general limits, though the model is at hand");
     command_.add_flag("--allow-different-weights", a_.allow_different_weights,
                       "Report drift between two sets of weights, judged only by the limits given");
     numerics();
@@ -69,6 +72,31 @@ class Options {
     foreign_trace();
   }
 
+  void golden() {
+    model();
+    text("-o,--output", a_.output, "The golden to write", "FILE.h5")->required();
+    input();
+    plan();
+    filter();
+    command_.add_flag("--last-logits", a_.last_logits, "Keep the logits of the last row only");
+    compression();
+    products();
+  }
+
+  void gate() {
+    text("MANIFEST", a_.manifest, "A TOML file of cases")->required();
+    command_.add_flag("--update", a_.updates, "Rewrite the goldens first, and say what moved");
+    text("--shard", a_.shard, "Run part I of N, counting from 1", "I/N");
+    threads();
+    verdict();
+  }
+
+  void report() {
+    command_.add_option("VERDICT", a_.verdicts, "Files that --json wrote")->required();
+    verdict();
+  }
+
+  // Also bisect's.
   void invariants() {
     text("MODEL", a_.model, "GGUF file, or Hugging Face folder or cached id (default: built-in)");
     input();
@@ -93,8 +121,9 @@ class Options {
   }
 
   void export_trace() {
-    text("TRACE", a_.trace, "A dump folder")->required();
-    text("-o,--output", a_.output, "The trace to write", "FILE.h5")->required();
+    text("TRACE", a_.trace, "An HDF5 trace or a dump folder")->required();
+    text("-o,--output", a_.output, "A .h5 file, or else a new dump folder", "PATH")->required();
+    compression();
     text("--model", a_.model, "Gives raw files their shapes", "MODEL");
     command_.add_flag("--float64", a_.float64, "Store values as float64");
   }
@@ -180,14 +209,22 @@ class Options {
     text("--precision", a_.precision, "f32, tf32, f16, bf16 or q8: used by a backend, or held to",
          "NAME");
     text("--kv", a_.cache, "The cache: f32, f16, bf16, q8_0, q4_0 or mixed", "NAME");
+    products();
+  }
+
+  void products() {
     text("--products", a_.products, "How the reference multiplies: scalar, openblas or auto",
          "NAME");
     threads();
   }
 
-  void engine() {
+  void plan() {
     count("-n", a_.generated, "Add N tokens, chosen greedily");
     text("--steps", a_.steps, "Rows in each forward call; the last size repeats", "28,10,1");
+  }
+
+  void engine() {
+    plan();
     text("--backend", a_.backend, "reference, avx, cuda or auto", "NAME");
     text("--isa", a_.isa, "The avx backend's kernels: avx512, avx2, portable or auto", "NAME")
         ->envname("LOCKSTEP_ISA");
@@ -233,17 +270,27 @@ class Options {
   void judging() {
     profile();
     filter();
-    json();
+    verdict();
   }
 
-  void json() {
-    option("--json", "Write the verdict; - is standard output", "FILE",
-           [&target = a_.json](const std::string& file) {
+  void report_file(const ReportFormat& format) {
+    option(format.flag, fmt::format("Write {}; - is standard output", format.content), "FILE",
+           [&target = a_.*format.target, flag = format.flag](const std::string& file) {
              if (file.starts_with("--"))
-               throw Error("--json needs a file name, or - for standard output");
+               throw Error("{} needs a file name, or - for standard output", flag);
              target = file;
            });
   }
+
+  void json() { report_file(report_formats().front()); }
+
+  void verdict() {
+    for (const ReportFormat& format : report_formats()) report_file(format);
+    command_.add_flag("--git", a_.for_git,
+                      "For `git bisect run`: exit with 125, not 2, if nothing can be judged");
+  }
+
+  void compression() { command_.add_flag("--compress", a_.compressed, "Store values with gzip"); }
 
   void foreign_trace() {
     text("--qk-order", a_.qk_order, "Of the judged trace: interleaved or halves", "NAME");
@@ -298,6 +345,15 @@ constexpr auto commands = std::to_array<CommandInfo>({
     {"check", check_command, &Options::check, "Judge one trace by replay",
      "run.h5 --model model.gguf"},
     {"diff", diff_command, &Options::diff, "Compare two traces", "expected.h5 actual.h5"},
+    {"golden", golden_command, &Options::golden,
+     "Write a reference trace with the drift that correct engines may show",
+     "model.gguf --prompt 'Once upon a time' --sites layer_out,logits -o golden.h5"},
+    {"gate", gate_command, &Options::gate, "Run the cases of a manifest, for CI",
+     "gate.toml --shard 1/4 --json shard1.json"},
+    {"report", report_command, &Options::report,
+     "Merge JSON verdicts, and write them in any format", "shard*.json --html report.html"},
+    {"bisect", bisect_command, &Options::invariants, "Shrink a diverging input, and test the blame",
+     "model.gguf --prompt-file long.txt --run ./engine"},
     {"repro", repro_command, &Options::repro,
      "Write the failing op's inputs and results as .npy files", "run.h5 -o case"},
     {"diff-models", diff_models_command, &Options::diff_models,
@@ -310,8 +366,8 @@ constexpr auto commands = std::to_array<CommandInfo>({
      "rope-theta"},
     {"show", show_command, &Options::show, "List a trace, or look at one tensor",
      "run.h5 layers/3/q_rope --rows 0-2"},
-    {"export", export_command, &Options::export_trace, "Write a dump folder as an HDF5 trace",
-     "dump -o run.h5"},
+    {"export", export_command, &Options::export_trace,
+     "Turn a dump folder into an HDF5 trace, or the reverse", "dump -o run.h5"},
     {"generate", generate_command, &Options::generate, "Print the greedy continuation",
      "model.gguf --prompt 'Once upon a time' -n 64"},
     {"tokenize", tokenize_command, &Options::tokenize, "Print a prompt's ids",

@@ -41,7 +41,10 @@ struct Arguments {
   std::optional<std::string> site;
   std::optional<std::string> fault;
   std::optional<std::string> output;
-  std::optional<std::string> json;
+  std::optional<std::string> manifest;
+  std::vector<std::string> verdicts;
+  std::optional<std::string> json, junit, markdown, html;
+  std::optional<std::string> shard;
 
   std::optional<std::string> prompt, prompt_file, tokens, tokens_file;
   size_t generated = 0;
@@ -66,6 +69,11 @@ struct Arguments {
   bool allow_partial = false;
   bool allow_different_weights = false;
   bool float64 = false;
+  bool compressed = false;
+  bool last_logits = false;
+  bool no_replay = false;
+  bool updates = false;
+  bool for_git = false;
   bool ids = false;
 
   std::string shown_rows, shown_heads, shown_columns;

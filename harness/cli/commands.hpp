@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/cli/arguments.hpp"
+#include "harness/synth/random_model.hpp"
 
 // Each returns the exit status, and throws when it cannot do its job.
 namespace lockstep::cli {
@@ -8,6 +9,10 @@ namespace lockstep::cli {
 int verify_command(const Arguments& arguments);
 int check_command(const Arguments& arguments);
 int repro_command(const Arguments& arguments);
+int bisect_command(const Arguments& arguments);
+int golden_command(const Arguments& arguments);
+int gate_command(const Arguments& arguments);
+int report_command(const Arguments& arguments);
 int diff_command(const Arguments& arguments);
 int diff_models_command(const Arguments& arguments);
 int invariants_command(const Arguments& arguments);
@@ -19,5 +24,8 @@ int export_command(const Arguments& arguments);
 int faults_command(const Arguments& arguments);
 int show_command(const Arguments& arguments);
 int make_model_command(const Arguments& arguments);
+
+// Writes the model without a word, and returns its recipe and format.
+std::pair<ModelRecipe, ModelFormat> make_model(const Arguments& arguments);
 
 }  // namespace lockstep::cli

@@ -1,4 +1,5 @@
 #include "engine/model/error.hpp"
+#include "harness/bisect/bisect.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/resolve.hpp"
@@ -70,6 +71,11 @@ int verify_command(const Arguments& arguments) {
   return judge_run(arguments, [&](const auto&... run) { return verify(run..., out); });
 }
 
+int bisect_command(const Arguments& arguments) {
+  if (!arguments.for_git) return judge_run(arguments, bisect);
+  return judge_run(arguments, [](const auto&... run) { return verify(run..., {}); });
+}
+
 int invariants_command(const Arguments& arguments) {
   return judge_run(arguments, check_invariants);
 }
@@ -95,7 +101,11 @@ int repro_command(const Arguments& arguments) {
 }
 
 int diff_command(const Arguments& arguments) {
-  DiffOptions options{judge_options_of(arguments), {}, nullptr, arguments.allow_different_weights};
+  DiffOptions options{judge_options_of(arguments),
+                      {},
+                      nullptr,
+                      arguments.allow_different_weights,
+                      !arguments.no_replay};
   if (arguments.exact) options.limits = Limits{};
   if (arguments.rtol || arguments.atol) {
     options.limits = {Limits::Kind::Tolerance, arguments.rtol.value_or(0),

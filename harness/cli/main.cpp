@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
@@ -8,8 +9,8 @@
 namespace {
 
 // Read apart from the rest, so that even a mistyped command leaves an error and not an old pass.
-std::optional<std::string> json_target(const std::vector<std::string>& words) {
-  const std::string flag = "--json";
+std::optional<std::string> target_of(const std::string& flag,
+                                     const std::vector<std::string>& words) {
   for (size_t i = 0; i < words.size(); ++i) {
     if (words[i].starts_with(flag + "=")) return words[i].substr(flag.size() + 1);
     if (words[i] == flag && i + 1 < words.size() && !words[i + 1].starts_with("--"))
@@ -18,14 +19,12 @@ std::optional<std::string> json_target(const std::vector<std::string>& words) {
   return std::nullopt;
 }
 
-}  // namespace
-
-int main(int argc, char** argv) {
+int run(const std::vector<std::string>& words) {
   using namespace lockstep;
   cli::Arguments arguments;
   try {
-    const std::vector<std::string> words(argv + 1, argv + argc);
-    arguments.json = json_target(words);
+    for (const cli::ReportFormat& format : cli::report_formats())
+      arguments.*format.target = target_of(format.flag, words);
     const cli::Command command = cli::parse_command_line(words, arguments);
     if (command == nullptr) return 0;
     unwind_on_interrupt();
@@ -38,4 +37,14 @@ int main(int argc, char** argv) {
   } catch (const std::exception& error) {
     return cli::publish_error(arguments, error.what());
   }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  constexpr int git_skips_commit = 125;
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  const int status = run(words);
+  const bool is_unjudged = status == static_cast<int>(lockstep::reports::Outcome::Error);
+  return is_unjudged && std::ranges::count(words, "--git") > 0 ? git_skips_commit : status;
 }

@@ -68,7 +68,7 @@ ModelConfig config_of(const ModelArguments& make) {
 
 }  // namespace
 
-int make_model_command(const Arguments& arguments) {
+std::pair<ModelRecipe, ModelFormat> make_model(const Arguments& arguments) {
   const ModelArguments& make = arguments.make;
   const std::filesystem::path output = arguments.output.value();
   std::string type = make.type;
@@ -89,14 +89,19 @@ int make_model_command(const Arguments& arguments) {
   } else {
     write_hf_folder(recipe, output, make.shards);
   }
+  return {recipe, format};
+}
 
+int make_model_command(const Arguments& arguments) {
+  const auto [recipe, format] = make_model(arguments);
+  const std::string_view type = info(recipe.type).name;
   size_t values = 0;
   size_t unblocked = 0;
   for (const FileTensor& tensor : recipe.file_tensors(format)) {
     values += tensor.values();
     unblocked += tensor.shape.size() == 2 && tensor.type != recipe.type ? 1 : 0;
   }
-  fmt::print("Wrote {}: {}, {} {} weights\n", reports::printable(output.string()),
+  fmt::print("Wrote {}: {}, {} {} weights\n", reports::printable(arguments.output.value()),
              reports::counted(recipe.config.layers, "layer"), values, type);
   if (unblocked > 0)
     fmt::print("Matrices kept in f16 because their rows do not fill {} blocks: {}\n", type,

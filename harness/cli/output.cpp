@@ -2,12 +2,16 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "engine/model/error.hpp"
 #include "engine/model/mapped_file.hpp"
 #include "harness/support/files.hpp"
+#include "reports/html.hpp"
 #include "reports/json.hpp"
+#include "reports/junit.hpp"
+#include "reports/markdown.hpp"
 #include "reports/text.hpp"
 #include "reports/wording.hpp"
 
@@ -32,22 +36,30 @@ bool starts_with(const fs::path& file, std::string_view signature) {
   return MappedFile(file).text().starts_with(signature);
 }
 
-template <typename Verdict>
-void write_json(const Arguments& arguments, const Verdict& verdict) {
-  if (!arguments.json) return;
-  if (arguments.json == "-") return fmt::print("{}", reports::render_json(verdict));
-  const fs::path target = *arguments.json;
+void write_report(const Arguments& arguments, const std::string& target,
+                  const std::string& content) {
+  if (target == "-") return fmt::print("{}", content);
   protect_inputs(arguments, target);
-  if (fs::is_regular_file(target) && starts_with(target, "\x89HDF")) {
-    throw Error("'{}' is a trace, and will not be overwritten by a verdict", target.string());
-  }
-  write_file(target, reports::render_json(verdict));
+  if (fs::is_regular_file(target) && starts_with(target, "\x89HDF"))
+    throw Error("'{}' is a trace, and will not be overwritten by a verdict", target);
+  // As in `gate --json gate.toml`.
+  if (fs::is_regular_file(target) && target.ends_with(".toml"))
+    throw Error("'{}' is a manifest, and will not be overwritten by a verdict", target);
+  write_file(target, content);
 }
 
-template <typename Verdict>
-void write_reports(const Arguments& arguments, const Verdict& verdict) {
-  write_json(arguments, verdict);
-  if (arguments.json != "-") fmt::print("{}", reports::render_text(verdict, wants_colour(stdout)));
+bool prints_report(const Arguments& arguments) {
+  return std::ranges::any_of(report_formats(), [&](const ReportFormat& format) {
+    return arguments.*format.target == "-";
+  });
+}
+
+// For a result that has no other format than JSON and text.
+template <typename Result>
+void write_reports(const Arguments& arguments, const Result& result) {
+  if (arguments.json) write_report(arguments, *arguments.json, reports::render_json(result));
+  if (!prints_report(arguments))
+    fmt::print("{}", reports::render_text(result, wants_colour(stdout)));
 }
 
 reports::Verdict error_verdict(const std::string& message) {
@@ -57,6 +69,16 @@ reports::Verdict error_verdict(const std::string& message) {
 }
 
 }  // namespace
+
+std::span<const ReportFormat> report_formats() {
+  static const auto formats = std::to_array<ReportFormat>(
+      {{"--json", "the verdict as JSON", &Arguments::json, reports::render_json},
+       {"--junit", "JUnit XML", &Arguments::junit, reports::render_junit},
+       {"--markdown", "Markdown, for a job summary", &Arguments::markdown,
+        reports::render_markdown},
+       {"--html", "one self-contained page", &Arguments::html, reports::render_html}});
+  return formats;
+}
 
 void complain(std::string_view message) {
   fmt::print(stderr, "lockstep: {}\n", reports::printable(message));
@@ -70,8 +92,10 @@ void warn_past_context(const ModelConfig& config, size_t positions) {
 
 void protect_inputs(const Arguments& a, const fs::path& target) {
   if (!fs::is_regular_file(target)) return;
-  for (const auto& input :
-       {a.model, a.source_model, a.trace, a.expected, a.prompt_file, a.tokens_file}) {
+  std::vector inputs = {a.model,       a.source_model, a.trace,   a.expected,
+                        a.prompt_file, a.tokens_file,  a.manifest};
+  inputs.insert(inputs.end(), a.verdicts.begin(), a.verdicts.end());
+  for (const auto& input : inputs) {
     std::error_code absent;
     if (input && fs::equivalent(*input, target, absent)) {
       throw Error("'{}' is an input, and will not be overwritten", target.string());
@@ -84,8 +108,15 @@ void protect_inputs(const Arguments& a, const fs::path& target) {
 }
 
 void withdraw_old_verdict(const Arguments& arguments) {
-  if (!arguments.json || arguments.json == "-" || fs::is_other(*arguments.json)) return;
-  write_json(arguments, error_verdict("the run did not finish"));
+  std::set<fs::path> targets;
+  for (const ReportFormat& format : report_formats()) {
+    const std::optional<std::string>& target = arguments.*format.target;
+    if (!target) continue;
+    if (!targets.insert(fs::absolute(*target).lexically_normal()).second)
+      throw Error("two reports cannot both go to '{}'", *target);
+    if (target != "-" && !fs::is_other(*target))
+      write_report(arguments, *target, format.render(error_verdict("the run did not finish")));
+  }
 }
 
 int publish(const Arguments& arguments, const reports::ModelComparison& comparison) {
@@ -94,7 +125,12 @@ int publish(const Arguments& arguments, const reports::ModelComparison& comparis
 }
 
 int publish(const Arguments& arguments, const reports::Verdict& verdict) {
-  write_reports(arguments, verdict);
+  for (const ReportFormat& format : report_formats()) {
+    if (const auto& target = arguments.*format.target)
+      write_report(arguments, *target, format.render(verdict));
+  }
+  if (!prints_report(arguments))
+    fmt::print("{}", reports::render_text(verdict, wants_colour(stdout)));
   if (verdict.outcome == reports::Outcome::Error) complain("error: " + verdict.error);
   return static_cast<int>(verdict.outcome);
 }
@@ -111,10 +147,15 @@ int publish(const Arguments& arguments, const reports::FaultList& faults) {
 
 int publish_error(const Arguments& arguments, const std::string& message) {
   complain("error: " + message);
-  try {
-    write_json(arguments, error_verdict(message));
-  } catch (const std::exception& second) {
-    if (second.what() != message) complain(fmt::format("error: {}", second.what()));
+  std::set<std::string> written;
+  for (const ReportFormat& format : report_formats()) {
+    try {
+      const std::optional<std::string>& target = arguments.*format.target;
+      if (target && written.insert(*target).second)
+        write_report(arguments, *target, format.render(error_verdict(message)));
+    } catch (const std::exception& second) {
+      if (second.what() != message) complain(fmt::format("error: {}", second.what()));
+    }
   }
   return static_cast<int>(reports::Outcome::Error);
 }

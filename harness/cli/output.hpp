@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 
 #include "engine/model/config.hpp"
 #include "harness/cli/arguments.hpp"
@@ -11,6 +12,16 @@
 
 namespace lockstep::cli {
 
+struct ReportFormat {
+  const char* flag;
+  const char* content;
+  std::optional<std::string> Arguments::*target;
+  std::string (*render)(const reports::Verdict&);
+};
+
+// JSON comes first.
+std::span<const ReportFormat> report_formats();
+
 // One line on standard error.
 void complain(std::string_view message);
 
@@ -20,10 +31,10 @@ void warn_past_context(const ModelConfig& config, size_t positions);
 // Throws if writing `target` would destroy one of the command's inputs.
 void protect_inputs(const Arguments& arguments, const std::filesystem::path& target);
 
-// Replaces an older --json file at once, so that its verdict cannot outlive a run that is killed.
+// Replaces older reports at once, so that their verdict cannot outlive a run that is killed.
 void withdraw_old_verdict(const Arguments& arguments);
 
-// To the terminal and to --json. Returns the exit status.
+// To the terminal and to the reports. Returns the exit status.
 int publish(const Arguments& arguments, const reports::Verdict& verdict);
 int publish(const Arguments& arguments, const reports::ModelComparison& comparison);
 int publish(const Arguments& arguments, const reports::CacheReport& report);

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "engine/model/named.hpp"
-#include "harness/trace/array_file.hpp"
 
 namespace lockstep::cli {
 namespace {
@@ -18,19 +17,12 @@ const reference::Products* products_of(const Arguments& arguments) {
   return require_named(choices, arguments.products, "--products").value;
 }
 
-std::vector<Token> encode_prompt(const std::string& prompt, const Model& model) {
-  if (prompt.empty()) throw Error("the prompt is empty");
-  return model.tokenizer().encode(prompt);
-}
-
 std::vector<Token> read_input(const Arguments& a, const Model& model) {
   if (a.prompt) return encode_prompt(*a.prompt, model);
   if (a.tokens) return parse_tokens(*a.tokens);
   const std::string path = a.prompt_file.value_or(a.tokens_file.value_or(""));
   return concerning(fmt::format("input '{}'", path), [&] {
-    if (a.tokens_file && ArrayFile::has_known_extension(path)) return ArrayFile(path).integers();
-    const std::string text = read_text_file(path);
-    return a.prompt_file ? encode_prompt(text, model) : parse_tokens(text);
+    return a.prompt_file ? encode_prompt(read_text_file(path), model) : read_tokens_file(path);
   });
 }
 

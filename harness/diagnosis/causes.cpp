@@ -31,9 +31,12 @@ bool agree(std::span<const Token> a, size_t in_a, std::span<const Token> b, size
 
 reports::Cause cause_of(const Fault& fault, std::string evidence, const Guess& guess,
                         std::optional<double> own) {
-  reports::Cause cause{std::string(fault.name), std::string(fault.description), "",
-                       std::move(evidence),     std::string(fault.advice),      {}};
-  if (!fault.variants.empty()) cause.detail = fault.variants.at(guess.variant);
+  reports::Cause cause{std::string(fault.name),
+                       fmt::format("the engine {}", fault.description),
+                       std::move(evidence),
+                       std::string(fault.advice),
+                       {}};
+  std::vector<std::string> details;
   if (const auto& parameter = fault.parameter) {
     const auto setting = [&](double value) {
       const bool is_number = parameter->kind != Parameter::Kind::Choice;
@@ -41,7 +44,13 @@ reports::Cause cause_of(const Fault& fault, std::string evidence, const Guess& g
     };
     cause.parameter = {std::string(parameter->name), setting(guess.value),
                        own ? std::optional(setting(*own)) : std::nullopt};
+    details.push_back(
+        fmt::format("{} {}{}", parameter->name, parameter->text_of(guess.value),
+                    own ? fmt::format(", the model says {}", parameter->text_of(*own)) : ""));
   }
+  if (!fault.variants.empty()) details.emplace_back(fault.variants.at(guess.variant));
+  std::erase(details, "");
+  if (!details.empty()) cause.summary += fmt::format(" ({})", fmt::join(details, "; "));
   return cause;
 }
 

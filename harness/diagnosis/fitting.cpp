@@ -65,6 +65,8 @@ double fit_parameter(const Scene& scene, Hypothesis hypothesis, const std::vecto
   const bool is_hopeless = best.misfit > 100 * static_cast<double>(best.remainder.size());
   for (int digits = 1; digits < 8 && !is_hopeless; ++digits) {
     const double rounded = std::stod(fmt::format("{:.{}g}", best.value, digits));
+    // An engine's own f32 arithmetic shifts the last digits.
+    if (std::abs(rounded / best.value - 1) < 2e-6 && digits < 4) return rounded;
     if (try_value(scene, hypothesis, rounded).misfit < 1.01 * best.misfit + 9) return rounded;
   }
   return best.value;

@@ -81,7 +81,7 @@ constexpr auto coarse_types = std::to_array<Coarse>({{"f16", Grid::F16, 0x1p-11}
                                                      {"q8_k", Grid::Q8_K, 0},
                                                      {"q4_0", Grid::Q4_0, 0}});
 
-enum Rounded : size_t { Cache, Inputs, InputsAndWeights, Results };
+enum Rounded : size_t { Cache, Inputs, InputsAndWeights, Results, InputsOfSmallSteps };
 
 Matrix on_grid(Grid grid, Matrix values, Matrix* ties = nullptr) {
   for (size_t row = values.rows.begin; row < values.rows.end; ++row)
@@ -127,8 +127,18 @@ void coarse(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
   }
   const auto* product = std::get_if<reference::Linear>(&trial.op);
   if (product == nullptr || guess.variant == Cache || guess.variant == Results) return;
+  const Matrix& unrounded = *trial.inputs[0];
   round_input(trial, 0, type.grid);
-  if (guess.variant == Inputs) return;
+  if (guess.variant == InputsOfSmallSteps) {
+    constexpr size_t blas_rows = 32;
+    Matrix mixed = *trial.inputs[0];
+    for (size_t row = trial.rows.begin; row < trial.rows.end; ++row) {
+      if (trial.timeline.step_of(row).size() >= blas_rows)
+        std::ranges::copy(unrounded[row], mixed[row].begin());
+    }
+    trial.replace(0, std::move(mixed));
+  }
+  if (guess.variant != InputsAndWeights) return;
   trial.misread = [weight = product->weight, &type](RowRange rows) {
     return on_grid(type.grid, reference::dequantize(weight, rows));
   };
@@ -143,7 +153,7 @@ std::vector<Guess> what_is_rounded(const Clue& clue) {
     if (is_stored && reference::reads_history(clue.node.op, 1))
       guesses.push_back({choice.value, Cache});
     if (clue.exact != nullptr && std::holds_alternative<reference::Linear>(clue.node.op)) {
-      guesses.push_back({choice.value, Inputs});
+      guesses.insert(guesses.end(), {{choice.value, Inputs}, {choice.value, InputsOfSmallSteps}});
       if (type.roundoff > 0) guesses.push_back({choice.value, InputsAndWeights});
     }
     // Any small fault is within the noise of a coarser type, so the values must be of that type.
@@ -186,7 +196,8 @@ std::vector<Fault> in_precision() {
        .suppose = coarse,
        .guesses = what_is_rounded,
        .variants = {"the cache is rounded", "the product's input is rounded",
-                    "the product's input and weights are rounded", "the results are rounded"}},
+                    "the product's input and weights are rounded", "the results are rounded",
+                    "the product's input is rounded in steps of under 32 rows, as in llama.cpp"}},
   };
 }
 

@@ -62,7 +62,7 @@ PreparedReplay::PreparedReplay(const Trace& trace, const Model& model, const Jud
     : numerics(resolve_numerics(trace, options)),
       aligned(trace, resolve_qk_order(trace, options.qk_order, model.qk_order()), model.qk_order()),
       how{options.filter, rows, numerics.numerics,
-          options.compute_for(model, trace.timeline.size())},
+          options.compute_for(model, trace.timeline.size()), options.names_causes},
       plan(aligned, model, how) {
   options.filter.require_layers_within(model.config().layers);
   std::vector<Token> tokens;

@@ -36,6 +36,7 @@ struct RowPair {
   RowShape shape;
   Values expected;
   Values actual;
+  Values golden_limits;
 };
 
 void add_by_drift(Tally& tally, const RowPair& pair, const Limits& limits) {
@@ -45,6 +46,35 @@ void add_by_drift(Tally& tally, const RowPair& pair, const Limits& limits) {
   for (size_t start = 0; start < pair.expected.size(); start += width) {
     cells.push_back(compare_by_drift(pair.expected.subspan(start, width),
                                      pair.actual.subspan(start, width), row_mean_square, limits));
+  }
+  tally.add_row(pair.row, cells);
+}
+
+// The limit is on the whole row. Heads fail by their share of its error, the worst of them first.
+void add_by_golden(Tally& tally, const RowPair& pair, const Limits& limits) {
+  double limit = 0;
+  for (size_t i = 0; i < limits.weights.size(); ++i) {
+    if (limits.weights[i] > 0) limit = std::hypot(limit, limits.weights[i] * pair.golden_limits[i]);
+  }
+  const size_t width = pair.shape.width;
+  const std::vector<double> ones(width, 1.0);
+  std::vector<Cell> cells;
+  double squares = 0;
+  for (size_t start = 0; start < pair.expected.size(); start += width) {
+    cells.push_back(compare_elements(pair.expected.subspan(start, width),
+                                     pair.actual.subspan(start, width), ones));
+    squares += cells.back().squares;
+  }
+  const double worst = std::ranges::max(cells, {}, &Cell::squares).squares;
+  const double ratio = error_ratio(0, std::sqrt(squares), limit);
+  const double length =
+      std::sqrt(mean_square(pair.expected) * static_cast<double>(pair.expected.size()));
+  for (Cell& cell : cells) {
+    if (std::isfinite(worst) && worst > 0) cell.ratio = ratio * std::sqrt(cell.squares / worst);
+    if (!std::isfinite(worst) && std::isfinite(cell.squares)) cell.ratio = 0;
+    cell.limit = limit;
+    cell.blind = length > 0 && !(limit < length);
+    cell.sensitivity = limit / length;
   }
   tally.add_row(pair.row, cells);
 }
@@ -71,6 +101,7 @@ SiteJudgement compare_site(const TracePair& traces, Site site, const Limits& lim
   const std::vector<PairedRows> parts = traces.parts(site);
   if (parts.empty()) return not_recorded(site);
   const RowShape shape = traces.common_shape(site);
+  const bool by_golden = limits.kind == Limits::Kind::Golden;
   Tally tally(site, shape, traces.actual->timeline);
   for (const PairedRows& part : parts) {
     auto [expected, actual] = traces.read(site, part);
@@ -80,13 +111,19 @@ SiteJudgement compare_site(const TracePair& traces, Site site, const Limits& lim
         clear_masked(*scores, shape, traces.actual->timeline, window);
     }
     for (size_t row = part.actual.begin; row < part.actual.end; ++row) {
-      const auto add = limits.kind == Limits::Kind::Drift ? add_by_drift : add_by_tolerance;
-      add(tally, {row, shape, expected[row], actual[row]}, limits);
+      const size_t partner = part.expected_begin + row - part.actual.begin;
+      const RowPair pair{row, shape, expected[row], actual[row],
+                         by_golden ? traces.expected->drift.at(site)[partner] : Values()};
+      (by_golden                            ? add_by_golden
+       : limits.kind == Limits::Kind::Drift ? add_by_drift
+                                            : add_by_tolerance)(tally, pair, limits);
+      if (by_golden || limits.kind == Limits::Kind::Drift)
+        tally.add_attention(row, pair.expected, pair.actual);
     }
   }
   SiteJudgement judgement = tally.finish(limits.method());
-  // The user chose these limits.
-  if (judgement.result.status == reports::SiteStatus::Unjudged)
+  // Limits that the user chose always count.
+  if (!by_golden && judgement.result.status == reports::SiteStatus::Unjudged)
     judgement.result.status = reports::SiteStatus::Agrees;
   return judgement;
 }
@@ -134,6 +171,7 @@ Limits Limits::general_drift(const Numerics& numerics) {
 
 std::string_view Limits::method() const {
   if (kind == Kind::Drift) return "drift";
+  if (kind == Kind::Golden) return "golden";
   return kind == Kind::Exact ? "exact" : "tolerance";
 }
 

@@ -22,11 +22,12 @@ struct TracePair {
 };
 
 struct Limits {
-  enum class Kind { Exact, Tolerance, Drift };
+  enum class Kind { Exact, Tolerance, Drift, Golden };
 
   Kind kind = Kind::Exact;
   double relative = 0;  // of each value, or under Drift of a head's or row's length
   double absolute = 0;
+  std::vector<double> weights = {};  // of a golden's drift classes
 
   static Limits general_drift(const Numerics& numerics);
   std::string_view method() const;

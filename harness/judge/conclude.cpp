@@ -4,16 +4,19 @@
 #include "engine/model/text.hpp"
 #include "harness/judge/pairing.hpp"
 #include "harness/trace/filter.hpp"
+#include "reports/levels.hpp"
 
 namespace lockstep {
 namespace {
 
 using reports::SiteStatus;
 
-void name_tokens(std::vector<reports::Finding>& findings, const Model& model) {
+void name_tokens(reports::Verdict& verdict, const Model& model) {
   try {
-    for (reports::Finding& finding : findings)
+    for (reports::Finding& finding : verdict.findings)
       finding.token_text = model.tokenizer().bytes_of(finding.token);
+    for (reports::TokenLabel& label : verdict.tokens)
+      label.text = model.tokenizer().bytes_of(label.id);
   } catch (const Error&) {
     return;  // without a tokenizer the ids stand alone
   }
@@ -42,6 +45,11 @@ reports::Verdict start_verdict(const Trace& trace, const Model* model) {
     verdict.injected.emplace_back(fault);
   verdict.rows = trace.timeline.size();
   verdict.steps = trace.timeline.step_sizes();
+  const size_t bins = reports::bins_for(verdict.rows);
+  for (size_t bin = 0; bin < bins; ++bin) {
+    const RowInfo& first = trace.timeline[(bin * verdict.rows + bins - 1) / bins];
+    verdict.tokens.push_back({first.position, first.token, {}});
+  }
   if (trace.unchecked_datasets > 0) {
     verdict.notes.push_back(fmt::format("{} datasets have no checksum", trace.unchecked_datasets));
   }
@@ -71,7 +79,7 @@ void conclude(reports::Verdict& verdict, const Model* model,
     }
   }
   if (token_difference) verdict.findings.push_back(*token_difference);
-  if (model != nullptr) name_tokens(verdict.findings, *model);
+  if (model != nullptr && !verdict.findings.empty()) name_tokens(verdict, *model);
 
   if (has_status(verdict, SiteStatus::Omitted) && verdict.rows > attention_weights_limit) {
     verdict.notes.push_back(

@@ -1,6 +1,7 @@
 #include "harness/judge/diff.hpp"
 
 #include "engine/model/error.hpp"
+#include "harness/golden/drift_limits.hpp"
 #include "harness/judge/check.hpp"
 #include "harness/judge/conclude.hpp"
 #include "harness/judge/drift.hpp"
@@ -94,6 +95,9 @@ std::vector<SiteJudgement> judge_by_limits(reports::Verdict& verdict, const Trac
   Limits limits = Limits::general_drift(numerics.numerics);
   if (options.limits) {
     limits = *options.limits;
+  } else if (!traces.expected->drift.empty()) {
+    limits = {.kind = Limits::Kind::Golden,
+              .weights = drift_weights(*traces.expected, numerics.numerics)};
   } else if (!options.judge.precision && options.judge.profile == nullptr) {
     const Limits own = Limits::general_drift(resolve_numerics(*traces.expected, {}).numerics);
     limits.relative = std::max(limits.relative, own.relative);
@@ -150,14 +154,15 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
   }
 
   std::vector<SiteJudgement> sites;
-  if (model != nullptr && !options.limits) {
-    require_sound(expected, *model, options.judge);
+  if (model != nullptr && !options.limits && options.replays) {
+    // A golden comes from the reference, and may keep too few sites for replay to be quick.
+    if (expected.drift.empty()) require_sound(expected, *model, options.judge);
     JudgeOptions judge = options.judge;
     judge.qk_order = actual_order;
     sites = replay_into(verdict, actual, *model, judge, pairing.before_difference);
   } else {
     sites = judge_by_limits(verdict, traces, options);
-    if (!options.limits && !why_no_model.empty())
+    if (!options.limits && options.replays && !why_no_model.empty())
       verdict.notes.push_back("no replay: " + why_no_model);
     if (pairing.only_actual > 0) {
       verdict.notes.push_back(fmt::format("rows that only '{}' has were not judged: {}",

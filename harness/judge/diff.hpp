@@ -10,9 +10,11 @@ struct DiffOptions {
   std::optional<Limits> limits;  // --exact, or --rtol and --atol
   const Model* model = nullptr;
   bool allow_different_weights = false;
+  bool replays = true;
 };
 
-// Judges by the first that is available: the limits given, replay, a general drift limit.
+// Judges by the first that is available: the limits given, replay, a golden's, a general drift
+// limit.
 reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOptions& options);
 
 }  // namespace lockstep

@@ -181,6 +181,12 @@ Replayed OpReplay::nearest(const Matrix& actual, size_t width) const {
   });
 }
 
+Replayed OpReplay::coarsest(RowRange rows) const {
+  return by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {
+    return Attempt(*this, ways.front(), false).run(some);
+  });
+}
+
 SpanValues OpReplay::unseen(RowRange rows, uint64_t seed) const {
   Replayed replayed =
       by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {

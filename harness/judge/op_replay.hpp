@@ -21,6 +21,9 @@ struct OpReplay {
   // includes that of any span, pooled over `width` values.
   Replayed nearest(const Matrix& actual, size_t width) const;
 
+  // As rounded in the coarsest way.
+  Replayed coarsest(RowRange rows) const;
+
   // For a site that the trace lacks.
   SpanValues unseen(RowRange rows, uint64_t seed) const;
 };

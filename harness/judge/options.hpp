@@ -19,6 +19,7 @@ struct JudgeOptions {
   const reference::Products* products = nullptr;
   size_t threads = 1;
   bool allow_partial = false;
+  bool names_causes = true;
 
   // Scalar products for a short job and OpenBLAS for a long one, unless the user chose.
   reference::Compute compute_for(const Model& model, size_t rows) const;

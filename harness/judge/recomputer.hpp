@@ -11,6 +11,7 @@ struct ReplayOptions {
   RowSet rows;  // to judge
   Numerics numerics;
   reference::Compute compute;
+  bool names_causes = true;
 };
 
 // A trace laid over its model's graph: which sites it gives, and which must be computed.

@@ -37,7 +37,7 @@ class Replayer {
     std::vector<GainFit> gains(std::max<size_t>(plan_.shape_of(index).heads, 1));
     SiteJudgement judgement = judge_rows(index, rows, recomputer_, gains);
     if (judgement.finding) confirm(index, rows, judgement);
-    diagnoser_.examine(index, judgement);
+    if (plan_.options.names_causes) diagnoser_.examine(index, judgement);
     const std::optional<Site> start = plan_.span_start(index);
     result_.spans += start ? 1 : 0;
     if (judgement.finding) {

@@ -65,6 +65,7 @@ Tally::Tally(Site site, reference::RowShape shape, const Timeline& timeline)
       shape_(shape),
       timeline_(timeline),
       pattern_(timeline, shape.width),
+      detail_(site, shape, timeline),
       wrong_heads_(std::max<size_t>(shape.heads, 1)),
       blind_rows_(wrong_heads_.size()) {}
 
@@ -78,7 +79,14 @@ void Tally::add_row(size_t row, std::span<const double> expected, std::span<cons
     cells[head] = compare_elements(of(expected), of(actual), of(limits));
     if (cells[head].ratio > 1) pattern_.add_values(of(expected), of(actual), of(limits));
   }
+  detail_.add_attention(row, expected, actual, limits);
   add_row(row, cells);
+}
+
+void Tally::add_attention(size_t row, std::span<const double> expected,
+                          std::span<const double> actual) {
+  if (site_.layout() == SiteLayout::Keys)
+    detail_.add_attention(row, expected, actual, std::vector<double>(expected.size()));
 }
 
 void Tally::add_row(size_t row, std::span<const Cell> cells) {
@@ -88,6 +96,8 @@ void Tally::add_row(size_t row, std::span<const Cell> cells) {
   for (size_t head = 0; head < cells.size(); ++head) {
     const Cell& cell = cells[head];
     blind_rows_[head] += cell.blind ? 1 : 0;
+    detail_.add_cell(
+        row, {timeline_[row].position, head, cell.column, cell.expected, cell.actual, cell.ratio});
     squares += cell.squares;
     values += cell.values;
     if (std::isfinite(cell.sensitivity))
@@ -134,6 +144,7 @@ reports::Finding Tally::describe(const Failure& failure, std::string_view method
 SiteJudgement Tally::finish(std::string_view method) {
   using reports::SiteStatus;
   SiteJudgement judgement{{place_of(site_), SiteStatus::Agrees, worst_}, {}};
+  judgement.result.detail = detail_.finish();
   if (!sensitivities_.empty()) {
     const auto middle = sensitivities_.begin() + std::ssize(sensitivities_) / 2;
     std::ranges::nth_element(sensitivities_, middle);

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "harness/judge/detail.hpp"
 #include "harness/judge/pattern.hpp"
 #include "reference/graph.hpp"
 #include "reports/verdict.hpp"
@@ -54,6 +55,8 @@ class Tally {
                std::span<const double> limits);
   // One cell for each head.
   void add_row(size_t row, std::span<const Cell> cells);
+  // Beside cells, for the pictures of attention.
+  void add_attention(size_t row, std::span<const double> expected, std::span<const double> actual);
   SiteJudgement finish(std::string_view method);
 
  private:
@@ -73,6 +76,7 @@ class Tally {
   double loudness_ = 0;
   size_t loud_rows_ = 0;
   PatternFinder pattern_;
+  DetailCollector detail_;
   std::vector<float> sensitivities_;
   std::vector<bool> wrong_heads_;
   std::vector<size_t> blind_rows_;  // by head

@@ -12,7 +12,7 @@ namespace lockstep {
 
 void explain_after_reset(reports::Verdict& verdict, const Model& model, const RunSpec& spec,
                          const Job& job, const JudgeOptions& options) {
-  if (!job.follows_reset || verdict.findings.empty()) return;
+  if (!job.follows_reset || verdict.findings.empty() || !options.names_causes) return;
   const ScratchFolder scratch;
   const auto wants = [&](Site site) { return options.filter.records(site, job.rows()); };
   const auto trace = capture(model, spec, job.with_reset_recorded(model.config().vocab),
@@ -42,10 +42,7 @@ reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job&
   const auto is_needed = [&](Site site) {
     return shows_drift(site) || options.filter.records(site, job.rows());
   };
-  const RunSpec exact{BackendKind::Reference,
-                      candidate.options,
-                      options.compute_for(model, job.rows()).products,
-                      {}};
+  const RunSpec exact = RunSpec::of_reference(options.compute_for(model, job.rows()));
   const Recording exact_recording{scratch.path() / reference_file, [&](Site site) {
                                     return out ? is_needed(site) : shows_drift(site);
                                   }};

@@ -52,7 +52,7 @@ void require_runnable(const Model& model, const RunSpec& spec, const Job& job) {
   }
   spec.make_backend(model);
   spec.cache.validate(model.config());
-  if (spec.injections.empty()) return;
+  if (spec.injections.empty() || !spec.faults_must_show) return;
   const std::string clean = fingerprint(model, spec, job, {});
   for (const Injection& injection : spec.injections) {
     if (injection.fault->needs == Needs::Reset && spec.cache.mixed)

@@ -22,7 +22,7 @@ namespace fs = std::filesystem;
 class Child {
  public:
   // The variables go in as arguments of env, so no path is ever part of shell text.
-  Child(const std::string& command, std::vector<std::string> words) {
+  Child(const std::string& command, std::vector<std::string> words, const fs::path& folder) {
     words.insert(words.begin(), "env");
     words.insert(words.end(), {"sh", "-c", command});
     std::vector<char*> arguments(words.size() + 1);
@@ -33,6 +33,7 @@ class Child {
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
+    posix_spawn_file_actions_addchdir_np(&files, folder.c_str());
     posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
     posix_spawn_file_actions_adddup2(&files, STDERR_FILENO,
                                      STDOUT_FILENO);  // ours holds the verdict
@@ -75,15 +76,19 @@ class Child {
 }  // namespace
 
 std::unique_ptr<Trace> ExternalEngine::run(const Model& model, const Job& job,
-                                           const fs::path& work) const {
+                                           const Numerics& numerics, const fs::path& work) const {
   const fs::path tokens = fs::absolute(work / "tokens.txt");
   const fs::path dump = fs::absolute(work / "dump");
   write_file(tokens, fmt::format("{}\n", fmt::join(job.tokens, ",")));
   fs::create_directory(dump);
-  Child(command, {fmt::format("LOCKSTEP_MODEL={}", fs::absolute(model.path()).string()),
-                  fmt::format("LOCKSTEP_TOKENS_FILE={}", tokens.string()),
-                  fmt::format("LOCKSTEP_STEPS={}", fmt::join(job.steps, ",")),
-                  fmt::format("LOCKSTEP_DUMP={}", dump.string())})
+  Child(command,
+        {fmt::format("LOCKSTEP_MODEL={}", fs::absolute(model.path()).string()),
+         fmt::format("LOCKSTEP_TOKENS_FILE={}", tokens.string()),
+         fmt::format("LOCKSTEP_STEPS={}", fmt::join(job.steps, ",")),
+         fmt::format("LOCKSTEP_PRECISION={}", info(numerics.precision).name),
+         fmt::format("LOCKSTEP_KV={}", numerics.cache.name()),
+         fmt::format("LOCKSTEP_DUMP={}", dump.string())},
+        folder)
       .require_success(time_limit);
   if (fs::is_empty(dump)) throw Error("the --run command wrote nothing into LOCKSTEP_DUMP");
   return concerning("the dump of the --run command",

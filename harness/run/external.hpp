@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "harness/run/job.hpp"
+#include "harness/trace/numerics.hpp"
 #include "harness/trace/trace.hpp"
 
 namespace lockstep {
@@ -11,9 +12,10 @@ namespace lockstep {
 struct ExternalEngine {
   std::string command;
   std::chrono::seconds time_limit{3600};
+  std::filesystem::path folder = ".";  // in which it runs
 
   // `work` is an empty folder that must outlive the trace. All of the job's tokens must be given.
-  std::unique_ptr<Trace> run(const Model& model, const Job& job,
+  std::unique_ptr<Trace> run(const Model& model, const Job& job, const Numerics& numerics,
                              const std::filesystem::path& work) const;
 };
 

@@ -9,6 +9,7 @@
 #include "engine/model/error.hpp"
 #include "engine/model/text.hpp"
 #include "harness/support/random.hpp"
+#include "harness/trace/array_file.hpp"
 
 namespace lockstep {
 namespace {
@@ -79,6 +80,16 @@ std::vector<Token> parse_tokens(std::string_view text) {
     tokens.push_back(static_cast<Token>(parse_count(id, "token id")));
   }
   return tokens;
+}
+
+std::vector<Token> read_tokens_file(const std::filesystem::path& path) {
+  return ArrayFile::has_known_extension(path) ? ArrayFile(path).integers()
+                                              : parse_tokens(read_text_file(path));
+}
+
+std::vector<Token> encode_prompt(const std::string& prompt, const Model& model) {
+  if (prompt.empty()) throw Error("the prompt is empty");
+  return model.tokenizer().encode(prompt);
 }
 
 std::string read_text_file(const std::filesystem::path& path) {

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/model/model.hpp"
 #include "reference/timeline.hpp"
 
 namespace lockstep {
@@ -42,6 +43,11 @@ Job plan_job(std::vector<Token> tokens, size_t generated, std::string_view steps
 
 // Ids between commas or white space, with or without the brackets that Python prints.
 std::vector<Token> parse_tokens(std::string_view text);
+
+// From such text, or from an array file.
+std::vector<Token> read_tokens_file(const std::filesystem::path& path);
+
+std::vector<Token> encode_prompt(const std::string& prompt, const Model& model);
 
 // A text file without its byte-order mark, carriage returns and final line break.
 std::string read_text_file(const std::filesystem::path& path);

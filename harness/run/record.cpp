@@ -45,7 +45,8 @@ TraceInfo describe_run(const Model& model, const RunSpec& spec, const RunResult&
           .kv = std::string(spec.cache.name()),
           .numerics = numerics_details(numerics),
           .injected = fmt::format("{}", fmt::join(faults, " ")),
-          .writer = "lockstep " LOCKSTEP_VERSION};
+          .writer = "lockstep " LOCKSTEP_VERSION,
+          .drift_classes = {}};
 }
 
 }  // namespace
@@ -59,7 +60,7 @@ RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
   }
   if (shapes.empty()) throw Error("--layers and --sites match no site of this model");
 
-  TraceWriter writer(recording.file, job.rows(), recording.float64);
+  TraceWriter writer(recording.file, job.rows(), {recording.float64});
   Recorder recorder(std::move(shapes), writer);
   RunResult result = run(model, spec, job, &recorder);
   writer.finish(describe_run(model, spec, result), result.timeline, result.samples);
@@ -70,7 +71,7 @@ std::unique_ptr<Trace> capture(const Model& model, const RunSpec& spec, const Jo
                                const Recording& recording) {
   if (spec.external) {
     const ScratchFolder work(recording.file.parent_path());
-    const auto dump = spec.external->run(model, job, work.path());
+    const auto dump = spec.external->run(model, job, spec.numerics(), work.path());
     TraceInfo info = dump->info;
     if (info.model.empty()) info.model = recorded_path(model);
     if (info.qk_order.empty()) info.qk_order = name_of(model.qk_order());

@@ -7,6 +7,7 @@
 #include "engine/avx/backend.hpp"
 #include "engine/model/named.hpp"
 #include "engine/session.hpp"
+#include "harness/run/substitute.hpp"
 #include "harness/support/progress.hpp"
 #include "reference/session.hpp"
 
@@ -211,8 +212,9 @@ Numerics RunSpec::numerics() const {
 
 std::unique_ptr<engine::Backend> RunSpec::make_backend(const Model& model) const {
   const auto own = backend == BackendKind::Cuda ? cuda::make_backend : avx::make_backend;
-  return with_faults(factory ? factory(options) : own(options), injections, model,
-                     options.precision);
+  auto faulty =
+      with_faults(factory ? factory(options) : own(options), injections, model, options.precision);
+  return with_reference_at(std::move(faulty), from_reference, model, options.threads);
 }
 
 RunResult run(const Model& model, const RunSpec& spec, const Job& job, Sink* sink) {

@@ -27,6 +27,13 @@ struct RunSpec {
   // In place of any backend. Only `capture` runs it.
   std::optional<ExternalEngine> external = {};
 
+  // Sites that the reference computes in the backend's place.
+  std::set<Site> from_reference = {};
+  bool faults_must_show = true;  // a planted fault that changes nothing is an error
+
+  static RunSpec of_reference(const reference::Compute& compute) {
+    return {BackendKind::Reference, {.threads = compute.threads}, compute.products, {}};
+  }
   Numerics numerics() const;
   std::unique_ptr<engine::Backend> make_backend(const Model& model) const;
 };

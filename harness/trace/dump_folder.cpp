@@ -49,7 +49,7 @@ TraceInfo read_meta(const fs::path& file) {
   require_format_version(field(json, "format_version", trace_format_version));
   TraceInfo info;
   for (const auto& [name, member] : trace_attributes) {
-    if (has_field(json, name))
+    if (has_field(json, name) && member != &TraceInfo::drift_classes)
       info.*member = json[name].is_string() ? json[name].get<std::string>() : json[name].dump();
   }
   return info;
@@ -126,6 +126,11 @@ class DumpFolder final : public Trace {
                   (path / "tokens.npy").lexically_relative(folder_).string());
     const std::vector<int32_t> positions = take_integers(files, "positions", tokens.size());
     const std::vector<int32_t> sequences = take_integers(files, "sequences", tokens.size());
+    const std::vector<int32_t> aged = take_integers(files, "quantize");
+    if (aged.size() % 3 != 0)
+      throw Error("the quantisations of step {} are not (sequence, begin, end) triples", step);
+    for (size_t i = 0; i < aged.size(); i += 3)
+      timeline.quantize({step, aged[i], aged[i + 1], aged[i + 2]});
     const std::vector<int32_t> rewinds = take_integers(files, "rewind");
     if (rewinds.size() % 2 != 0)
       throw Error("the rewinds of step {} are not (sequence, length) pairs", step);

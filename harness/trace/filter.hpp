@@ -20,6 +20,13 @@ class SiteFilter {
   // "0-3,7" and "q_rope,logits" or "all". Empty text chooses everything.
   SiteFilter(std::string_view layers, std::string_view sites);
 
+  SiteFilter within_layer(int layer) const {
+    SiteFilter narrowed = *this;
+    narrowed.layers_ = {layer};
+    return narrowed;
+  }
+  bool operator==(const SiteFilter&) const = default;
+
   // Throws if a chosen layer is not below `layers`.
   void require_layers_within(size_t layers) const;
 

@@ -56,15 +56,41 @@ std::optional<Handle> open_attribute(hid_t object, const char* name, H5T_class_t
   return attribute;
 }
 
-Handle create_dataset(hid_t file, const std::string& path, hid_t type,
-                      const std::vector<hsize_t>& shape) {
-  const Handle space(H5Screate_simple(static_cast<int>(shape.size()), shape.data(), nullptr));
-  const Handle links(H5Pcreate(H5P_LINK_CREATE));
-  checked(H5Pset_create_intermediate_group(links, 1));
-  const Handle creation(H5Pcreate(H5P_DATASET_CREATE));
-  checked(H5Pset_fill_time(creation, H5D_FILL_TIME_NEVER));
+// The library's own intermediate groups would hold the time, and so differ from run to run.
+void create_groups_above(hid_t file, const std::string& path) {
+  const Handle creation(H5Pcreate(H5P_GROUP_CREATE));
   checked(H5Pset_obj_track_times(creation, false));
-  return Handle(H5Dcreate2(file, path.c_str(), type, space, links, creation, H5P_DEFAULT));
+  for (size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1)) {
+    const std::string group = path.substr(0, end);
+    if (checked(H5Lexists(file, group.c_str(), H5P_DEFAULT)) == 0)
+      Handle(H5Gcreate2(file, group.c_str(), H5P_DEFAULT, creation, H5P_DEFAULT)).close();
+  }
+}
+
+void compress(hid_t creation, hid_t type, std::vector<hsize_t> chunk) {
+  constexpr size_t chunk_bytes = size_t{1} << 19;
+  constexpr size_t index_bytes = size_t{1}
+                                 << 14;  // below this, an index of chunks outweighs the gain
+  size_t row_bytes = H5Tget_size(type);
+  for (size_t axis = 1; axis < chunk.size(); ++axis) row_bytes *= chunk[axis];
+  if (row_bytes * chunk[0] < index_bytes) return;
+  chunk[0] = std::clamp<hsize_t>(chunk_bytes / row_bytes, 1, chunk[0]);
+  checked(H5Pset_chunk(creation, static_cast<int>(chunk.size()), chunk.data()));
+  checked(H5Pset_shuffle(creation));
+  checked(H5Pset_deflate(creation, 6));
+}
+
+Handle create_dataset(hid_t file, const std::string& path, hid_t type,
+                      const std::vector<hsize_t>& shape, bool compressed) {
+  create_groups_above(file, path);
+  const Handle space(H5Screate_simple(static_cast<int>(shape.size()), shape.data(), nullptr));
+  const Handle creation(H5Pcreate(H5P_DATASET_CREATE));
+  checked(H5Pset_obj_track_times(creation, false));
+  if (compressed) compress(creation, type, shape);
+  // The end of a last chunk is stored too, so it must not be whatever was in memory.
+  const bool is_chunked = H5Pget_layout(creation) == H5D_CHUNKED;
+  checked(H5Pset_fill_time(creation, is_chunked ? H5D_FILL_TIME_ALLOC : H5D_FILL_TIME_NEVER));
+  return Handle(H5Dcreate2(file, path.c_str(), type, space, H5P_DEFAULT, creation, H5P_DEFAULT));
 }
 
 }  // namespace
@@ -157,8 +183,9 @@ Dataset::Dataset(hid_t file, const std::string& path)
   if (shape_.empty()) throw Error("'{}' has no rows", path);
 }
 
-Dataset::Dataset(hid_t file, const std::string& path, hid_t type, const std::vector<hsize_t>& shape)
-    : handle_(create_dataset(file, path, type, shape)), shape_(shape) {}
+Dataset::Dataset(hid_t file, const std::string& path, hid_t type, const std::vector<hsize_t>& shape,
+                 bool compressed)
+    : handle_(create_dataset(file, path, type, shape, compressed)), shape_(shape) {}
 
 size_t Dataset::cols() const {
   size_t cols = 1;

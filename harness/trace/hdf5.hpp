@@ -43,8 +43,9 @@ std::optional<int> read_integer(hid_t object, const char* name);
 class Dataset {
  public:
   Dataset(hid_t file, const std::string& path);
-  // Creates it, contiguous, with the groups above it.
-  Dataset(hid_t file, const std::string& path, hid_t type, const std::vector<hsize_t>& shape);
+  // Creates it, with the groups above it. It is contiguous unless it is compressed.
+  Dataset(hid_t file, const std::string& path, hid_t type, const std::vector<hsize_t>& shape,
+          bool compressed);
 
   const Handle& handle() const { return handle_; }
   Handle type() const { return Handle(H5Dget_type(handle_)); }

@@ -2,6 +2,7 @@
 
 #include "engine/model/error.hpp"
 #include "engine/model/mapped_file.hpp"
+#include "engine/model/text.hpp"
 #include "harness/support/checksum.hpp"
 #include "harness/trace/hdf5.hpp"
 #include "harness/trace/layout.hpp"
@@ -22,10 +23,11 @@ class Hdf5Trace final : public Trace {
     read_timeline();
     read_samples();
     for (const std::string& dataset : std::set(unread_)) {
-      if (!dataset.starts_with(layout::row_lists)) add_site(dataset);
+      if (!dataset.starts_with(layout::row_lists) && !dataset.starts_with(layout::drift_limits))
+        add_site(dataset);
     }
-    if (!unread_.empty())
-      throw Error("'{}' lists the rows of a site that is absent", *unread_.begin());
+    if (!info.drift_classes.empty()) read_drift();
+    if (!unread_.empty()) throw Error("'{}' belongs to a site that is absent", *unread_.begin());
   }
 
   Matrix read(Site site, RowRange rows) const override {
@@ -132,6 +134,20 @@ class Hdf5Trace final : public Trace {
       for (; !rewinds.empty() && rewinds[0] <= row.step; rewinds = rewinds.subspan(3))
         timeline.rewind({rewinds[0], rewinds[1], rewinds[2]});
       timeline.append(row);
+    }
+  }
+
+  void read_drift() {
+    for (const auto& [site, stored] : sites) {
+      const std::string path = std::string(layout::drift_limits) + site.path();
+      const hdf5::Dataset dataset = take(path, H5T_FLOAT);
+      if (dataset.rows() != timeline.size() ||
+          dataset.cols() != split(info.drift_classes, ",").size())
+        throw Error("'{}' must have a limit for each row and drift class", path);
+      verify(dataset, path);
+      Matrix& limits =
+          drift.try_emplace(site, RowRange{0, dataset.rows()}, dataset.cols()).first->second;
+      dataset.read(limits.rows, H5T_NATIVE_DOUBLE, limits.values.data());
     }
   }
 

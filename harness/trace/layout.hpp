@@ -12,6 +12,7 @@ inline constexpr const char* checksum_attribute = "xxh3_64";
 inline constexpr const char* rewinds = "events/rewinds";
 inline constexpr const char* quantizations = "events/quantizations";
 inline constexpr const char* samples = "events/samples";
+inline constexpr std::string_view drift_limits = "drift/";
 inline constexpr std::string_view row_lists = "rows/";
 
 struct RowColumn {

@@ -29,6 +29,7 @@ struct TraceInfo {
   std::string numerics;  // JSON
   std::string injected;  // separated by spaces
   std::string writer;
+  std::string drift_classes;  // of a golden, between commas
 };
 
 struct TraceAttribute {
@@ -49,6 +50,7 @@ inline constexpr auto trace_attributes = std::to_array<TraceAttribute>({
     {"numerics", &TraceInfo::numerics},
     {"injected", &TraceInfo::injected},
     {"writer", &TraceInfo::writer},
+    {"drift_classes", &TraceInfo::drift_classes},
 });
 
 struct StoredSite {
@@ -81,6 +83,7 @@ class Trace {
   Timeline timeline;
   std::map<Site, StoredSite> sites;
   std::vector<Sample> samples;
+  std::map<Site, Matrix> drift;   // a golden's limits, by row and drift class
   size_t unchecked_datasets = 0;  // those without a checksum
 };
 

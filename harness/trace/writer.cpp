@@ -12,8 +12,9 @@ namespace {
 // A dataset that is filled from its first row to its last.
 class Stream {
  public:
-  Stream(hid_t file, const std::string& path, hid_t type, const std::vector<hsize_t>& shape)
-      : dataset_(file, path, type, shape), type_(type) {}
+  Stream(hid_t file, const std::string& path, hid_t type, const std::vector<hsize_t>& shape,
+         bool compressed = false)
+      : dataset_(file, path, type, shape, compressed), type_(type) {}
 
   void append(std::span<const std::byte> bytes, size_t rows) {
     dataset_.write({written_, written_ + rows}, type_, bytes.data());
@@ -76,21 +77,24 @@ void write_timeline(hid_t file, const Timeline& timeline) {
 }  // namespace
 
 struct TraceWriter::State {
-  State(const std::filesystem::path& target, size_t row_count, bool wide)
+  State(const std::filesystem::path& target, size_t row_count, TraceFormat of_values)
       : subject(fmt::format("cannot write '{}'", target.string())),
         output(target),
         file(concerning(subject, [&] { return hdf5::create_file(output.path()); })),
         rows(row_count),
-        float64(wide) {}
+        format(of_values) {}
 
   template <typename Value>
   void append(Site site, RowShape shape, std::span<const Value> values, size_t count) {
     concerning(subject, [&] {
       std::vector<hsize_t> extents{partial.contains(site) ? partial.at(site) : rows, shape.width};
       if (shape.heads > 0) extents.insert(extents.begin() + 1, shape.heads);
-      const hid_t type = float64 ? H5T_IEEE_F64LE : H5T_IEEE_F32LE;
-      Stream& stream = streams.try_emplace(site, file, site.path(), type, extents).first->second;
-      (float64 ? append_as<double, Value> : append_as<float, Value>)(stream, shape, values, count);
+      const hid_t type = format.float64 ? H5T_IEEE_F64LE : H5T_IEEE_F32LE;
+      Stream& stream =
+          streams.try_emplace(site, file, site.path(), type, extents, format.compressed)
+              .first->second;
+      (format.float64 ? append_as<double, Value> : append_as<float, Value>)(stream, shape, values,
+                                                                            count);
     });
   }
 
@@ -98,13 +102,13 @@ struct TraceWriter::State {
   PendingOutput output;
   hdf5::Handle file;
   size_t rows;
-  bool float64;
+  TraceFormat format;
   std::map<Site, size_t> partial;  // how many rows
   std::map<Site, Stream> streams;
 };
 
-TraceWriter::TraceWriter(const std::filesystem::path& target, size_t rows, bool float64)
-    : state_(std::make_unique<State>(target, rows, float64)) {}
+TraceWriter::TraceWriter(const std::filesystem::path& target, size_t rows, TraceFormat format)
+    : state_(std::make_unique<State>(target, rows, format)) {}
 
 TraceWriter::~TraceWriter() = default;
 
@@ -128,6 +132,15 @@ void TraceWriter::append(Site site, RowShape shape, std::span<const double> valu
   state_->append(site, shape, values, rows);
 }
 
+void TraceWriter::add_drift_limits(Site site, const Matrix& limits) {
+  concerning(state_->subject, [&] {
+    Stream stream(state_->file, std::string(layout::drift_limits).append(site.path()),
+                  H5T_IEEE_F32LE, {limits.rows.size(), limits.cols}, state_->format.compressed);
+    append_as<float, double>(stream, {0, limits.cols}, limits.values, limits.rows.size());
+    stream.finish();
+  });
+}
+
 void TraceWriter::finish(const TraceInfo& info, const Timeline& timeline,
                          std::span<const Sample> samples) {
   concerning(state_->subject, [&] {
@@ -148,11 +161,13 @@ void TraceWriter::finish(const TraceInfo& info, const Timeline& timeline,
 }
 
 void save_trace(const Trace& trace, const TraceInfo& info, const std::filesystem::path& target,
-                bool float64) {
-  TraceWriter writer(target, trace.timeline.size(), float64);
+                TraceFormat format, const std::function<RowSet(Site)>& kept) {
+  TraceWriter writer(target, trace.timeline.size(), format);
+  for (const auto& [site, limits] : trace.drift) writer.add_drift_limits(site, limits);
   for (const auto& [site, stored] : trace.sites) {
-    writer.limit_rows(site, stored.rows);
-    for (const RowRange part : stored.rows.parts(stored.shape.cols())) {
+    const RowSet rows = kept ? stored.rows.intersect(kept(site)) : stored.rows;
+    writer.limit_rows(site, rows);
+    for (const RowRange part : rows.parts(stored.shape.cols())) {
       const Matrix values = trace.read(site, part);
       writer.append(site, stored.shape, std::span(values.values), part.size());
     }

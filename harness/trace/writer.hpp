@@ -4,10 +4,15 @@
 
 namespace lockstep {
 
+struct TraceFormat {
+  bool float64 = false;
+  bool compressed = false;
+};
+
 // Streams a run to an HDF5 trace. Nothing appears at the target until `finish` succeeds.
 class TraceWriter {
  public:
-  TraceWriter(const std::filesystem::path& target, size_t rows, bool float64);
+  TraceWriter(const std::filesystem::path& target, size_t rows, TraceFormat format);
   ~TraceWriter();
 
   // For a site that will hold only some rows, before its first.
@@ -18,6 +23,8 @@ class TraceWriter {
   void append(Site site, RowShape shape, std::span<const float> values, size_t rows);
   void append(Site site, RowShape shape, std::span<const double> values, size_t rows);
 
+  void add_drift_limits(Site site, const Matrix& limits);
+
   void finish(const TraceInfo& info, const Timeline& timeline,
               std::span<const Sample> samples = {});
 
@@ -26,8 +33,8 @@ class TraceWriter {
   std::unique_ptr<State> state_;
 };
 
-// Any trace as an HDF5 file, with the attributes of `info`.
+// Any trace as an HDF5 file, with the attributes of `info`. `kept` may leave out rows of a site.
 void save_trace(const Trace& trace, const TraceInfo& info, const std::filesystem::path& target,
-                bool float64 = false);
+                TraceFormat format = {}, const std::function<RowSet(Site)>& kept = {});
 
 }  // namespace lockstep

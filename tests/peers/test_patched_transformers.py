@@ -156,7 +156,9 @@ def test_is_placed_and_named(tmp_path, monkeypatch, name, precision):
     change, cause, where, value, recipe, attention = PATCHES[name]
     model = load(make_model(tmp_path / "model", *RECIPES[recipe]), DTYPES[precision], attention)
     change(model.model, monkeypatch)
-    dump = run_recorded(model, TOKENS, tmp_path, [36, 10, 1, 1])
+    # An error in a frequency needs some positions to grow.
+    tokens = TOKENS * (5 if cause == "rope-low-precision" else 1)
+    dump = run_recorded(model, tokens, tmp_path, [len(tokens) - 12, 10, 1, 1])
     found = first("check", dump, "--products", "openblas")
     assert (place(found), found["cause"]) == (where, cause)
     if value is not None:

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "harness/judge/options.hpp"
+#include "harness/run/runner.hpp"
+
+namespace lockstep {
+
+// Verifies the job and, if it diverges, gives the verdict on the smallest input that diverges at
+// the same place. For a backend it also tests whether the reference's op in that place mends the
+// logits.
+reports::Verdict bisect(const Model& model, const RunSpec& spec, const Job& job,
+                        const JudgeOptions& options);
+
+}  // namespace lockstep

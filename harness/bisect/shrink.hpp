@@ -1,0 +1,14 @@
+#pragma once
+
+#include <functional>
+
+#include "harness/run/job.hpp"
+
+namespace lockstep {
+
+// A smaller job that still fails, from which no single token can be removed and in which no two
+// steps can be joined. `job` fails, and all its tokens are given. Its first `useful` rows are tried
+// first.
+Job shrink(Job job, size_t useful, const std::function<bool(const Job&)>& fails);
+
+}  // namespace lockstep

@@ -1,0 +1,78 @@
+#include "engine/model/error.hpp"
+#include "engine/model/text.hpp"
+#include "harness/cli/commands.hpp"
+#include "harness/cli/output.hpp"
+#include "harness/cli/resolve.hpp"
+#include "harness/gate/gate.hpp"
+#include "harness/golden/golden.hpp"
+#include "reports/gate.hpp"
+#include "reports/json.hpp"
+#include "reports/wording.hpp"
+
+namespace lockstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+void read_shard(const std::string& text, gate::Options& options) {
+  const std::vector<std::string_view> parts = split(text, "/");
+  if (parts.size() != 2) throw Error("--shard takes I/N, such as 2/4");
+  options.shard = parse_count(parts[0], "shard");
+  options.shards = parse_count(parts[1], "number of shards");
+  if (options.shard == 0 || options.shard > options.shards)
+    throw Error("shards count from 1 to {}, so there is no shard {}", options.shards,
+                options.shard);
+}
+
+fs::path make_seeded_model(std::vector<std::string> words, const fs::path& folder) {
+  const bool is_folder = std::ranges::count(words, "--format=hf") > 0;
+  fs::path path = folder / (is_folder ? "model" : "model.gguf");
+  words.insert(words.begin(), {"make-model", fmt::format("--output={}", path.string())});
+  Arguments arguments;
+  if (std::ranges::count(words, "--help") > 0) throw Error("'help' is no setting of a model");
+  parse_command_line(words, arguments);
+  make_model(arguments);
+  return path;
+}
+
+}  // namespace
+
+int golden_command(const Arguments& arguments) {
+  const fs::path output = arguments.output.value();
+  protect_inputs(arguments, output);
+  if (fs::is_directory(output)) throw Error("'{}' is a folder; name a file", output.string());
+  const Model model(arguments.model.value());
+  const JudgeOptions options = judge_options_of(arguments);
+  const Job job = job_of(arguments, model, {});
+  warn_past_context(model.config(), job.rows());
+  write_golden(model, job, {options.filter, arguments.last_logits, arguments.compressed}, options,
+               output);
+  fmt::print("Wrote {}: {} of {}, {:.0f} kB\n", reports::printable(output.string()),
+             reports::counted(open_trace(output)->sites.size(), "site"),
+             reports::counted(job.rows(), "token"),
+             static_cast<double>(fs::file_size(output)) / 1000);
+  return 0;
+}
+
+int gate_command(const Arguments& arguments) {
+  gate::Options options{.updates = arguments.updates,
+                        .threads = threads_of(arguments),
+                        .make_model = make_seeded_model};
+  if (arguments.shard) read_shard(*arguments.shard, options);
+  return publish(arguments, gate::run(gate::read_manifest(arguments.manifest.value()), options));
+}
+
+int report_command(const Arguments& arguments) {
+  const auto order_of = [](const std::string& site) {
+    return static_cast<int>(parse_site_kind(site));
+  };
+  std::vector<reports::GateCase> verdicts;
+  for (const std::string& file : arguments.verdicts) {
+    verdicts.push_back({file, false, false, concerning(fmt::format("verdict '{}'", file), [&] {
+                          return reports::parse_json(read_text_file(file), order_of);
+                        })});
+  }
+  return publish(arguments, reports::merge(std::move(verdicts)));
+}
+
+}  // namespace lockstep::cli

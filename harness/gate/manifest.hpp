@@ -1,0 +1,63 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/golden/golden.hpp"
+
+// A gate's manifest as the list of its cases. docs/gates.md describes the file.
+namespace lockstep::gate {
+
+struct ModelSource {
+  std::string name;
+  std::filesystem::path path;       // empty for a seeded model
+  std::vector<std::string> recipe;  // arguments of make-model
+};
+
+struct Input {
+  std::string name;
+  std::optional<std::string> prompt;
+  std::vector<Token> tokens;
+  size_t generated = 0;
+  std::string steps;
+};
+
+struct Golden {
+  std::filesystem::path file;
+  GoldenRecipe recipe;
+};
+
+struct Allowances {
+  bool missing_sites = false;
+  bool stale_golden = false;
+  bool skipped = false;
+};
+
+struct Case {
+  std::string name;
+  ModelSource model;
+  Input input;
+  std::string backend;
+  std::optional<std::string> command;  // if the backend is the user's engine
+  std::optional<size_t> timeout;
+  JudgeOptions judging;  // states its precision and cache
+  std::optional<Golden> golden;
+  bool replays = true;
+  std::optional<double> max_kl;
+  std::optional<double> max_mean_kl;
+  std::optional<double> min_top1;
+  Allowances allows;
+};
+
+struct Manifest {
+  std::filesystem::path file;
+  std::string id;  // a hash of its text, so that the shards of two versions are not merged
+  std::vector<Case> cases;
+};
+
+// Throws, naming the line, on anything that it does not know.
+Manifest read_manifest(const std::filesystem::path& file);
+
+}  // namespace lockstep::gate

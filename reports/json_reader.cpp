@@ -1,0 +1,241 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "reports/json.hpp"
+#include "reports/levels.hpp"
+
+namespace lockstep::reports {
+namespace {
+
+using Json = nlohmann::json;
+
+// Null if it is absent, as newer fields are in an older verdict.
+const Json& part(const Json& json, const char* key) {
+  static const Json none;
+  return json.contains(key) ? json[key] : none;
+}
+
+template <typename Value>
+void take(const Json& json, const char* key, Value& target) {
+  if (!part(json, key).is_null()) json[key].get_to(target);
+}
+
+template <typename Value>
+void take(const Json& json, const char* key, std::optional<Value>& target) {
+  if (!part(json, key).is_null()) target = json[key].get<Value>();
+}
+
+double number(const Json& value) {
+  return value.is_string() ? std::stod(value.get<std::string>()) : value.get<double>();
+}
+
+template <typename Enum, size_t Count>
+Enum named(const std::array<const char*, Count>& names, const Json& name) {
+  const auto found = std::ranges::find(names, name.get<std::string>());
+  if (found == names.end())
+    throw std::runtime_error(fmt::format("{} is not a known status", name.dump()));
+  return static_cast<Enum>(found - names.begin());
+}
+
+Setting setting(const Json& value) {
+  return {value.is_number() ? value.dump() : value.get<std::string>(), value.is_number()};
+}
+
+Cause cause(const Json& finding) {
+  const Json& json = finding.at("diagnosis");
+  Cause read{finding.at("cause"), json.at("summary"), json.at("evidence"), json.at("advice"), {}};
+  if (const Json& fitted = part(json, "parameter"); !fitted.is_null()) {
+    read.parameter = {fitted.at("name"), setting(fitted.at("value")), {}};
+    if (!fitted.at("model_value").is_null())
+      read.parameter->own = setting(fitted.at("model_value"));
+  }
+  return read;
+}
+
+Pattern pattern(const Json& json) {
+  Pattern read;
+  for (const Json& pair : part(json, "positions"))
+    read.positions.push_back({pair.at(0), pair.at(1)});
+  for (const Json& pair : part(json, "columns")) read.columns.push_back({pair.at(0), pair.at(1)});
+  take(json, "width", read.width);
+  take(json, "phase", read.phase);
+  take(json, "values", read.values);
+  take(json, "factor", read.factor);
+  return read;
+}
+
+SiteDetail detail(const Json& json) {
+  SiteDetail read{json.at("heads"), json.at("bins"), json.at("levels"), {}, {}};
+  if (read.bins == 0 || read.bins > read.levels.size() ||
+      read.levels.size() / read.bins != std::max<size_t>(read.heads, 1) ||
+      read.levels.size() % read.bins != 0 ||
+      read.levels.find_first_not_of(level_digits) != std::string::npos) {
+    throw std::runtime_error("a site's levels are damaged");
+  }
+  for (const Json& one : json.at("worst"))
+    read.worst.push_back({one.at("position"), one.at("head"), one.at("column"),
+                          number(one.at("expected")), number(one.at("actual")), one.at("ratio")});
+  for (const Json& one : json.at("attention"))
+    read.pictures.push_back(
+        {one.at("head"), one.at("rows"), one.at("keys"), one.at("expected"), one.at("actual")});
+  return read;
+}
+
+void read_run(const Json& json, Verdict& read) {
+  const Json& run = json.at("run");
+  take(run, "model", read.model);
+  take(run, "candidate", read.candidate);
+  take(run, "injected", read.injected);
+  take(run, "rows", read.rows);
+  take(run, "steps", read.steps);
+  take(run, "products", read.products);
+  if (const Json& used = json.at("numerics"); !used.empty()) {
+    read.numerics = {used.at("precision"), used.at("kv"), used.at("attention"), used.at("source")};
+    take(used, "profile", read.numerics->profile);
+  }
+  for (const Json& one : part(json, "tokens")) {
+    read.tokens.push_back({one.at("position"), one.at("id"), {}});
+    take(one, "text", read.tokens.back().text);
+  }
+}
+
+void read_drift(const Json& json, Verdict& read) {
+  for (const Json& one : json.at("layers"))
+    read.layer_drift.push_back({one.at("layer"), one.at("relative")});
+  const Json& logits = json.at("logits");
+  if (logits.is_null()) return;
+  const double same =
+      std::round(logits.at("top1_agreement").get<double>() * logits.at("rows").get<double>());
+  read.logit_drift = {logits.at("rows"),    static_cast<size_t>(same), logits.at("relative"),
+                      logits.at("max_abs"), logits.at("kl_mean"),      logits.at("kl_max")};
+}
+
+struct Reader {
+  const std::function<int(const std::string&)>& order_of;
+
+  Place place(const Json& layer, const std::string& site) const {
+    constexpr int most_layers = 1 << 12;
+    if (!layer.is_null() && (layer < 0 || layer >= most_layers))
+      throw std::runtime_error("a layer is out of range");
+    return {layer.is_null() ? std::nullopt : std::optional<int>(layer), site, order_of(site)};
+  }
+
+  Place place(const std::string& path) const {
+    const size_t last = path.rfind('/');
+    return place(
+        last == std::string::npos ? Json() : Json(std::stoi(path.substr(path.find('/') + 1))),
+        path.substr(last + 1));
+  }
+
+  Finding finding(const Json& json) const {
+    Finding read;
+    read.place = place(json.at("layer"), json.at("site"));
+    if (!json.at("after_site").is_null())
+      read.after = place(json.at("after_layer"), json.at("after_site"));
+    take(json, "method", read.method);
+    take(json, "heads", read.heads);
+    read.head_count = read.heads.empty() ? 0 : read.heads.back() + 1;
+    take(json, "head_count", read.head_count);
+    take(json, "sequence", read.sequence);
+    take(json, "position", read.position);
+    take(json, "step", read.step);
+    take(json, "token", read.token);
+    take(json, "token_text", read.token_text);
+    take(json, "head", read.head);
+    take(json, "column", read.column);
+    read.expected = number(json.at("expected"));
+    read.actual = number(json.at("actual"));
+    take(json, "limit", read.limit);
+    take(json, "noise", read.noise);
+    take(json, "ratio", read.ratio);
+    take(json, "wrong_rows", read.wrong_rows);
+    take(json, "rows", read.rows);
+    take(json, "pooled", read.is_pooled);
+    take(json, "candidates", read.candidates);
+    if (!json.at("cause").is_null()) read.cause = cause(json);
+    if (!part(json, "pattern").is_null()) read.pattern = pattern(json["pattern"]);
+    return read;
+  }
+
+  SiteResult site(const Json& json) const {
+    SiteResult read{place(json.at("layer"), json.at("site")),
+                    named<SiteStatus>(status_names, json.at("status"))};
+    take(json, "ratio", read.ratio);
+    take(json, "sensitivity", read.sensitivity);
+    if (json.contains("detail")) read.detail = detail(json["detail"]);
+    return read;
+  }
+
+  Bisection bisection(const Json& json) const {
+    Bisection read{
+        json.at("original_rows"), json.at("trials"), json.at("tokens"), json.at("steps"), {}};
+    if (const Json& blame = json.at("blame"); !blame.is_null()) {
+      read.blame = {{},
+                    blame.at("showed"),
+                    blame.at("recovers"),
+                    blame.at("drift_before"),
+                    blame.at("drift_after")};
+      for (const Json& path : blame.at("replaced"))
+        read.blame->replaced.push_back(place(path.get<std::string>()));
+    }
+    return read;
+  }
+
+  Gate gate(const Json& json) const {
+    constexpr size_t most_shards = 100'000;
+    Gate read{"", "", json.at("shard"), json.at("shards"), {}, json.at("updates")};
+    if (read.shard == 0 || read.shard > read.shards || read.shards > most_shards)
+      throw std::runtime_error("its shard is out of range");
+    take(json, "manifest", read.manifest);
+    take(json, "manifest_id", read.manifest_id);
+    for (const Json& one : json.at("cases")) {
+      if (one.at("result").contains("gate")) throw std::runtime_error("a case holds a gate");
+      read.cases.push_back(
+          {one.at("name"), one.at("skipped"), one.at("may_be_skipped"), verdict(one.at("result"))});
+    }
+    return read;
+  }
+
+  Verdict verdict(const Json& json) const {
+    if (json.at("schema") != 1)
+      throw std::runtime_error(
+          fmt::format("schema {} is not supported; this release reads 1", json["schema"].dump()));
+    Verdict read;
+    read.outcome = named<Outcome>(outcome_names, json.at("verdict"));
+    take(part(json, "error"), "message", read.error);
+    take(json, "method", read.method);
+    take(json.at("coverage"), "reaches_logits", read.reaches_logits);
+    take(json, "warnings", read.warnings);
+    take(json, "notes", read.notes);
+    read_run(json, read);
+    read_drift(json.at("drift"), read);
+    for (const Json& one : json.at("findings")) read.findings.push_back(finding(one));
+    if (read.findings.empty() == (read.outcome == Outcome::Diverged))
+      throw std::runtime_error("its findings contradict its verdict");
+    for (const Json& one : json.at("sites")) read.sites.push_back(site(one));
+    for (const Json& one : part(json, "invariants")) {
+      read.invariants.push_back({one.at("name"), one.value("claim", ""), one.at("method"), {}});
+      if (!one.at("first").is_null()) read.invariants.back().first = finding(one.at("first"));
+    }
+    if (json.contains("bisect")) read.bisection = bisection(json["bisect"]);
+    if (json.contains("gate")) read.gate = gate(json["gate"]);
+    return read;
+  }
+};
+
+}  // namespace
+
+Verdict parse_json(const std::string& text,
+                   const std::function<int(const std::string&)>& order_of) {
+  try {
+    return Reader{order_of}.verdict(Json::parse(text));
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    throw std::runtime_error(
+        fmt::format("not a verdict that --json wrote:{}", message.substr(message.find(' '))));
+  }
+}
+
+}  // namespace lockstep::reports

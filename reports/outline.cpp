@@ -1,0 +1,209 @@
+#include "reports/outline.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "reports/json.hpp"
+#include "reports/wording.hpp"
+
+namespace lockstep::reports {
+namespace {
+
+std::vector<Place> places_with(const Verdict& verdict, SiteStatus status) {
+  std::vector<Place> places;
+  for (const SiteResult& site : verdict.sites) {
+    if (site.status == status) places.push_back(site.place);
+  }
+  return places;
+}
+
+std::vector<Block> describe_faults(const Verdict& verdict) {
+  constexpr size_t most_shown = 8;
+  const std::vector<FoldedFault> faults = fold(verdict);
+  std::vector<Block> blocks;
+  for (size_t i = 0; i < std::min(faults.size(), most_shown); ++i) {
+    blocks.push_back({i == 0 ? "DIVERGED" : "Also",
+                      fmt::format(" at {}", where_is(*faults[i].first)),
+                      i == 0 ? details_of(faults[i]) : outline_of(faults[i])});
+  }
+  if (faults.size() > most_shown)
+    blocks.push_back({"", fmt::format("And {} more", faults.size() - most_shown), {}});
+  return blocks;
+}
+
+Block describe_pass(const Verdict& verdict) {
+  if (!verdict.invariants.empty())
+    return {"PASS", fmt::format(": all {} invariants hold", verdict.invariants.size()), {}};
+  Block block{"PASS",
+              fmt::format(": {} agree{} on {}", counted(verdict.judged(), "site"),
+                          verdict.judged() == 1 ? "s" : "", counted(verdict.rows, "token")),
+              {}};
+  // What a pass does not cover belongs beside it.
+  if (!verdict.reaches_logits) block.lines.push_back({"but", "the logits were not judged"});
+  if (const size_t noisy = places_with(verdict, SiteStatus::Unjudged).size(); noisy > 0)
+    block.lines.push_back({"but", fmt::format("too noisy to judge: {}", counted(noisy, "site"))});
+  const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
+  if (closest != verdict.sites.end() && closest->ratio > 0)
+    block.lines.push_back({"closest", fmt::format("{}, at {:.2g} of the limit",
+                                                  name_of(closest->place), closest->ratio)});
+  return block;
+}
+
+Block describe_bisection(const Bisection& bisection) {
+  Block block{
+      "",
+      fmt::format("Shrunk from {} to {} in {}", bisection.original_rows,
+                  counted(bisection.tokens.size(), "token"), counted(bisection.trials, "run")),
+      {{"input", fmt::format("--tokens {} --steps {}", fmt::join(bisection.tokens, ","),
+                             fmt::join(bisection.steps, ","))}}};
+  const auto& blame = bisection.blame;
+  if (!blame) return block;
+  const char* result =
+      blame->recovers ? "proved: the logits recover" : "not proved: the logits are still wrong";
+  if (!blame->showed) result = "not proved: the fault does not show in the logits";
+  block.lines.push_back({"blame", result});
+  block.lines.push_back(
+      {"", fmt::format("with the reference's {}, their drift goes from {:.2g} to {:.2g}",
+                       by_site(blame->replaced), blame->drift_before, blame->drift_after)});
+  return block;
+}
+
+Block describe_gate(const Verdict& verdict) {
+  const Gate& gate = *verdict.gate;
+  const auto failing = std::ranges::count_if(gate.cases, &GateCase::fails);
+  const auto passing = std::ranges::count(gate.cases, Outcome::Pass,
+                                          [](const GateCase& one) { return one.verdict.outcome; });
+  const auto skipped = std::ssize(gate.cases) - failing - passing;
+  constexpr std::array marks = {"PASS", "DIVERGED", "NOT JUDGED"};
+  Block block{
+      marks.at(static_cast<size_t>(verdict.outcome)),
+      fmt::format(": {} of {} {}{}{}", failing > 0 ? failing : passing,
+                  counted(gate.cases.size(), "case"), failing > 0 ? "failed" : "passed",
+                  skipped > 0 ? fmt::format(", {} skipped", skipped) : "",
+                  gate.shards > 1 ? fmt::format(" (shard {}/{})", gate.shard, gate.shards) : ""),
+      {}};
+  if (verdict.outcome == Outcome::Error) block.lines.push_back({"reason", verdict.error});
+  for (const std::string& update : gate.updates) block.lines.push_back({"golden", update});
+  return block;
+}
+
+Block describe_drift(const Verdict& verdict) {
+  Block block{"", "Drift from the expected run", {}};
+  if (const auto& drift = verdict.logit_drift) {
+    block.lines = {
+        {"logits", fmt::format("off by up to {:.2g} ({:.2g} of a row); KL mean {:.2g}, max {:.2g}",
+                               drift->largest_difference, drift->relative, drift->mean_kl,
+                               drift->largest_kl)},
+        {"top token",
+         fmt::format("the same in {} of {}", drift->same_top, counted(drift->rows, "row"))}};
+  }
+  constexpr size_t per_line = 8;
+  for (size_t i = 0; i < verdict.layer_drift.size(); ++i) {
+    if (i % per_line == 0) block.lines.push_back({i == 0 ? "by layer" : "", ""});
+    const LayerDrift& drift = verdict.layer_drift[i];
+    block.lines.back().text +=
+        fmt::format("{}{}: {:.0e}", i % per_line == 0 ? "" : "  ", drift.layer, drift.relative);
+  }
+  return block;
+}
+
+std::string describe_method(const Verdict& verdict) {
+  if (verdict.method == "replay")
+    return fmt::format("replay of each op in f64 from the trace's own inputs ({} products)",
+                       verdict.products);
+  if (verdict.method == "golden")
+    return "the golden's limits on drift; replay, with --model, is sharper and names causes";
+  if (verdict.method == "drift")
+    return "a general drift limit, the weakest test; give --model for replay";
+  return verdict.method == "exact" ? "exact equality" : "the tolerance given";
+}
+
+Block describe_coverage(const Verdict& verdict) {
+  std::vector<Line> lines;
+  if (!verdict.model.empty()) lines.push_back({"model", verdict.model});
+  lines.push_back({"candidate", verdict.candidate});
+  for (const std::string& fault : verdict.injected) lines.push_back({"planted", fault});
+  lines.push_back({"input", fmt::format("{} in steps of {}", counted(verdict.rows, "token"),
+                                        step_sizes(verdict.steps))});
+  if (!verdict.method.empty()) lines.push_back({"method", describe_method(verdict)});
+  if (const auto& numerics = verdict.numerics) {
+    lines.push_back({"numerics", fmt::format("{}, {} cache, {} attention{} (source: {})",
+                                             numerics->precision, numerics->kv, numerics->attention,
+                                             numerics->profile.empty()
+                                                 ? ""
+                                                 : fmt::format(", profile {}", numerics->profile),
+                                             numerics->source)});
+  }
+  lines.push_back({"sites", fmt::format("{} judged; the logits {} among them", verdict.judged(),
+                                        verdict.reaches_logits ? "are" : "are NOT")});
+  for (const auto& [status, label] :
+       {std::pair{SiteStatus::Unjudged, "too noisy"}, std::pair{SiteStatus::Missing, "missing"},
+        std::pair{SiteStatus::Omitted, "left out"}}) {
+    if (const auto places = places_with(verdict, status); !places.empty())
+      lines.push_back({label, by_site(places)});
+  }
+  for (const std::string& note : verdict.notes) lines.push_back({"note", note});
+  return {"", "What was judged", lines};
+}
+
+std::string gist_of(const Finding& finding) {
+  return fmt::format("{}{}", name_of(finding.place),
+                     finding.cause ? fmt::format(": {}", finding.cause->name) : "");
+}
+
+}  // namespace
+
+std::vector<Block> conclusions_of(const Verdict& verdict) {
+  if (verdict.gate) return {describe_gate(verdict)};
+  std::vector<Block> blocks = describe_faults(verdict);
+  if (verdict.outcome == Outcome::Pass) blocks = {describe_pass(verdict)};
+  if (verdict.outcome == Outcome::Error) blocks = {{"NOT JUDGED", "", {{"reason", verdict.error}}}};
+  for (const std::string& warning : verdict.warnings)
+    blocks.front().lines.push_back({"warning", warning});
+  if (verdict.bisection) blocks.push_back(describe_bisection(*verdict.bisection));
+  return blocks;
+}
+
+std::vector<Check> checks_of(const Verdict& verdict) {
+  std::vector<Check> checks;
+  if (verdict.gate) {
+    for (const GateCase& one : verdict.gate->cases) {
+      std::string note = gist_of(one.verdict);
+      for (const std::string& warning : one.verdict.warnings)
+        note += fmt::format("; warning: {}", warning);
+      checks.push_back(
+          {one.name,
+           one.is_skipped ? "skipped" : outcome_names.at(static_cast<size_t>(one.verdict.outcome)),
+           one.fails(), note});
+    }
+    return checks;
+  }
+  for (const auto& [name, claim, method, first] : verdict.invariants) {
+    checks.push_back(
+        {name, first ? "diverged" : "pass", first.has_value(),
+         fmt::format(
+             "{} ({}){}", claim, method,
+             first ? fmt::format(": {}, position {}", gist_of(*first), first->position) : "")});
+  }
+  return checks;
+}
+
+std::vector<Block> background_of(const Verdict& verdict) {
+  if (verdict.gate || verdict.rows == 0) return {};
+  const Block drift = describe_drift(verdict);
+  if (drift.lines.empty()) return {describe_coverage(verdict)};
+  return {drift, describe_coverage(verdict)};
+}
+
+std::string gist_of(const Verdict& verdict) {
+  if (verdict.outcome == Outcome::Error) return verdict.error;
+  if (verdict.outcome == Outcome::Diverged) return gist_of(verdict.findings.front());
+  const size_t noisy = places_with(verdict, SiteStatus::Unjudged).size();
+  return fmt::format("{} judged{}{}", counted(verdict.judged(), "site"),
+                     verdict.reaches_logits ? "" : ", without the logits",
+                     noisy > 0 ? fmt::format(", {} too noisy", noisy) : "");
+}
+
+}  // namespace lockstep::reports

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "reports/findings.hpp"
+
+// A verdict in words, before any format. All of its text may hold any bytes.
+namespace lockstep::reports {
+
+struct Block {
+  std::string mark;  // "DIVERGED", "PASS", "NOT JUDGED", "Also", or none
+  std::string title;
+  std::vector<Line> lines;
+
+  std::string heading() const { return mark + title; }
+};
+
+// A case of a gate, or an invariant.
+struct Check {
+  std::string name;
+  std::string status;  // "pass", "diverged", "error" or "skipped"
+  bool fails = false;
+  std::string note;
+};
+
+// The outcome first, then further faults and what a bisection found.
+std::vector<Block> conclusions_of(const Verdict& verdict);
+std::vector<Check> checks_of(const Verdict& verdict);
+// Drift, and what was judged.
+std::vector<Block> background_of(const Verdict& verdict);
+
+// The outcome and any cause, on one line.
+std::string gist_of(const Verdict& verdict);
+
+}  // namespace lockstep::reports
