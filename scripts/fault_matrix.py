@@ -144,9 +144,19 @@ def by_layer_outputs(trial: Trial) -> Verdict:
     return verdict
 
 
+def by_golden(trial: Trial) -> Verdict:
+    golden = trial.path.with_suffix(".h5")
+    with tempfile.TemporaryDirectory() as scratch:
+        trace = Path(scratch, "trace.h5")
+        lockstep("trace", *trial.engine(), "-o", trace)
+        verdict: Verdict = json.loads(lockstep("diff", golden, trace, "--no-replay", "--json", "-"))
+    return verdict
+
+
 METHODS: dict[str, Callable[[Trial], Verdict]] = {
     "every site": by_replay,
     "layer outputs": by_layer_outputs,
+    "golden": by_golden,
 }
 
 
@@ -175,7 +185,9 @@ def measure(seeds: list[int], models: Path) -> Counter[tuple[str, str, str, str]
     trials = []
     for seed in seeds:
         for model in MODELS:
-            Trial(models, model, "", "", seed).make_model()
+            clean = Trial(models, model, "", "", seed)
+            clean.make_model()
+            lockstep("golden", clean.path, *clean.job(), "-o", clean.path.with_suffix(".h5"))
             faults = ["", *(fault for fault, plan in PLANS.items() if plan[1] == model)]
             trials += [Trial(models, model, f, p, seed) for f in faults for p in PRECISIONS]
     counts: Counter[tuple[str, str, str, str]] = Counter()

@@ -15,6 +15,8 @@ add_executable(lockstep_tests
   harness/invariants_test.cpp
   harness/job_test.cpp
   harness/noise_test.cpp
+  harness/rounding_test.cpp
+  harness/shrink_test.cpp
   harness/tally_test.cpp
   reference/reference_test.cpp
   reports/reports_test.cpp)

@@ -214,7 +214,8 @@ class Options {
 
   void products() {
     text("--products", a_.products, "How the reference multiplies: scalar, openblas or auto",
-         "NAME");
+         "NAME")
+        ->envname("LOCKSTEP_PRODUCTS");
     threads();
   }
 

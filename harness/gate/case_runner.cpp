@@ -69,8 +69,12 @@ Verdict judge_with_golden(const Case& one, const Model& model, const RunSpec& sp
   const std::optional<Verdict> replayed =
       one.replays ? std::optional(check(*actual, model, one.judging, tokens)) : std::nullopt;
   // A divergence is better news than a site that is missing.
-  by_limits.judge.allow_partial |= replayed && !replayed->findings.empty();
+  by_limits.judge.allow_partial =
+      one.allows.missing_sites || (replayed && !replayed->findings.empty());
   Verdict verdict = diff(golden, *actual, by_limits);
+  if (!replayed && verdict.findings.empty() && actual->timeline.size() < tokens.size())
+    throw Error("the engine recorded only {} of the {} tokens", actual->timeline.size(),
+                tokens.size());
   if (replayed && (verdict.findings.empty() || !replayed->findings.empty())) {
     const Verdict drift = std::exchange(verdict, *replayed);
     verdict.logit_drift = drift.logit_drift;

@@ -207,7 +207,6 @@ class Reader {
       throw Error("a gate holds other backends to the reference");
     one.judging.precision = parse_precision(precision);
     one.judging.cache = parse_cache(cache).name();
-    one.judging.allow_partial = one.allows.missing_sites;
     if (one.golden)
       one.golden->file =
           (folder_ /

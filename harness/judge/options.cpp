@@ -61,7 +61,8 @@ ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated
     numerics.precision = precision.value_or(declared.precision);
     numerics.cache = declared.cache;
   }
-  numerics.value_cache = stated.cache ? std::nullopt : declared.value_cache;
+  const bool is_coarser = info(declared.value_type()).bits < info(declared.cache.type).bits;
+  numerics.value_cache = stated.cache && is_coarser ? std::nullopt : declared.value_cache;
   std::string source = precision ? "flags" : "trace";
   if (!precision && recorded.precision.empty()) {
     numerics.precision = infer_precision(trace);

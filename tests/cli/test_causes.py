@@ -17,8 +17,6 @@ from tests.support.program import (
     run,
 )
 
-FAST = ("--products", "openblas")
-
 
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
 @pytest.mark.parametrize("fault", fault_matrix.PLANS)
@@ -61,7 +59,7 @@ def test_the_list_of_faults():
     ],
 )
 def test_a_parameter_is_fitted(gguf, planted, value, own):
-    found = first("verify", gguf, "--inject", planted, *FAST)
+    found = first("verify", gguf, "--inject", planted)
     assert found["cause"] == planted.split("=")[0]
     fitted = found["diagnosis"]["parameter"]
     assert (fitted["value"], fitted["model_value"]) == (value, own)
@@ -75,7 +73,7 @@ def test_the_report_says_what_and_where_to_look(gguf):
 
 
 def test_one_fault_in_every_layer_is_folded(gguf):
-    verdict = judge("verify", gguf, "--inject", "attn-scale", "--inject", "head-tied", *FAST)
+    verdict = judge("verify", gguf, "--inject", "attn-scale", "--inject", "head-tied")
     assert [(fault["cause"], len(fault["sites"])) for fault in verdict["faults"]] == [
         ("attn-scale", 8),
         ("head-tied", 1),
@@ -97,7 +95,7 @@ def test_a_fault_within_the_limit_of_every_value_is_found_by_its_cause(gguf):
     ],
 )
 def test_a_cause_is_named_across_missing_sites(gguf, fault, sites):
-    found = first("verify", gguf, "--sites", sites, "--inject", fault, *FAST)
+    found = first("verify", gguf, "--sites", sites, "--inject", fault)
     assert (found["cause"], found["after_site"] is None) == (fault, False)
 
 
@@ -147,7 +145,7 @@ def test_a_fault_on_no_list_gets_a_pattern_and_no_name(
     trace = record(gguf, tmp_path / "t.h5", "--precision", precision)
     with traces.editing(trace) as (arrays, _):
         spoil(arrays[f"layers/1/{site}"])
-    found = first("check", trace, *FAST)
+    found = first("check", trace)
     assert (place(found), found["cause"]) == ((1, site), None)
     assert {key: found["pattern"][key] for key in pattern} == pattern
 

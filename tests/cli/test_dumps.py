@@ -233,8 +233,6 @@ def test_the_capture_header_is_c99_and_exports_its_functions(tmp_path):
 def test_the_example_engine_passes_until_it_is_broken(folder, tmp_path):
     engine = tiny_engine.build(tmp_path / "engine")
     assert passes("verify", folder, "--run", engine)["coverage"]["missing"] == []
-    tiny_engine.build(
-        engine, tiny_engine.SOURCE.replace(tiny_engine.RIGHT_HEAD, tiny_engine.WRONG_HEAD)
-    )
+    tiny_engine.build(engine, tiny_engine.BROKEN)
     found = first("verify", folder, "--run", engine)
     assert (place(found), found["cause"]) == ((0, "attn_context"), "gqa-mapping")

@@ -12,7 +12,6 @@ CAPTURE = Path(PROGRAM).with_name("lockstep-llama")
 pytestmark = pytest.mark.skipif(not CAPTURE.exists(), reason="needs a build that found libllama")
 
 WIDE = ("--hidden", 256, "--ffn", 512, "--heads", 4, "--kv-heads", 2, "--layers", 2)
-FAST = ("--products", "openblas")
 
 
 def capture(model, tmp_path, *options, rows=96):
@@ -28,7 +27,7 @@ def capture(model, tmp_path, *options, rows=96):
 
 
 def assert_no_alarm(dump, *options):
-    coverage = passes("check", dump, *FAST, *options)["coverage"]
+    coverage = passes("check", dump, *options)["coverage"]
     assert coverage["missing"] == coverage["unjudged"] == []
 
 
@@ -75,7 +74,7 @@ def test_smollm2(smollm2_quantised, tmp_path):
 )
 def test_a_wrong_setting_is_named(tmp_path, setting, value, where, cause):
     model = make_model(tmp_path / "m.gguf", *WIDE, "--type", "q4_k")
-    found = first("check", capture(model, tmp_path, "--set", f"llama.{setting}={value}"), *FAST)
+    found = first("check", capture(model, tmp_path, "--set", f"llama.{setting}={value}"))
     assert (place(found), found["cause"]) == (where, cause)
     assert found["diagnosis"]["parameter"]["value"] == value
 
@@ -83,11 +82,11 @@ def test_a_wrong_setting_is_named(tmp_path, setting, value, where, cause):
 def test_numerics_by_flag(tmp_path):
     model = make_model(tmp_path / "m.gguf", *WIDE, "--type", "q4_0")
     dump = capture(model, tmp_path)
-    found = first("check", dump, "--precision", "f32", *FAST)
+    found = first("check", dump, "--precision", "f32")
     assert (place(found), found["cause"]) == ((0, "q_proj"), "precision-lower")
     (dump / "meta.json").unlink()
     assert_no_alarm(dump, "--model", model, "--profile", "llama.cpp")
-    passes("check", dump, "--model", model, "--profile", "llama.cpp", "--sites", "layer_out", *FAST)
+    passes("check", dump, "--model", model, "--profile", "llama.cpp", "--sites", "layer_out")
 
 
 def test_as_a_run_command(gguf):

@@ -159,7 +159,7 @@ def test_is_placed_and_named(tmp_path, monkeypatch, name, precision):
     # An error in a frequency needs some positions to grow.
     tokens = TOKENS * (5 if cause == "rope-low-precision" else 1)
     dump = run_recorded(model, tokens, tmp_path, [len(tokens) - 12, 10, 1, 1])
-    found = first("check", dump, "--products", "openblas")
+    found = first("check", dump)
     assert (place(found), found["cause"]) == (where, cause)
     if value is not None:
         assert found["diagnosis"]["parameter"]["value"] == value

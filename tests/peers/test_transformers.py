@@ -21,7 +21,15 @@ from tests.support.transformers_runs import (
 
 
 def assert_reference_matches(folder, tokens, tmp_path):
-    job = ("--tokens", listed(tokens), "--backend", "reference", "--float64")
+    job = (
+        "--tokens",
+        listed(tokens),
+        "--backend",
+        "reference",
+        "--products",
+        "scalar",
+        "--float64",
+    )
     ours = lockstep.load(record(folder, tmp_path / "t.h5", *job))
     dump = run_recorded(load(folder, torch.float64), tokens, tmp_path)
     output("export", dump, "-o", tmp_path / "theirs.h5", "--float64")

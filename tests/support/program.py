@@ -7,6 +7,8 @@ from pathlib import Path
 
 BUILT = Path(__file__).parents[2] / "build" / "lockstep"
 PROGRAM = os.environ.setdefault("LOCKSTEP_PROGRAM", str(BUILT))
+# Four times quicker on the tiny model. The walk-throughs and the C++ tests use the scalar code.
+os.environ.setdefault("LOCKSTEP_PRODUCTS", "openblas")
 
 
 def run(*arguments, **options):

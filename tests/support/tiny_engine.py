@@ -5,9 +5,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 SOURCE = (ROOT / "examples" / "tiny_engine.c").read_text()
-COMPILE = ["cc", "-std=c99", "-Wall", "-Werror", "-O1", "-I", str(ROOT / "harness" / "capture")]
-RIGHT_HEAD = "head / (heads / kv_heads)"
-WRONG_HEAD = "head % kv_heads"
+BROKEN = SOURCE.replace("head / (heads / kv_heads)", "head % kv_heads")
+HEADERS = ROOT / "harness" / "capture"
+COMPILE = ["cc", "-std=c99", "-Wall", "-Werror", "-O1", "-I", HEADERS]
 
 
 def build(program, source=SOURCE):
