@@ -98,3 +98,5 @@ add_subdirectory(capture/llama_cpp)
 
 set_source_files_properties(cli/arguments.cpp run/record.cpp PROPERTIES
   COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")
+# So that a loop with a choice in it can be vectorised.
+set_source_files_properties(judge/attention_noise.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

@@ -1,57 +1,96 @@
 #include "reference/attention_blocks.hpp"
 
 #include <algorithm>
+#include <cmath>
+
+#include "reference/dense_math.hpp"
 
 namespace lockstep::reference {
+namespace {
 
-AttentionBlock::AttentionBlock(const Attention& op, const Call& call, RowRange rows, size_t head,
-                               std::span<const VisibleKeys> visible)
-    : shape_(op.shape),
-      products_(*call.compute.products),
-      rows_(rows),
-      head_(head),
-      visible_(visible),
-      keys_{SIZE_MAX, 0} {
-  for (const VisibleKeys& seen : visible) {
-    const auto [first, last] = std::ranges::minmax(seen.rows);
-    keys_ = {std::min(keys_.begin, first), std::max(keys_.end, last + 1)};
+LOCKSTEP_FOR_EACH_CPU void masked_softmax(double* scores, const double* times_seen, size_t size) {
+  double highest = -HUGE_VAL;
+#pragma omp simd reduction(max : highest)
+  for (size_t i = 0; i < size; ++i) {
+    const double score = scores[i];
+    const double seen = times_seen[i] > 0 ? score : -HUGE_VAL;
+    highest = seen > highest ? seen : highest;
+  }
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (size_t i = 0; i < size; ++i) {
+    const double term = times_seen[i] * dense_exp(scores[i] - highest);
+    scores[i] = times_seen[i] > 0 ? term : 0;
+    total += scores[i];
+  }
+  const double share = 1 / total;
+  for (size_t i = 0; i < size; ++i) scores[i] *= share;
+}
+
+}  // namespace
+
+BlockMask::BlockMask(const AttentionShape& shape, const Timeline& timeline, RowRange rows)
+    : keys{SIZE_MAX, 0} {
+  for (size_t row = rows.begin; row < rows.end; ++row) {
+    const auto [first, last] =
+        std::ranges::minmax(seen.emplace_back(visible_keys(shape, timeline, row).rows));
+    keys = {std::min(keys.begin, first), std::max(keys.end, last + 1)};
+  }
+  times_seen = Matrix(rows, keys.size());
+  for (size_t row = rows.begin; row < rows.end; ++row) {
+    for (size_t& key : seen[row - rows.begin]) ++times_seen[row][key -= keys.begin];
   }
 }
 
+AttentionBlock::AttentionBlock(const AttentionShape& shape, const Call& call, const BlockMask& mask,
+                               size_t head)
+    : shape_(shape), products_(*call.compute.products), mask_(mask), head_(head) {}
+
 Matrix AttentionBlock::queries(const Matrix& all) const {
-  Matrix own(rows_, shape_.head_dim);
-  for (size_t row = rows_.begin; row < rows_.end; ++row)
+  Matrix own(rows(), shape_.head_dim);
+  for (size_t row = own.rows.begin; row < own.rows.end; ++row)
     std::ranges::copy(shape_.head_of(all[row], head_), own[row].begin());
   return own;
 }
 
 Matrix AttentionBlock::keys(const Matrix& all) const {
-  Matrix own({0, keys_.size()}, shape_.head_dim);
-  for (size_t key = keys_.begin; key < keys_.end; ++key)
-    std::ranges::copy(shape_.kv_head_of(all[key], head_), own[column_of(key)].begin());
+  Matrix own({0, mask_.keys.size()}, shape_.head_dim);
+  for (size_t key = 0; key < own.rows.end; ++key)
+    std::ranges::copy(shape_.kv_head_of(all[mask_.keys.begin + key], head_), own[key].begin());
   return own;
 }
 
 Matrix AttentionBlock::values(const Matrix& all) const {
-  Matrix own({0, shape_.head_dim}, keys_.size());
-  for (size_t key = keys_.begin; key < keys_.end; ++key) {
-    const auto value = shape_.kv_head_of(all[key], head_);
-    for (size_t i = 0; i < value.size(); ++i) own[i][column_of(key)] = value[i];
+  constexpr size_t line = 8;  // keys at a time, so that whole cache lines are written
+  const double* source = shape_.kv_head_of(all[mask_.keys.begin], head_).data();
+  Matrix own({0, shape_.head_dim}, mask_.keys.size());
+  for (size_t first = 0; first < own.cols; first += line) {
+    for (size_t i = 0; i < shape_.head_dim; ++i) {
+      for (size_t key = first; key < std::min(first + line, own.cols); ++key)
+        own[i][key] = source[key * all.cols + i];
+    }
   }
   return own;
 }
 
 Matrix AttentionBlock::product(const Matrix& left, const Matrix& right) const {
-  Matrix out(rows_, right.rows.size());
+  Matrix out(rows(), right.rows.size());
   products_.multiply(left, right, out);
   return out;
 }
 
-std::vector<double> AttentionBlock::scores_of(size_t row, const Matrix& dots) const {
-  std::vector<double> scores;
-  scores.reserve(seen_by(row).size());
-  for (const size_t key : seen_by(row))
-    scores.push_back(soft_cap(shape_.scale * dots[row][column_of(key)], shape_.cap));
+Matrix AttentionBlock::scores(const Matrix& queries, const Matrix& keys) const {
+  Matrix scores = product(queries, keys);
+  const double scale = shape_.scale;
+  for (double& score : scores.values) score *= scale;
+  if (shape_.cap == 0) return scores;
+  for (double& score : scores.values) score = soft_cap(score, shape_.cap);
+  return scores;
+}
+
+Matrix AttentionBlock::probabilities(Matrix scores) const {
+  for (size_t row = scores.rows.begin; row < scores.rows.end; ++row)
+    masked_softmax(scores[row].data(), times_seen()[row].data(), scores.cols);
   return scores;
 }
 
@@ -59,12 +98,10 @@ void for_each_block(const Attention& op, const Call& call,
                     const std::function<void(const AttentionBlock&)>& task) {
   constexpr size_t block_rows = 96;
   for (size_t first = call.rows.begin; first < call.rows.end; first += block_rows) {
-    const RowRange rows{first, std::min(first + block_rows, call.rows.end)};
-    std::vector<VisibleKeys> visible;
-    for (size_t row = rows.begin; row < rows.end; ++row)
-      visible.push_back(visible_keys(op.shape, call.timeline, row));
+    const BlockMask mask(op.shape, call.timeline,
+                         {first, std::min(first + block_rows, call.rows.end)});
     call.compute.for_each({0, op.shape.heads}, [&](size_t head) {
-      task({op, call, rows, head, visible});
+      task({op.shape, call, mask, head});
     });
   }
 }
@@ -72,16 +109,10 @@ void for_each_block(const Attention& op, const Call& call,
 Matrix attend_in_blocks(const Attention& op, const Call& call) {
   Matrix y(call.rows, op.shape.heads * op.shape.head_dim);
   for_each_block(op, call, [&](const AttentionBlock& block) {
-    const RowRange rows = block.rows();
-    const Matrix dots = block.product(block.queries(call.input(0)), block.keys(call.input(1)));
-    Matrix probs = block.by_key();
-    for (size_t row = rows.begin; row < rows.end; ++row) {
-      const std::vector<double> p = softmax(block.scores_of(row, dots));
-      for (size_t j = 0; j < p.size(); ++j)
-        probs[row][block.column_of(block.seen_by(row)[j])] += p[j];
-    }
+    const Matrix probs =
+        block.probabilities(block.scores(block.queries(call.input(0)), block.keys(call.input(1))));
     const Matrix mixed = block.product(probs, block.values(call.input(2)));
-    for (size_t row = rows.begin; row < rows.end; ++row)
+    for (size_t row = mixed.rows.begin; row < mixed.rows.end; ++row)
       std::ranges::copy(mixed[row], &y[row][block.head() * op.shape.head_dim]);
   });
   return y;

@@ -5,36 +5,42 @@
 // Attention as matrix products, which is how long jobs can afford it.
 namespace lockstep::reference {
 
-// One head of some consecutive rows, against the stretch of keys that any of them sees. In its
-// matrices, keys count from the start of that stretch.
+// Some consecutive rows, and the stretch of keys that any of them sees. In all the matrices here,
+// keys count from the start of that stretch.
+struct BlockMask {
+  BlockMask(const AttentionShape& shape, const Timeline& timeline, RowRange rows);
+
+  RowRange keys;
+  std::vector<std::vector<size_t>> seen;  // by row of the block
+  Matrix times_seen;                      // by row and key; above 1 only under a supposed fault
+};
+
+// One head of such a block.
 class AttentionBlock {
  public:
-  AttentionBlock(const Attention& op, const Call& call, RowRange rows, size_t head,
-                 std::span<const VisibleKeys> visible);
+  AttentionBlock(const AttentionShape& shape, const Call& call, const BlockMask& mask, size_t head);
 
-  RowRange rows() const { return rows_; }
+  RowRange rows() const { return mask_.times_seen.rows; }
   size_t head() const { return head_; }
-  const std::vector<size_t>& seen_by(size_t row) const { return visible_[row - rows_.begin].rows; }
-  size_t column_of(size_t key) const { return key - keys_.begin; }
+  const std::vector<size_t>& seen_by(size_t row) const { return mask_.seen[row - rows().begin]; }
+  const Matrix& times_seen() const { return mask_.times_seen; }
 
   // This head's share of a matrix that is shaped like the op's input.
   Matrix queries(const Matrix& all) const;  // rows x head size
   Matrix keys(const Matrix& all) const;     // keys x head size
   Matrix values(const Matrix& all) const;   // head size x keys
 
-  Matrix by_key() const { return {rows_, keys_.size()}; }
   // Each row of `left` times each row of `right`.
   Matrix product(const Matrix& left, const Matrix& right) const;
-  // One for each key that the row sees, from the product of queries and keys.
-  std::vector<double> scores_of(size_t row, const Matrix& dots) const;
+  Matrix scores(const Matrix& queries, const Matrix& keys) const;
+  // 0 for a key that is not seen.
+  Matrix probabilities(Matrix scores) const;
 
  private:
   const AttentionShape& shape_;
   const Products& products_;
-  RowRange rows_;
+  const BlockMask& mask_;
   size_t head_;
-  std::span<const VisibleKeys> visible_;
-  RowRange keys_;
 };
 
 void for_each_block(const Attention& op, const Call& call,

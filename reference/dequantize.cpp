@@ -9,22 +9,12 @@ namespace {
 
 using Block = const std::byte*;
 
-double half_value(int bits) {
-  const int exponent = bits >> 10 & 31;
-  const int fraction = bits & 1023;
-  const double sign = bits >> 15 == 0 ? 1 : -1;
-  if (exponent == 31) return fraction == 0 ? sign * INFINITY : NAN;
-  if (exponent == 0) return sign * std::ldexp(fraction, -24);
-  return sign * std::ldexp(1024 + fraction, exponent - 25);
-}
-
+// Multiplying moves the exponent's bias from 15 to 127, and is right for subnormals too.
 double half_at(Block at) {
-  static const std::vector<double> values = [] {
-    std::vector<double> all;
-    for (int bits = 0; bits <= UINT16_MAX; ++bits) all.push_back(half_value(bits));
-    return all;
-  }();
-  return values[load_unaligned<uint16_t>(at)];
+  const uint32_t bits = load_unaligned<uint16_t>(at);
+  const uint32_t size = (bits & 0x7FFF) << 13;
+  const uint32_t infinite = (bits & 0x7C00) == 0x7C00 ? 0x7F800000 : 0;
+  return std::bit_cast<float>((bits & 0x8000) << 16 | infinite | size) * 0x1p112F;
 }
 
 int byte_at(Block at) { return std::to_integer<int>(*at); }
@@ -120,13 +110,18 @@ double q6_k(Block block, size_t i) {
   return half_at(block + 208) * load_unaligned<int8_t>(block + 192 + i / 16) * level;
 }
 
-template <double (*ValueOf)(Block, size_t)>
-Matrix decode(const Weight& weight, RowRange rows) {
-  const WeightTypeInfo& type = info(weight.type);
+// With constant sizes and a block of its own, the compiler can work out each scale just once.
+template <WeightType Type, double (*ValueOf)(Block, size_t)>
+[[gnu::flatten]] Matrix decode(const Weight& weight, RowRange rows) {
+  constexpr size_t values = info(Type).block_values;
   Matrix out(rows, weight.cols);
-  Block block = weight.row(rows.begin).data();
-  for (size_t at = 0; at < out.values.size(); at += type.block_values, block += type.block_bytes) {
-    for (size_t i = 0; i < type.block_values; ++i) out.values[at + i] = ValueOf(block, i);
+  const Block first = weight.row(rows.begin).data();
+  double* next = out.values.data();
+  for (size_t index = 0, count = out.values.size() / values; index < count; ++index) {
+    const auto block = load_unaligned<std::array<std::byte, info(Type).block_bytes>>(
+        first + index * info(Type).block_bytes);
+#pragma GCC unroll 256
+    for (size_t i = 0; i < values; ++i) next[index * values + i] = ValueOf(block.data(), i);
   }
   return out;
 }
@@ -136,21 +131,22 @@ Matrix decode(const Weight& weight, RowRange rows) {
 double f16_value(uint16_t bits) { return half_at(std::as_bytes(std::span(&bits, 1)).data()); }
 
 Matrix dequantize(const Weight& weight, RowRange rows) {
+  using enum WeightType;
   switch (weight.type) {
-    case WeightType::F32: return decode<f32>(weight, rows);
-    case WeightType::F16: return decode<f16>(weight, rows);
-    case WeightType::BF16: return decode<bf16>(weight, rows);
-    case WeightType::Q8_0: return decode<q8_0>(weight, rows);
-    case WeightType::Q4_0: return decode<q4_0>(weight, rows);
-    case WeightType::Q4_1: return decode<q4_1>(weight, rows);
-    case WeightType::Q5_0: return decode<q5_0>(weight, rows);
-    case WeightType::Q5_1: return decode<q5_1>(weight, rows);
-    case WeightType::Q2_K: return decode<q2_k>(weight, rows);
-    case WeightType::Q3_K: return decode<q3_k>(weight, rows);
-    case WeightType::Q4_K: return decode<q4_k>(weight, rows);
-    case WeightType::Q5_K: return decode<q5_k>(weight, rows);
-    case WeightType::Q6_K: return decode<q6_k>(weight, rows);
-    case WeightType::IQ4_NL: return decode<iq4_nl>(weight, rows);
+    case F32: return decode<F32, f32>(weight, rows);
+    case F16: return decode<F16, f16>(weight, rows);
+    case BF16: return decode<BF16, bf16>(weight, rows);
+    case Q8_0: return decode<Q8_0, q8_0>(weight, rows);
+    case Q4_0: return decode<Q4_0, q4_0>(weight, rows);
+    case Q4_1: return decode<Q4_1, q4_1>(weight, rows);
+    case Q5_0: return decode<Q5_0, q5_0>(weight, rows);
+    case Q5_1: return decode<Q5_1, q5_1>(weight, rows);
+    case Q2_K: return decode<Q2_K, q2_k>(weight, rows);
+    case Q3_K: return decode<Q3_K, q3_k>(weight, rows);
+    case Q4_K: return decode<Q4_K, q4_k>(weight, rows);
+    case Q5_K: return decode<Q5_K, q5_k>(weight, rows);
+    case Q6_K: return decode<Q6_K, q6_k>(weight, rows);
+    case IQ4_NL: return decode<IQ4_NL, iq4_nl>(weight, rows);
   }
   return {};
 }

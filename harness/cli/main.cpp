@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -17,6 +19,15 @@ std::optional<std::string> target_of(const std::string& flag,
       return words[i + 1];
   }
   return std::nullopt;
+}
+
+// Replay makes and drops matrices of a few megabytes all the time. Handing each back to the system
+// would cost a page fault for every 4 kB of the next.
+void keep_freed_memory() {
+#ifdef M_MMAP_THRESHOLD
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+#endif
 }
 
 int run(const std::vector<std::string>& words) {
@@ -42,6 +53,7 @@ int run(const std::vector<std::string>& words) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  keep_freed_memory();
   constexpr int git_skips_commit = 125;
   const std::vector<std::string> words(argv + 1, argv + argc);
   const int status = run(words);

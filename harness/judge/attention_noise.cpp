@@ -1,5 +1,8 @@
+#include <numeric>
+
 #include "harness/judge/noise_terms.hpp"
 #include "reference/attention_blocks.hpp"
+#include "reference/dense_math.hpp"
 
 namespace lockstep::noise {
 namespace {
@@ -16,13 +19,24 @@ void for_each_head(const AttentionShape& shape, const Call& call, const Task& ta
   });
 }
 
-// For an engine that rounds scores by `u`. `terms` is the sum of (q k)^2, and `tied` that of the
-// terms' ties.
-double score_noise(const AttentionShape& shape, double terms, double tied, double score, double u) {
-  const double relative = std::sqrt(square(u) + square(e) * static_cast<double>(shape.head_dim));
-  const double noise = product_noise(square(shape.scale) * terms, score, relative, shape.cap, u);
-  return tied == 0 ? noise : combined(noise, shape.scale * std::sqrt(tied));
-}
+// The variance of a score, for an engine that rounds scores by `u`.
+struct ScoreNoise {
+  ScoreNoise(const AttentionShape& shape, double roundoff)
+      : scale_squared(square(shape.scale)),
+        relative(std::sqrt(square(roundoff) + square(e) * static_cast<double>(shape.head_dim))),
+        cap(shape.cap),
+        u(roundoff) {}
+
+  // `terms` is the sum of (q k)^2.
+  double operator()(double terms, double score) const {
+    return product_variance(scale_squared * terms, score, relative, cap, u);
+  }
+
+  double scale_squared;
+  double relative;
+  double cap;
+  double u;
+};
 
 double squared_terms(std::span<const double> a, std::span<const double> b) {
   double terms = 0;
@@ -49,6 +63,26 @@ void spread_over(std::span<double> head) {
   for (double& noise : head) noise = std::sqrt(square(noise) + mean_square);
 }
 
+// From the variance of each score to the square of how far that moves its probability.
+LOCKSTEP_FOR_EACH_CPU void move_probabilities(std::span<double> variances, const double* p) {
+  constexpr double small = 1e-8;  // expm1 of its root is that root, near enough
+  double* moved = variances.data();
+  double largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (size_t i = 0; i < variances.size(); ++i) {
+    const double variance = moved[i];
+    moved[i] = p[i] > 0 ? variance : 0;
+    largest = moved[i] > largest ? moved[i] : largest;
+  }
+  for (size_t i = 0; largest > small && i < variances.size(); ++i) {
+    const double shift = std::sqrt(moved[i]);
+    const double grown =
+        square(dense_exp(shift < largest_score_error ? shift : largest_score_error) - 1);
+    moved[i] = moved[i] > small ? grown : moved[i];
+  }
+  for (size_t i = 0; i < variances.size(); ++i) moved[i] *= square(p[i]);
+}
+
 class BlockNoise {
  public:
   BlockNoise(const AttentionShape& shape, const Subject& subject, const AttentionBlock& block)
@@ -58,11 +92,7 @@ class BlockNoise {
         u_(product_roundoff(subject.numerics)),
         probability_u_(std::max(u_, info(subject.leeway.probabilities).roundoff)),
         may_underflow_(subject.numerics.precision == Precision::F16 ||
-                       subject.leeway.probabilities == Precision::F16),
-        p_(block.by_key()),
-        moved_(p_),
-        own_(p_),
-        lost_(may_underflow_ ? p_ : Matrix()) {}
+                       subject.leeway.probabilities == Precision::F16) {}
 
   void fill(Matrix& noise) {
     weigh_keys();
@@ -76,8 +106,7 @@ class BlockNoise {
     for (size_t row = block_.rows().begin; row < block_.rows().end; ++row) {
       const auto y = shape_.head_of(subject_.y[row], block_.head());
       const auto n = static_cast<double>(block_.seen_by(row).size());
-      double all_moved = 0;
-      for (const double moved : moved_[row]) all_moved += moved;
+      const double all_moved = std::reduce(moved_[row].begin(), moved_[row].end());
       const double of_result = rounding(u_, n) + square(e * n / 4);
       for (size_t i = 0; i < y.size(); ++i) {
         // With m the movement of a probability, this holds the sum of m^2 (v - y)^2, multiplied
@@ -100,40 +129,39 @@ class BlockNoise {
   }
 
   void weigh_keys() {
-    const Numerics& numerics = subject_.numerics;
-    const double score_u =
-        numerics.eager_attention || numerics.precision == Precision::Tf32 ? u_ : 0;
     const Matrix q = block_.queries(subject_.call.input(0));
     const Matrix k = block_.keys(subject_.call.input(1));
-    const Matrix dots = block_.product(q, k);
-    const Matrix terms = block_.product(squared(q), squared(k));
-    const Matrix tied = tied_terms(q, k);
+    own_ = block_.scores(q, k);
+    moved_ = score_variances(q, k, own_);
+    p_ = block_.probabilities(own_);
+    if (may_underflow_) lost_ = p_;
+    for (double& lost : lost_.values) lost = underflow_of(lost);
     for (size_t row = block_.rows().begin; row < block_.rows().end; ++row) {
-      const std::vector<double> s = block_.scores_of(row, dots);
-      const std::vector<double> p = softmax(s);
-      const double of_probability = rounding(probability_u_, static_cast<double>(s.size()));
-      for (size_t j = 0; j < s.size(); ++j) {
-        const size_t key = block_.column_of(block_.seen_by(row)[j]);
-        const double shift = score_noise(shape_, terms[row][key], tied[row][key], s[j], score_u);
-        const double moved = square(p[j] * std::expm1(std::min(largest_score_error, shift)));
-        const double lost = underflow_of(p[j]);
-        p_[row][key] += p[j];
-        moved_[row][key] += moved;
-        own_[row][key] += of_probability * square(p[j]) + square(lost) + moved;
-        if (lost > 0) lost_[row][key] += lost;
-      }
+      move_probabilities(moved_[row], p_[row].data());
+      const double of_probability =
+          rounding(probability_u_, static_cast<double>(block_.seen_by(row).size()));
+      std::ranges::transform(p_[row], moved_[row], own_[row].begin(), [=](double p, double moved) {
+        return of_probability * square(p) + moved;
+      });
     }
+    for (size_t i = 0; i < lost_.values.size(); ++i) own_.values[i] += square(lost_.values[i]);
   }
 
-  Matrix tied_terms(const Matrix& q, const Matrix& k) const {
-    const Leeway& leeway = subject_.leeway;
-    Matrix tied = leeway.ties_of(0) == nullptr
-                      ? block_.by_key()
-                      : block_.product(squared(block_.queries(*leeway.ties_of(0))), squared(k));
-    if (leeway.ties_of(1) == nullptr) return tied;
-    const Matrix of_keys = block_.product(squared(q), squared(block_.keys(*leeway.ties_of(1))));
-    for (size_t i = 0; i < tied.values.size(); ++i) tied.values[i] += of_keys.values[i];
-    return tied;
+  Matrix score_variances(const Matrix& q, const Matrix& k, const Matrix& scores) const {
+    const Numerics& numerics = subject_.numerics;
+    const ScoreNoise of_score(
+        shape_, numerics.eager_attention || numerics.precision == Precision::Tf32 ? u_ : 0);
+    Matrix variances = block_.product(squared(q), squared(k));
+    std::ranges::transform(variances.values, scores.values, variances.values.begin(), of_score);
+    const auto add_ties = [&](const Matrix& of_queries, const Matrix& of_keys) {
+      std::ranges::transform(
+          variances.values, block_.product(squared(of_queries), squared(of_keys)).values,
+          variances.values.begin(),
+          [&](double variance, double tied) { return variance + of_score.scale_squared * tied; });
+    };
+    if (const Matrix* ties = subject_.leeway.ties_of(0)) add_ties(block_.queries(*ties), k);
+    if (const Matrix* ties = subject_.leeway.ties_of(1)) add_ties(q, block_.keys(*ties));
+    return variances;
   }
 
   // What f16 may lose of a subnormal probability. Behind a sink these all err the same way.
@@ -150,10 +178,10 @@ class BlockNoise {
     double variance = 0;
     double one_way = 0;
     for (const size_t key : block_.seen_by(row)) {
-      const double p = p_[row][block_.column_of(key)];
+      const double p = p_[row][key] / block_.times_seen()[row][key];
       if (p > highest) variance += square(f16_roundoff * sum);
       highest = std::max(highest, p);
-      const double addend = p * v[block_.column_of(key)];
+      const double addend = p * v[key];
       sum += addend;
       const double error =
           std::min(std::abs(addend), std::max(f16_roundoff * std::abs(sum), 0x1p-25 * highest));
@@ -181,6 +209,7 @@ class BlockNoise {
 void predict_for(const Scores& op, const Subject& subject, Matrix& noise) {
   const Call& call = subject.call;
   const AttentionShape& shape = op.shape;
+  const ScoreNoise of_score(shape, product_roundoff(subject.numerics));
   const Matrix* query_ties = subject.leeway.ties_of(0);
   const Matrix* key_ties = subject.leeway.ties_of(1);
   std::ranges::fill(noise.values, not_judged);
@@ -192,8 +221,8 @@ void predict_for(const Scores& op, const Subject& subject, Matrix& noise) {
       double tied = 0;
       if (query_ties != nullptr) tied += squared_terms(shape.head_of((*query_ties)[row], head), k);
       if (key_ties != nullptr) tied += squared_terms(q, shape.kv_head_of((*key_ties)[key], head));
-      noise[row][i] = score_noise(shape, squared_terms(q, k), tied, subject.y[row][i],
-                                  product_roundoff(subject.numerics));
+      noise[row][i] = std::sqrt(of_score(squared_terms(q, k), subject.y[row][i]) +
+                                of_score.scale_squared * tied);
       ++i;
     }
   });

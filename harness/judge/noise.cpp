@@ -94,7 +94,8 @@ class NoiseModel {
     });
     const std::vector<double> bias = op.biases();
     for_each_element([&](size_t row, size_t i) {
-      return product_noise(noise_[row][i] + square(bias[i]), y_[row][i], relative, op.cap, u_);
+      return std::sqrt(
+          product_variance(noise_[row][i] + square(bias[i]), y_[row][i], relative, op.cap, u_));
     });
   }
 

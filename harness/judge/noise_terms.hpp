@@ -27,10 +27,10 @@ inline double product_roundoff(const Numerics& numerics) {
 
 // For a sum whose terms have squares that add up to `terms`, and that gives `y` after any soft cap.
 // A cap flattens the sum's error, and rounds three times itself; its tanh may cancel near 0.
-inline double product_noise(double terms, double y, double relative, double cap, double u) {
-  if (cap == 0) return relative * std::sqrt(terms + square(y));
+inline double product_variance(double terms, double y, double relative, double cap, double u) {
+  if (cap == 0) return square(relative) * (terms + square(y));
   const double slope = 1 - square(y / cap);
-  return combined(relative * std::sqrt(square(slope) * terms + square(y)), u * y, e * cap);
+  return square(relative) * (square(slope) * terms + square(y)) + square(u * y) + square(e * cap);
 }
 
 // An op, its exact result, and how an engine rounds it.

@@ -131,7 +131,7 @@ double misfit(const Replayed& replayed, const Matrix& actual, size_t row) {
   return squares;
 }
 
-Replayed best_of(const OpReplay& op, const std::vector<Rounding>& ways, RowRange rows,
+Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
                  const Matrix& actual, size_t width) {
   const auto attempt = [&](const Rounding& way, RowRange some) {
     Replayed replayed = Attempt(op, way, false).run(some);
@@ -139,6 +139,15 @@ Replayed best_of(const OpReplay& op, const std::vector<Rounding>& ways, RowRange
     replayed.values.noisy.clear();
     return replayed;
   };
+  // For many rows, it pays to find out on one of them which way to try first.
+  constexpr size_t many_rows = 128;
+  if (op.with_noise && ways.size() > 1 && rows.size() >= many_rows) {
+    const size_t row = rows.begin + rows.size() / 2;
+    const auto fitting = std::ranges::find_if(ways, [&](const Rounding& way) {
+      return misfit(attempt(way, {row, row + 1}), actual, row) <= 1;
+    });
+    if (fitting != ways.end()) std::rotate(ways.begin(), fitting, fitting + 1);
+  }
   Replayed best = attempt(ways.front(), rows);
   const auto is_settled = [&](size_t row) {
     return op.with_noise && misfit(best, actual, row) <= 1;

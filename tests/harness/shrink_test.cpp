@@ -27,7 +27,8 @@ TEST(Shrink, NoTokenCanBeRemovedFromTheResult) {
     const Job smallest = shrink(plan_job(tokens, 0, "60,30,1"), 50, fails);
     EXPECT_TRUE(fails(smallest)) << seed;
     // A token after the late one stays only if it is the whole of a step that is needed.
-    const bool keeps_step = steps > 1 && smallest.steps.back() == 1 && smallest.tokens.back() != late;
+    const bool keeps_step =
+        steps > 1 && smallest.steps.back() == 1 && smallest.tokens.back() != late;
     EXPECT_EQ(std::ssize(smallest.tokens), position + (keeps_step ? 2 : 1)) << seed;
     EXPECT_EQ(smallest.steps.size(), steps) << seed;
     EXPECT_EQ(std::reduce(smallest.steps.begin(), smallest.steps.end()), smallest.rows()) << seed;

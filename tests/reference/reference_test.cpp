@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "reference/dense_math.hpp"
 #include "reference/session.hpp"
 #include "tests/support/fixtures.hpp"
 
@@ -59,6 +60,13 @@ TEST(Reference, OpenBlasAgreesWithTheScalarProducts) {
         reference::Session(model, {2, &reference::openblas_products}).feed(some_tokens(rows)),
         reference::Session(model, {}).feed(some_tokens(rows)));
   }
+}
+
+TEST(Reference, DenseExpIsExpToTheLastFewBits) {
+  for (int step = -70000; step <= 3000; step += 7)
+    ASSERT_NEAR(reference::dense_exp(step / 100.0) / std::exp(step / 100.0), 1, 1e-15) << step;
+  EXPECT_EQ(reference::dense_exp(-INFINITY), 0);
+  EXPECT_TRUE(std::isnan(reference::dense_exp(NAN)));
 }
 
 TEST(Timeline, FollowsSequencesAndRewinds) {
