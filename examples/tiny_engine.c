@@ -67,7 +67,8 @@ static void norm(const float* x, const float* gain, float* out) {
   for (size_t i = 0; i < hidden; ++i) out[i] = gain[i] * x[i] * scale;
 }
 
-static void project(const float* x, size_t inputs, const float* matrix, float* out, size_t outputs) {
+static void project(const float* x, size_t inputs, const float* matrix, float* out,
+                    size_t outputs) {
   for (size_t i = 0; i < outputs; ++i) out[i] = dot(x, matrix + i * inputs, inputs);
 }
 
@@ -84,7 +85,8 @@ static void rotate(float* x, size_t count, size_t position) {
   }
 }
 
-static void attend(const float* q, const float* keys, const float* values, size_t length, float* out) {
+static void attend(const float* q, const float* keys, const float* values, size_t length,
+                   float* out) {
   float* scores = floats(length);
   for (size_t head = 0; head < heads; ++head) {
     const size_t kv_head = head / (heads / kv_heads);
@@ -98,7 +100,8 @@ static void attend(const float* q, const float* keys, const float* values, size_
     for (size_t j = 0; j < length; ++j) total += scores[j] = expf(scores[j] - highest);
     for (size_t i = 0; i < head_dim; ++i) {
       float sum = 0;
-      for (size_t j = 0; j < length; ++j) sum += scores[j] * values[(j * kv_heads + kv_head) * head_dim + i];
+      for (size_t j = 0; j < length; ++j)
+        sum += scores[j] * values[(j * kv_heads + kv_head) * head_dim + i];
       out[head * head_dim + i] = sum / total;
     }
   }

@@ -8,6 +8,7 @@ add_library(lockstep_harness
   diagnosis/diagnoser.cpp
   diagnosis/evidence.cpp
   diagnosis/fitting.cpp
+  diagnosis/inquiry.cpp
   diagnosis/repro.cpp
   diagnosis/scene.cpp
   faults/faults.cpp
@@ -93,6 +94,9 @@ add_executable(lockstep
   cli/run_commands.cpp
   cli/show_command.cpp)
 target_link_libraries(lockstep PRIVATE lockstep_harness CLI11::CLI11 OpenMP::OpenMP_CXX)
+
+target_compile_options(lockstep PRIVATE ${LOCKSTEP_COLD_CODE})
+set_source_files_properties(gate/manifest.cpp PROPERTIES COMPILE_OPTIONS ${LOCKSTEP_COLD_CODE})
 
 add_subdirectory(capture/llama_cpp)
 

@@ -31,3 +31,7 @@ endforeach()
 
 include(${PROJECT_SOURCE_DIR}/cmake/LockstepGate.cmake)
 lockstep_add_gate(gate MANIFEST ../goldens/gate.toml SHARDS 2 PROGRAM lockstep)
+
+add_executable(tiny_engine ../examples/tiny_engine.c)
+target_include_directories(tiny_engine PRIVATE ../harness/capture)
+target_link_libraries(tiny_engine PRIVATE lockstep_flags m)

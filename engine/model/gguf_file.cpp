@@ -131,6 +131,7 @@ std::optional<Item> only(const std::vector<Item>& items, std::string_view key) {
 
 std::vector<std::string> GgufMetadata::keys() const {
   std::vector<std::string> keys;
+  keys.reserve(values_.size());
   for (const auto& [key, value] : values_) keys.push_back(key);
   return keys;
 }

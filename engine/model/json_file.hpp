@@ -52,7 +52,7 @@ Value field(const Json& object, const std::string& key) {
 
 template <typename Value>
 Value field(const Json& object, const std::string& key, Value fallback) {
-  return has_field(object, key) ? field<Value>(object, key) : fallback;
+  return has_field(object, key) ? field<Value>(object, key) : std::move(fallback);
 }
 
 }  // namespace lockstep

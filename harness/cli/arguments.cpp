@@ -301,7 +301,7 @@ class Options {
   // Through a callback, because CLI11 reads an empty value as "not given", and "010" as eight.
   template <typename Store>
   CLI::Option* option(const std::string& name, const std::string& help, const std::string& type,
-                      Store store) {
+                      const Store& store) {
     return command_.add_option_function<std::string>(name, store, help)->type_name(type);
   }
 

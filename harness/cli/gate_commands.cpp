@@ -67,6 +67,7 @@ int report_command(const Arguments& arguments) {
     return static_cast<int>(parse_site_kind(site));
   };
   std::vector<reports::GateCase> verdicts;
+  verdicts.reserve(arguments.verdicts.size());
   for (const std::string& file : arguments.verdicts) {
     verdicts.push_back({file, false, false, concerning(fmt::format("verdict '{}'", file), [&] {
                           return reports::parse_json(read_text_file(file), order_of);

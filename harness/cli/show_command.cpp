@@ -62,6 +62,7 @@ void list(const Trace& trace) {
   fmt::print("{:<17}{} in steps of {}\n\n", "tokens", trace.timeline.size(),
              reports::step_sizes(trace.timeline.step_sizes()));
   std::vector<Site> sites;
+  sites.reserve(trace.sites.size());
   for (const auto& [site, stored] : trace.sites) sites.push_back(site);
   print_table(trace, sites);
 }

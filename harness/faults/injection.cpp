@@ -44,8 +44,9 @@ void parse_place(std::string_view text, const ModelConfig& config, Injection& in
   if (const auto site = take_after(':', text)) {
     injection.site = parse_site_kind(*site);
     if (std::ranges::count(injection.fault->sites, *injection.site) == 0) {
-      std::vector<SiteInfo> allowed;
-      for (const SiteKind kind : injection.fault->sites) allowed.push_back(info(kind));
+      std::vector<SiteInfo> allowed(injection.fault->sites.size());
+      std::ranges::transform(injection.fault->sites, allowed.begin(),
+                             [](SiteKind kind) { return info(kind); });
       throw Error("{} can be planted only at {}", injection.fault->name, list_names(allowed));
     }
   }

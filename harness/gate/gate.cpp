@@ -4,6 +4,7 @@
 
 #include "cuda/backend.hpp"
 #include "engine/model/error.hpp"
+#include "engine/model/hub_cache.hpp"
 #include "harness/gate/case_runner.hpp"
 #include "harness/support/files.hpp"
 #include "harness/support/progress.hpp"
@@ -57,12 +58,23 @@ class Runner {
   }
 
  private:
-  static bool has_model(const Case& one) {
-    return !one.model.path.is_absolute() || fs::exists(one.model.path);
+  // None if the model is absent, or seeded.
+  std::optional<fs::path> path_of(const ModelSource& source) const {
+    if (source.location.empty()) return {};
+    if (fs::exists(folder_ / source.location)) return folder_ / source.location;
+    try {
+      return find_in_hub_cache(source.location);
+    } catch (const Error&) {
+      return {};
+    }
   }
 
-  static std::string why_skipped(const Case& one) {
-    if (!has_model(one)) return fmt::format("there is no model at '{}'", one.model.path.string());
+  bool has_model(const Case& one) const { return one.model.location.empty() || path_of(one.model); }
+
+  std::string why_skipped(const Case& one) const {
+    if (!has_model(one))
+      return fmt::format("there is no model at '{}', nor in the Hugging Face cache",
+                         (folder_ / one.model.location).string());
     return !one.command && one.backend == "cuda" && !cuda::available()
                ? "the cuda backend is not available"
                : "";
@@ -73,11 +85,10 @@ class Runner {
     model_.reset();
     scratch_.emplace();
     model_name_ = source.name;
-    return model_.emplace(
-        source.path.empty()
-            ? concerning(fmt::format("model '{}'", source.name),
-                         [&] { return options_.make_model(source.recipe, scratch_->path()); })
-            : source.path);
+    if (const auto path = path_of(source)) return model_.emplace(*path);
+    return model_.emplace(concerning(fmt::format("model '{}'", source.name), [&] {
+      return options_.make_model(source.recipe, scratch_->path());
+    }));
   }
 
   fs::path folder_;

@@ -66,16 +66,10 @@ class Reader {
     for (const auto& [name, value] : *table) take(std::string(name.str()), value);
   }
 
-  ModelSource read_model(const std::string& name, const toml::node& node) const {
-    if (const auto path = node.value<std::string>()) {
-      // Anything else may be the id of a model in the Hugging Face cache.
-      return {name,
-              fs::exists(folder_ / *path) || path->ends_with(".gguf") ||
-                      std::ranges::count(*path, '/') != 1
-                  ? folder_ / *path
-                  : fs::path(*path),
-              {}};
-    }
+  static ModelSource read_model(const std::string& name, const toml::node& node) {
+    if (node.value<std::string>() == "")
+      throw Error("line {}: the model's path is empty", Table::line_of(node));
+    if (const auto location = node.value<std::string>()) return {name, *location, {}};
     ModelSource model{name, {}, {}};
     const Table options(node);
     for (const auto& [key, value] : *options) {

@@ -12,7 +12,7 @@ namespace lockstep::gate {
 
 struct ModelSource {
   std::string name;
-  std::filesystem::path path;       // empty for a seeded model
+  std::string location;             // a path or a cached id; empty for a seeded model
   std::vector<std::string> recipe;  // arguments of make-model
 };
 

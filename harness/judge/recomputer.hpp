@@ -18,7 +18,7 @@ struct ReplayOptions {
 class ReplayPlan {
  public:
   // Throws if a site of the trace does not fit the model.
-  ReplayPlan(const AlignedTrace& trace, const Model& model, const ReplayOptions& options);
+  ReplayPlan(const AlignedTrace& aligned, const Model& of_model, const ReplayOptions& how);
 
   const AlignedTrace& trace;
   const Timeline& timeline;

@@ -32,8 +32,8 @@ std::string recorded_path(const Model& model) {
 
 TraceInfo describe_run(const Model& model, const RunSpec& spec, const RunResult& result) {
   const Numerics numerics = spec.numerics();
-  std::vector<std::string> faults;
-  for (const Injection& injection : spec.injections) faults.push_back(injection.text);
+  std::vector<std::string> faults(spec.injections.size());
+  std::ranges::transform(spec.injections, faults.begin(), &Injection::text);
   return {.model = recorded_path(model),
           .architecture_id = architecture_id(model.config()),
           .weights_id = weights_id(model),

@@ -1,12 +1,14 @@
 """Judges llama.cpp itself, through lockstep-llama."""
 
+import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from tests.support.families import RECIPES
-from tests.support.program import PROGRAM, first, listed, make_model, passes, place
+from tests.support.program import PROGRAM, first, listed, make_model, output, passes, place
 
 CAPTURE = Path(PROGRAM).with_name("lockstep-llama")
 pytestmark = pytest.mark.skipif(not CAPTURE.exists(), reason="needs a build that found libllama")
@@ -14,13 +16,12 @@ pytestmark = pytest.mark.skipif(not CAPTURE.exists(), reason="needs a build that
 WIDE = ("--hidden", 256, "--ffn", 512, "--heads", 4, "--kv-heads", 2, "--layers", 2)
 
 
+def ids(rows):
+    return listed((i * 37 + 5) % 500 for i in range(rows))
+
+
 def capture(model, tmp_path, *options, rows=96):
-    job = [
-        "--tokens",
-        listed((i * 37 + 5) % 500 for i in range(rows)),
-        "--steps",
-        f"{rows - 32},28,1",
-    ]
+    job = ["--tokens", ids(rows), "--steps", f"{rows - 32},28,1"]
     command = [CAPTURE, "--model", model, "--output", tmp_path / "dump", "--threads", "2", *job]
     subprocess.run([*command, *options], check=True)
     return tmp_path / "dump"
@@ -87,6 +88,15 @@ def test_numerics_by_flag(tmp_path):
     (dump / "meta.json").unlink()
     assert_no_alarm(dump, "--model", model, "--profile", "llama.cpp")
     passes("check", dump, "--model", model, "--profile", "llama.cpp", "--sites", "layer_out")
+
+
+def test_no_alarm_against_a_golden(tmp_path):
+    model = make_model(tmp_path / "m.gguf", *WIDE, "--type", "q4_k")
+    output("golden", model, "--tokens", ids(96), "-o", tmp_path / "golden.h5")
+    for flash, cache in product(("on", "off"), ("f16", "q8_0")):
+        dump = capture(model, tmp_path, "--flash-attn", flash, "--kv", cache)
+        assert passes("diff", tmp_path / "golden.h5", dump, "--no-replay")["method"] == "golden"
+        shutil.rmtree(dump)
 
 
 def test_as_a_run_command(gguf):

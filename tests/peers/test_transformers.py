@@ -199,6 +199,14 @@ def test_no_alarm_out_to_2048_positions(tmp_path, precision, attention):
     assert passes("check", dump)["coverage"]["omitted"][-1] == "layers/0/attn_probs"
 
 
+def test_no_alarm_against_a_golden(folder, gguf, tmp_path):
+    output("golden", gguf, "--tokens", listed(TOKENS), "-o", tmp_path / "golden.h5")
+    for dtype in DTYPES.values():
+        for attention in ("eager", "sdpa"):
+            dump = run_recorded(load(folder, dtype, attention), TOKENS, tmp_path, [40, 7, 1])
+            assert passes("diff", tmp_path / "golden.h5", dump, "--no-replay")["method"] == "golden"
+
+
 def test_the_example(folder, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", str(folder)])
     runpy.run_path(Path(__file__).parents[2] / "examples" / "check_transformers.py")

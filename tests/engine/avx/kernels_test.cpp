@@ -205,8 +205,8 @@ TEST_P(Kernel, Rope) {
   for (const QkOrder pairing : {QkOrder::Halves, QkOrder::Interleaved}) {
     for (const size_t head_dim : {2, 6, 18, 32, 34, 80}) {
       SCOPED_TRACE(fmt::format("{}, head size {}", name_of(pairing), head_dim));
-      std::vector<double> frequencies;
-      for (size_t pair = 0; pair < head_dim / 2; ++pair) frequencies.push_back(std::pow(0.7, pair));
+      std::vector<double> frequencies(head_dim / 2);
+      for (size_t pair = 0; pair < head_dim / 2; ++pair) frequencies[pair] = std::pow(0.7, pair);
       Floats x = normal_values(random, positions.size() * 3 * head_dim);
       const Output out(positions.size(), 3 * head_dim);
       run(engine::Rope{rows_of(x, 3 * head_dim), positions, frequencies, head_dim, pairing,
