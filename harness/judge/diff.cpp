@@ -77,6 +77,7 @@ void require_sound(const Trace& expected, const Model& model, JudgeOptions optio
   options.precision.reset();
   options.cache.reset();
   options.profile = nullptr;
+  options.names_causes = false;
   options.qk_order.reset();
   reports::Verdict unused;
   for (const SiteJudgement& site :

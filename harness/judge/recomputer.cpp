@@ -109,7 +109,9 @@ void Recomputer::hold(size_t index, RowRange rows, const Alteration& alteration)
 
 Replayed Recomputer::replay(size_t index, const Matrix& actual,
                             const Alteration& alteration) const {
-  const size_t width = std::min(plan_.shape_of(index).width, actual.cols);
+  // A diagnosis may ask for only some of a product's outputs, which need not be whole heads.
+  const RowShape shape = plan_.shape_of(index);
+  const size_t width = actual.cols == shape.cols() ? shape.width : actual.cols;
   return with_op(index, actual.rows, alteration,
                  [&](const OpReplay& op) { return op.nearest(actual, width); });
 }

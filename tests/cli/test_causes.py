@@ -99,6 +99,12 @@ def test_a_cause_is_named_across_missing_sites(gguf, fault, sites):
     assert (found["cause"], found["after_site"] is None) == (fault, False)
 
 
+def test_a_probe_may_cut_through_a_head(tmp_path):
+    model = make_model(tmp_path / "m.gguf", "--heads", 2, "--head-dim", 80, "--layers", 1)
+    job = ("--tokens", "1,2,3", "--sites", "q_proj", "--inject", "tail-skipped")
+    assert first("verify", model, *job)["cause"] == "tail-skipped"
+
+
 def test_a_first_id_that_may_be_no_bos_is_only_a_candidate(gguf, tmp_path):
     assert first("verify", gguf, "--tokens", "5,6,7,8", "--inject", "bos-missing")["cause"] is None
     bare = make_model(tmp_path / "m.gguf", "--vocab", 99)
