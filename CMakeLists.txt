@@ -16,7 +16,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 find_program(CCACHE_PROGRAM ccache)
 if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
+  # Without this it would not cache a file that uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE_PROGRAM})
 endif()
 
 find_package(CLI11 REQUIRED)
@@ -41,6 +42,11 @@ target_link_libraries(lockstep_common INTERFACE lockstep_flags fmt::fmt)
 
 # For code that no run spends its time in. It builds in two thirds of the time.
 set(LOCKSTEP_COLD_CODE $<$<CONFIG:Release>:-O1>)
+
+function(lockstep_precompile target)
+  target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/library_headers.hpp ${ARGN})
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
+endfunction()
 
 add_subdirectory(engine)
 add_subdirectory(cuda)

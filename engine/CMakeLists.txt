@@ -24,6 +24,7 @@ add_library(lockstep_model
 target_link_libraries(lockstep_model
   PUBLIC lockstep_common
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::utf8proc)
+lockstep_precompile(lockstep_model)
 
 add_library(lockstep_engine
   cache_spec.cpp forward.cpp kv_cache.cpp precision.cpp rope.cpp session.cpp workspace.cpp)

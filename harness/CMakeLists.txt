@@ -96,11 +96,16 @@ add_executable(lockstep
 target_link_libraries(lockstep PRIVATE lockstep_harness CLI11::CLI11 OpenMP::OpenMP_CXX)
 
 target_compile_options(lockstep PRIVATE ${LOCKSTEP_COLD_CODE})
-set_source_files_properties(gate/manifest.cpp PROPERTIES COMPILE_OPTIONS ${LOCKSTEP_COLD_CODE})
+get_target_property(cold_sources lockstep_harness SOURCES)
+list(FILTER cold_sources INCLUDE REGEX "^(bisect|faults|gate)/|/(causes|check|conclude|diagnoser|diff|dump_shape|effect|external|filter|golden|inquiry|invariants|numerics|record|repro|scene|trace|verify)\\.cpp$")
+set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS ${LOCKSTEP_COLD_CODE})
+lockstep_precompile(lockstep_harness)
+lockstep_precompile(lockstep)
 
 add_subdirectory(capture/llama_cpp)
 
 set_source_files_properties(cli/arguments.cpp run/record.cpp PROPERTIES
   COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")
 # So that a loop with a choice in it can be vectorised.
-set_source_files_properties(judge/attention_noise.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(judge/attention_noise.cpp PROPERTIES
+  COMPILE_OPTIONS -fno-trapping-math SKIP_PRECOMPILE_HEADERS ON)

@@ -28,6 +28,7 @@ foreach(program lockstep_tests lockstep_allocation_tests)
   target_compile_options(${program} PRIVATE -O1)  # halves the time that they take to build
   gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endforeach()
+lockstep_precompile(lockstep_tests <gtest/gtest.h>)
 
 include(${PROJECT_SOURCE_DIR}/cmake/LockstepGate.cmake)
 lockstep_add_gate(gate MANIFEST ../goldens/gate.toml SHARDS 2 PROGRAM lockstep)

@@ -51,10 +51,12 @@ double fit_parameter(const Scene& scene, Hypothesis hypothesis, const std::vecto
   }
   if (!std::isfinite(best.misfit)) return starts.front();
 
+  // An absurd value, such as an epsilon that silences a norm, would mimic other faults.
+  const double highest = 8 * std::ranges::max(starts);
   constexpr int most_steps = 12;
   Point other = try_value(scene, hypothesis, best.value * 1.01);
   for (int step = 0, idle = 0; step < most_steps && idle < 2; ++step) {
-    const double next = secant(best, other);
+    const double next = std::min(secant(best, other), highest);
     if (!std::isfinite(next) || next == best.value) break;
     other = try_value(scene, hypothesis, next);
     idle = other.misfit < 0.98 * best.misfit ? 0 : idle + 1;

@@ -138,7 +138,14 @@ std::vector<Guess> Inquiry::guesses_of(const Hypothesis& placed) const {
   const Clue clue = clue_of(placed);
   std::vector<Guess> guesses(std::max<size_t>(fault.variants.size(), 1));
   for (size_t variant = 0; variant < guesses.size(); ++variant) guesses[variant].variant = variant;
-  if (fault.guesses != nullptr) guesses = fault.guesses(clue);
+  if (fault.guesses != nullptr) {
+    guesses.clear();
+    for (const SiteKind kind : placed.at) {
+      for (const Guess& guess : fault.guesses(clue_of({&fault, {}, {kind}}))) {
+        if (std::ranges::count(guesses, guess) == 0) guesses.push_back(guess);
+      }
+    }
+  }
   if (!fault.parameter || !fault.parameter->is_fitted) return guesses;
 
   std::map<size_t, std::vector<double>> starts;  // by variant

@@ -28,6 +28,8 @@ struct Guess {
   double value = 0;
   size_t variant = 0;
   bool only_noisier = false;  // it predicts no other values, only more noise
+
+  bool operator==(const Guess&) const = default;
 };
 
 struct Parameter {

@@ -99,6 +99,13 @@ def test_a_cause_is_named_across_missing_sites(gguf, fault, sites):
     assert (found["cause"], found["after_site"] is None) == (fault, False)
 
 
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+def test_a_silenced_norm_is_not_taken_for_a_huge_epsilon(tmp_path, precision):
+    model = make_model(tmp_path / "m.gguf", "--embed-spread", 30, "--layers", 1)
+    job = ("--precision", precision, "--sites", "layer_out", "--inject", "fp16-overflow")
+    assert first("verify", model, *job)["cause"] == "fp16-overflow"
+
+
 def test_a_probe_may_cut_through_a_head(tmp_path):
     model = make_model(tmp_path / "m.gguf", "--heads", 2, "--head-dim", 80, "--layers", 1)
     job = ("--tokens", "1,2,3", "--sites", "q_proj", "--inject", "tail-skipped")
