@@ -233,7 +233,7 @@ def render(counts: Counter[tuple[str, str, str, str]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203, 204, 205])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203])
     with tempfile.TemporaryDirectory() as models:
         print(render(measure(parser.parse_args().seeds, Path(models))))
 

@@ -213,9 +213,9 @@ class Options {
   }
 
   void products() {
-    text("--products", a_.products, "How the reference multiplies: scalar, openblas or auto",
-         "NAME")
-        ->envname("LOCKSTEP_PRODUCTS");
+    text("--products", a_.products,
+         "How the reference multiplies: scalar, openblas or auto (default: $LOCKSTEP_PRODUCTS)",
+         "NAME");
     threads();
   }
 
@@ -227,8 +227,9 @@ class Options {
   void engine() {
     plan();
     text("--backend", a_.backend, "reference, avx, cuda or auto", "NAME");
-    text("--isa", a_.isa, "The avx backend's kernels: avx512, avx2, portable or auto", "NAME")
-        ->envname("LOCKSTEP_ISA");
+    text("--isa", a_.isa,
+         "The avx backend's kernels: avx512, avx2, portable or auto (default: $LOCKSTEP_ISA)",
+         "NAME");
     command_
         .add_option("--inject", a_.injections,
                     "Plant one of those that `lockstep faults` lists; may be repeated")
@@ -390,6 +391,12 @@ Command parse_command_line(const std::vector<std::string>& words, Arguments& arg
     (Options(*command, arguments).*info.declare)();
   }
   if (!words.empty() && !words[0].starts_with('-')) require_named(commands, words[0], "command");
+  // CLI11's envname would let the commands that were not given overwrite a flag with the variable.
+  for (const auto& [variable, target] :
+       {std::pair{"LOCKSTEP_ISA", &arguments.isa}, {"LOCKSTEP_PRODUCTS", &arguments.products}}) {
+    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0')
+      *target = value;
+  }
   try {
     app.parse(std::vector(words.rbegin(), words.rend()));
   } catch (const CLI::Success& request) {

@@ -94,18 +94,23 @@ class FaultyBackend final : public engine::ForwardingBackend {
     Planting planting;
   };
 
-  static bool reaches(const Injection& injection, Site site) {
+  static bool reaches(const Injection& injection, Site site, bool is_attention) {
     if (injection.layer.value_or(site.layer) != site.layer) return false;
+    // Keys are stored for attn_scores and values for attn_context, and one op computes all three.
+    const bool whole_attention = !injection.site || is_attention;
     if (!injection.site && !injection.fault->first_site_only) return true;
     const SiteKind wanted = injection.site.value_or(injection.fault->sites.front());
-    return wanted == site.kind || (is_in_attention(wanted) && is_in_attention(site.kind));
+    return wanted == site.kind ||
+           (whole_attention && is_in_attention(wanted) && is_in_attention(site.kind));
   }
 
   template <typename Chosen>
   bool plant(engine::Op& op, Site site, const Chosen& chosen) {
     bool any = false;
     for (auto& [injection, planting] : planted_) {
-      if (!reaches(injection, site) || !chosen(injection)) continue;
+      if (!reaches(injection, site, std::holds_alternative<engine::Attention>(op)) ||
+          !chosen(injection))
+        continue;
       planting.site = site;
       planting.normed = normed_;
       injection.fault->plant(op, planting);

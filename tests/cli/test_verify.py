@@ -142,6 +142,12 @@ def test_either_kind_of_product_gives_the_verdict(gguf, products):
     assert place(found) == (1, "q_proj")
 
 
+def test_a_flag_wins_over_its_variable(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_ISA", "none")
+    assert "'none' is not available" in refusal("verify")
+    assert "portable" in passes("verify", "--isa", "portable")["run"]["candidate"]
+
+
 def test_only_a_long_job_leaves_the_scalar_code(gguf):
     for rows, products in ((3, "scalar"), (400, "openblas")):
         job = ("--tokens", listed(range(rows)), "--layers", 0, "--products", "auto")
