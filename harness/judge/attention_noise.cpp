@@ -171,24 +171,36 @@ class BlockNoise {
   }
 
   // One column, summed key by key in f16 and rescaled at each new highest score. An addition loses
-  // at most the addend, and addends of one sign may all be rounded the same way.
+  // at most the addend, and addends of one sign may all be rounded the same way. Those below half
+  // the sum's spacing are lost for certain; a thread may sum any first part of the keys.
   double running_sum_variance(size_t row, std::span<const double> v) const {
     double sum = 0;
     double highest = 0;
     double variance = 0;
     double one_way = 0;
+    double swamped = 0;
+    double most_swamped = 0;
     for (const size_t key : block_.seen_by(row)) {
       const double p = p_[row][key] / block_.times_seen()[row][key];
+      if (p == 0) continue;
       if (p > highest) variance += square(f16_roundoff * sum);
       highest = std::max(highest, p);
       const double addend = p * v[key];
-      sum += addend;
+      const bool is_swamped =
+          std::abs(addend) < f16_roundoff * highest * power_of_two_in(sum / highest);
+      (is_swamped ? swamped : sum) += addend;
+      most_swamped = std::max(most_swamped, std::abs(swamped));
       const double error =
           std::min(std::abs(addend), std::max(f16_roundoff * std::abs(sum), 0x1p-25 * highest));
       variance += square(error);
-      one_way += std::copysign(error, addend);
+      one_way += is_swamped ? 0 : std::copysign(error, addend);
     }
-    return variance + square(one_way / 3);
+    return variance + square(one_way / 3) + square(most_swamped / 2);
+  }
+
+  // The largest that is not above |x|.
+  static double power_of_two_in(double x) {
+    return std::bit_cast<double>(std::bit_cast<uint64_t>(x) & 0x7FF0'0000'0000'0000);
   }
 
   const AttentionShape& shape_;
