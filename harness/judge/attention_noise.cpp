@@ -134,10 +134,15 @@ class BlockNoise {
     own_ = block_.scores(q, k);
     moved_ = score_variances(q, k, own_);
     p_ = block_.probabilities(own_);
+    const Matrix* query_ties = subject_.leeway.ties_of(0);
+    const Matrix tied = query_ties != nullptr
+                            ? block_.product(squared(block_.queries(*query_ties)), squared(k))
+                            : Matrix();
     if (may_underflow_) lost_ = p_;
     for (double& lost : lost_.values) lost = underflow_of(lost);
     for (size_t row = block_.rows().begin; row < block_.rows().end; ++row) {
       move_probabilities(moved_[row], p_[row].data());
+      if (query_ties != nullptr) move_together(row, tied[row]);
       const double of_probability =
           rounding(probability_u_, static_cast<double>(block_.seen_by(row).size()));
       std::ranges::transform(p_[row], moved_[row], own_[row].begin(), [=](double p, double moved) {
@@ -145,6 +150,16 @@ class BlockNoise {
       });
     }
     for (size_t i = 0; i < lost_.values.size(); ++i) own_.values[i] += square(lost_.values[i]);
+  }
+
+  // A tie in Q moves all the scores at once, so where tokens repeat their errors add up. This is
+  // half of the Cauchy-Schwarz bound on that sum.
+  void move_together(size_t row, std::span<const double> tied) {
+    const auto p = p_[row];
+    double variance = 0;
+    for (size_t key = 0; key < p.size(); ++key) variance += p[key] > 0 ? p[key] * tied[key] : 0;
+    for (size_t key = 0; key < p.size(); ++key)
+      moved_[row][key] += p[key] * square(shape_.scale / 2) * variance;
   }
 
   Matrix score_variances(const Matrix& q, const Matrix& k, const Matrix& scores) const {
