@@ -84,5 +84,59 @@ TEST(Rounding, F16SumOfSharpAttention) { test_f16_value_sum(2, 1, 1); }
 TEST(Rounding, F16SumOfFlatAttention) { test_f16_value_sum(0.01F, 0, 1); }
 TEST(Rounding, F16SumOfOneRepeatedValue) { test_f16_value_sum(0.01F, 1, 0); }
 
+// The last row of one head of 32 columns, as llama.cpp would be held to it.
+double ratio_of_last_row(const Floats& q, const Floats& k, const Floats& v, const Matrix& actual,
+                         WeightType cache) {
+  Timeline timeline;
+  for (size_t key = 0; key < k.size() / 32; ++key) timeline.append_step(std::array<Token, 1>{});
+  const reference::Node node{
+      {SiteKind::AttnContext, 0}, reference::Attention{{1, 1, 32, 1}}, {}, {}};
+  const std::array inputs = {SpanValues{matrix_of(q, 32, actual.rows.begin), {}},
+                             SpanValues{matrix_of(k, 32), {}}, SpanValues{matrix_of(v, 32), {}}};
+  Numerics numerics = profiles().back().numerics;
+  numerics.cache.type = cache;
+  return worst_ratio({node, timeline, {&inputs[0], &inputs[1], &inputs[2]}, numerics, {}, {}},
+                     actual);
+}
+
+// Behind a sink, every addend of one sign is lost, and every one of the other is kept.
+TEST(Rounding, SwampedAddendsDoNotCancelAgainstTheRest) {
+  constexpr size_t keys = 1801;
+  Floats q(32);
+  q[0] = 1;
+  Floats k(keys * 32);
+  Floats v(keys * 32, 1);
+  float sum = 1;
+  float total = 1;
+  for (size_t key = 1; key < keys; ++key) {
+    const bool is_kept = key % 6 == 0;
+    k[key * 32] = is_kept ? -7 : -9.25;
+    std::fill_n(&v[key * 32], 32, is_kept ? -1 : 1);
+    sum = round_to(Precision::F16, sum + std::exp(k[key * 32]) * v[key * 32]);
+    total += std::exp(k[key * 32]);
+  }
+  EXPECT_LT(
+      ratio_of_last_row(q, k, v, matrix_of(Floats(32, sum / total), 32, keys - 1), WeightType::F16),
+      0.8);
+}
+
+// Two tokens take turns. Their keys and values are exact in 8 bits, and Q's tie rounds to even.
+TEST(Rounding, ATieInQMovesRepeatedTokensAlike) {
+  constexpr size_t keys = 1024;
+  constexpr float step = 1.0F / 128;
+  Floats q(32);
+  q[0] = 127 * step;
+  q[1] = 2.5F * step;
+  Floats k(keys * 32);
+  Floats v(keys * 32);
+  for (size_t key = 0; key < keys; ++key) {
+    k[key * 32 + 1] = (key % 2 == 0 ? 127 : -127) * step;
+    std::fill_n(&v[key * 32], 32, k[key * 32 + 1]);
+  }
+  const float y = 127 * step * std::tanh(2 * step * 127 * step);
+  EXPECT_LT(ratio_of_last_row(q, k, v, matrix_of(Floats(32, y), 32, keys - 1), WeightType::Q8_0),
+            0.8);
+}
+
 }  // namespace
 }  // namespace lockstep
