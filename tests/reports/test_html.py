@@ -8,6 +8,7 @@ from tests.support.program import listed, make_model, run
 
 webdriver = pytest.importorskip("selenium.webdriver")
 Keys = webdriver.Keys
+Service = pytest.importorskip("selenium.webdriver.chrome.service").Service
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,7 @@ def browser():
     ):
         options.add_argument(argument)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+    with webdriver.Chrome(options=options, service=Service(shutil.which("chromedriver"))) as driver:
         driver.set_network_conditions(offline=True, latency=0, throughput=0)
         yield driver
 
