@@ -32,6 +32,8 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxHash REQUIRED IMPORTED_TARGET libxxhash)
 
+include(cmake/cuda.cmake)
+
 add_library(lockstep_flags INTERFACE)
 target_include_directories(lockstep_flags INTERFACE ${PROJECT_SOURCE_DIR})
 # Without contraction, the reference and seeded models give the same bits on every CPU.

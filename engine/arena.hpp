@@ -29,8 +29,7 @@ class Arena {
 
  private:
   static size_t padded(size_t floats) {
-    constexpr size_t unit = memory_alignment / sizeof(float);
-    return (floats + unit - 1) / unit * unit;
+    return rounded_up(floats, memory_alignment / sizeof(float));
   }
 
   std::vector<Rows*> planned_;

@@ -3,13 +3,14 @@
 #include <memory>
 #include <string>
 
-#include "engine/model/site.hpp"
+#include "engine/observer.hpp"
 #include "engine/ops.hpp"
 #include "engine/precision.hpp"
 
 namespace lockstep::engine {
 
-inline constexpr size_t memory_alignment = 64;
+// cuBLAS chooses its kernels, and so its rounding, by alignments up to this one.
+inline constexpr size_t memory_alignment = 256;
 using Memory = std::unique_ptr<float, void (*)(void*)>;
 
 // Bounds on the ops to come, so that a backend can allocate its scratch space once.
@@ -37,12 +38,19 @@ class Backend {
   virtual Memory allocate(size_t floats) = 0;
   virtual void prepare(const Workload& workload) = 0;
 
-  // `site` is the site that the op serves. Does not allocate.
+  // `site` is the site that the op serves. A backend may keep a copy of a weight, which must
+  // therefore stay in place and unchanged for as long as the backend runs ops.
   virtual void run(Site site, const Op& op) = 0;
 
   // The values in host memory, valid until the next call.
   virtual std::span<const float> read(Rows rows) = 0;
   virtual void write(Rows rows, std::span<const float> values) = 0;
+
+  // Hands the observer the values as they are now: at once, or in order by the end of `flush`.
+  virtual void show(Site site, Rows rows, Observer& observer) {
+    observer.observe(site, read(rows), rows.count);
+  }
+  virtual void flush(Observer& /*observer*/) {}
 };
 
 // Passes everything on. A class that changes ops on their way overrides `run`.
@@ -56,6 +64,10 @@ class ForwardingBackend : public Backend {
   void run(Site site, const Op& op) override { inner_->run(site, op); }
   std::span<const float> read(Rows rows) override { return inner_->read(rows); }
   void write(Rows rows, std::span<const float> values) override { inner_->write(rows, values); }
+  void show(Site site, Rows rows, Observer& observer) override {
+    inner_->show(site, rows, observer);
+  }
+  void flush(Observer& observer) override { inner_->flush(observer); }
 
  protected:
   Backend& inner() { return *inner_; }

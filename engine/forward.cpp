@@ -30,6 +30,7 @@ class Pass {
     }
     layer_ = no_layer;
     logits(norm(FinalNorm, Role::FinalNorm, stream, space_.normed));
+    if (observer_ != nullptr) backend_.flush(*observer_);
   }
 
  private:
@@ -144,7 +145,7 @@ class Pass {
   }
 
   void show(SiteKind kind, Rows rows) {
-    if (wanted(kind)) observer_->observe({kind, layer_}, backend_.read(rows), rows.count);
+    if (wanted(kind)) backend_.show({kind, layer_}, rows, *observer_);
   }
 
   bool wanted(SiteKind kind) const {

@@ -18,7 +18,7 @@ class Session {
  public:
   Session(const Model& model, Backend& backend, const SessionLimits& limits);
 
-  // Appends each token to its sequence. Allocates nothing unless the cache is mixed.
+  // Appends each token to its sequence. On the CPU, it allocates only for a mixed cache.
   void feed(const Batch& batch, Observer* observer = nullptr);
   // For sequence 0; returns its logits.
   std::span<const float> feed(std::span<const Token> tokens, Observer* observer = nullptr);

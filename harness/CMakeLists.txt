@@ -48,6 +48,7 @@ add_library(lockstep_harness
   judge/span.cpp
   judge/tally.cpp
   judge/verify.cpp
+  run/bench.cpp
   run/effect.cpp
   run/external.cpp
   run/job.cpp
@@ -80,6 +81,14 @@ target_link_libraries(lockstep_harness
   PUBLIC lockstep_avx lockstep_cuda lockstep_reference lockstep_reports
   PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash
     tomlplusplus::tomlplusplus)
+
+if(LOCKSTEP_HAS_CUDA)
+  lockstep_add_kernels(lockstep_cublas_kernels cublas/dequantize.cu)
+  target_sources(lockstep_harness PRIVATE cublas/products.cpp)
+  target_link_libraries(lockstep_harness PRIVATE lockstep_cublas_kernels)
+else()
+  target_sources(lockstep_harness PRIVATE cublas/unavailable.cpp)
+endif()
 
 add_executable(lockstep
   cli/arguments.cpp

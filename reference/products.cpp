@@ -51,12 +51,16 @@ void Compute::for_each(RowRange range, const std::function<void(size_t)>& task) 
   if (failure) std::rethrow_exception(failure);
 }
 
-void Compute::for_each_tile(const Weight& weight, const std::function<void(Matrix&)>& task) const {
+void Compute::project(const Matrix& x, const Weight& weight, Weights form, Matrix& out) const {
+  if (products->project != nullptr) return products->project(x, weight, form, threads, out);
   constexpr size_t tile_rows = 96;
-  for_each({0, (weight.rows + tile_rows - 1) / tile_rows}, [&](size_t index) {
+  for_each({0, parts_of(weight.rows, tile_rows)}, [&](size_t index) {
     const size_t first = index * tile_rows;
     Matrix tile = dequantize(weight, {first, std::min(first + tile_rows, weight.rows)});
-    task(tile);
+    if (form == Weights::Squared) {
+      for (double& value : tile.values) value *= value;
+    }
+    products->multiply(x, tile, out);
   });
 }
 

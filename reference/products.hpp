@@ -8,11 +8,17 @@
 
 namespace lockstep::reference {
 
+// The noise model needs the product with the weights' squares.
+enum class Weights { AsTheyAre, Squared };
+
 // A way to compute out[r][o] = sum over i of x[r][i] * weights[o][i], in f64, for the rows r of
-// `out` and the rows o of `weights`.
+// `out` and the rows o of the weights.
 struct Products {
   std::string_view name;
   void (*multiply)(const Matrix& x, const Matrix& weights, Matrix& out);
+  // For stored weights. Without it, they go through `multiply` a few rows at a time.
+  void (*project)(const Matrix& x, const Weight& weight, Weights form, size_t threads,
+                  Matrix& out) = nullptr;
 };
 
 extern const Products scalar_products;    // the authority
@@ -25,8 +31,8 @@ struct Compute {
 
   void for_each(RowRange range, const std::function<void(size_t)>& task) const;
 
-  // Hands out the weight's rows a few at a time, so that no whole f64 matrix is ever held.
-  void for_each_tile(const Weight& weight, const std::function<void(Matrix&)>& task) const;
+  // Never holds a whole f64 matrix of weights.
+  void project(const Matrix& x, const Weight& weight, Weights form, Matrix& out) const;
 };
 
 }  // namespace lockstep::reference

@@ -5,6 +5,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/page.css htm
 configure_file(html/assets.cpp.in assets.cpp @ONLY)
 
 add_library(lockstep_reports
+  benchmark.cpp
   cache_report.cpp
   fault_list.cpp
   findings.cpp

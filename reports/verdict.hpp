@@ -215,7 +215,7 @@ struct Verdict {
   std::vector<size_t> steps;
   std::vector<TokenLabel> tokens;
   std::string method;    // "replay", "exact", "tolerance", "golden" or "drift"
-  std::string products;  // how replay multiplied: "scalar" or "openblas"
+  std::string products;  // how replay multiplied: "scalar", "openblas" or "cublas"
   std::optional<NumericsUsed> numerics;
 
   std::vector<Finding> findings;  // the first divergence comes first

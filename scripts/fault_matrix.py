@@ -99,6 +99,7 @@ class Trial:
     fault: str
     precision: str
     seed: int
+    backend: str = "avx"
 
     @property
     def path(self) -> Path:
@@ -130,7 +131,8 @@ class Trial:
     def engine(self) -> list[object]:
         where = "" if self.layer is None else f"@{self.layer}"
         planted = ["--inject", self.fault + where] if self.fault else []
-        return [self.path, *self.job(), "--backend", "avx", "--precision", self.precision, *planted]
+        numerics = ["--backend", self.backend, "--precision", self.precision]
+        return [self.path, *self.job(), *numerics, *planted]
 
 
 def by_replay(trial: Trial) -> Verdict:

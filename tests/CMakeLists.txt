@@ -6,7 +6,9 @@ endif()
 include(GoogleTest)
 
 add_executable(lockstep_tests
-  engine/avx/kernels_test.cpp
+  cuda/attention_plan_test.cpp
+  cuda/backend_test.cpp
+  engine/kernels_test.cpp
   engine/kv_cache_test.cpp
   engine/model/site_test.cpp
   engine/precision_test.cpp
@@ -20,6 +22,10 @@ add_executable(lockstep_tests
   harness/tally_test.cpp
   reference/reference_test.cpp
   reports/reports_test.cpp)
+if(LOCKSTEP_HAS_CUDA)
+  target_sources(lockstep_tests PRIVATE cuda/blocks_test.cpp)
+  target_link_libraries(lockstep_tests PRIVATE CUDA::cudart_static)
+endif()
 # This one replaces malloc, so it is a program of its own.
 add_executable(lockstep_allocation_tests engine/allocation_test.cpp)
 

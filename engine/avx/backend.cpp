@@ -18,8 +18,6 @@ using engine::Rows;
 // With fewer rows, decoding the weights once more for each row costs less than packing.
 constexpr size_t fewest_packed_rows = 4;
 
-size_t parts_of(size_t total, size_t part) { return (total + part - 1) / part; }
-
 class CpuBackend final : public engine::Backend {
  public:
   explicit CpuBackend(const engine::BackendOptions& options)
@@ -33,8 +31,7 @@ class CpuBackend final : public engine::Backend {
 
   engine::Memory allocate(size_t floats) override {
     const size_t alignment = engine::memory_alignment;
-    void* memory =
-        std::aligned_alloc(alignment, parts_of(floats * sizeof(float), alignment) * alignment);
+    void* memory = std::aligned_alloc(alignment, rounded_up(floats * sizeof(float), alignment));
     if (memory == nullptr) throw std::bad_alloc();
     std::fill_n(static_cast<float*>(memory), floats, 0.0F);
     return {static_cast<float*>(memory), std::free};
@@ -43,17 +40,15 @@ class CpuBackend final : public engine::Backend {
   // Several sessions may share a backend, so the scratch space only grows.
   void prepare(const engine::Workload& workload) override {
     const size_t group = kernels_.packed_rows;
-    const size_t rows = parts_of(std::min(workload.rows, panel_rows), group) * group;
+    const size_t rows = rounded_up(std::min(workload.rows, panel_rows), group);
     const size_t each =
         std::max({panel_scratch, workload.widest_row, workload.slots, scratch_.width});
     arena_.plan(packed_, std::max(rows, packed_.count),
                 std::max(workload.widest_row, packed_.width));
     arena_.plan(blocked_, precision_ == Precision::Q8 ? packed_.count : 0, packed_.width);
-    arena_.plan(scratch_, threads_,
-                parts_of(each, engine::memory_alignment) * engine::memory_alignment);
+    arena_.plan(scratch_, threads_, rounded_up(each, engine::memory_alignment));
     const size_t decoded = std::max(workload.slots * workload.encoded_cache_width, decoded_.width);
-    arena_.plan(decoded_, 2,
-                parts_of(decoded, engine::memory_alignment) * engine::memory_alignment);
+    arena_.plan(decoded_, 2, rounded_up(decoded, engine::memory_alignment));
     arena_.commit(*this);
   }
 

@@ -6,6 +6,9 @@
 #include <cstring>
 #include <span>
 #include <string_view>
+#include <type_traits>
+
+#include "engine/model/host_device.hpp"
 
 namespace lockstep {
 
@@ -61,6 +64,19 @@ constexpr size_t bytes_for(WeightType type, size_t values) {
   return values / info(type).block_values * info(type).block_bytes;
 }
 
+constexpr size_t parts_of(size_t total, size_t part) { return (total + part - 1) / part; }
+constexpr size_t rounded_up(size_t total, size_t part) { return parts_of(total, part) * part; }
+
+// Calls use(constant), where `constant` converts to `type` at compile time.
+template <size_t Index = 0, typename Use>
+auto with_type(WeightType type, const Use& use) {
+  constexpr WeightType candidate = weight_types[Index].type;
+  if constexpr (Index + 1 < weight_types.size()) {
+    if (type != candidate) return with_type<Index + 1>(type, use);
+  }
+  return use(std::integral_constant<WeightType, candidate>());
+}
+
 // A row-major [out, in] matrix as its file stores it. A vector is one row.
 struct Weight {
   WeightType type = WeightType::F32;
@@ -77,7 +93,7 @@ struct Weight {
 };
 
 template <typename Value>
-Value load_unaligned(const std::byte* source) {
+LOCKSTEP_HOST_DEVICE Value load_unaligned(const std::byte* source) {
   Value value{};
   std::memcpy(&value, source, sizeof value);
   return value;

@@ -113,6 +113,19 @@ class Options {
     json();
   }
 
+  void bench() {
+    model();
+    count("--prefill", a_.prefill, "Tokens to time in one call (default: 256)");
+    count("--decode", a_.decode, "Tokens to time one by one (default: 32)");
+    count("--depth", a_.depth, "Tokens in the cache before either (default: 0)");
+    count("--repeats", a_.repeats, "Runs of each, after one to warm up (default: 5)");
+    backend();
+    rounding();
+    threads();
+    mixed_cache();
+    json();
+  }
+
   void diff_models() {
     text("A", a_.source_model, "The source model")->required();
     text("B", a_.model, "Its conversion")->required();
@@ -206,15 +219,20 @@ class Options {
   }
 
   void numerics() {
+    rounding();
+    products();
+  }
+
+  void rounding() {
     text("--precision", a_.precision, "f32, tf32, f16, bf16 or q8: used by a backend, or held to",
          "NAME");
     text("--kv", a_.cache, "The cache: f32, f16, bf16, q8_0, q4_0 or mixed", "NAME");
-    products();
   }
 
   void products() {
     text("--products", a_.products,
-         "How the reference multiplies: scalar, openblas or auto (default: $LOCKSTEP_PRODUCTS)",
+         "How the reference multiplies: scalar, openblas, cublas or auto (default: "
+         "$LOCKSTEP_PRODUCTS)",
          "NAME");
     threads();
   }
@@ -224,12 +242,16 @@ class Options {
     text("--steps", a_.steps, "Rows in each forward call; the last size repeats", "28,10,1");
   }
 
-  void engine() {
-    plan();
+  void backend() {
     text("--backend", a_.backend, "reference, avx, cuda or auto", "NAME");
     text("--isa", a_.isa,
          "The avx backend's kernels: avx512, avx2, portable or auto (default: $LOCKSTEP_ISA)",
          "NAME");
+  }
+
+  void engine() {
+    plan();
+    backend();
     command_
         .add_option("--inject", a_.injections,
                     "Plant one of those that `lockstep faults` lists; may be repeated")
@@ -364,6 +386,8 @@ constexpr auto commands = std::to_array<CommandInfo>({
      "Check that batching, resets, threads and recording change no result", "model.gguf --kv q8_0"},
     {"cache-report", cache_report_command, &Options::cache_report,
      "Measure what each kind of KV cache saves and costs", "model.gguf --prompt-file book.txt"},
+    {"bench", bench_command, &Options::bench, "Time a backend's prefill and decode",
+     "model.gguf --precision q8 --prefill 512 --depth 2048"},
     {"faults", faults_command, &Options::faults, "List the faults that can be planted and named",
      "rope-theta"},
     {"show", show_command, &Options::show, "List a trace, or look at one tensor",

@@ -49,6 +49,7 @@ struct Arguments {
   std::optional<std::string> prompt, prompt_file, tokens, tokens_file;
   size_t generated = 0;
   std::string steps;
+  std::optional<size_t> prefill, decode, depth, repeats;
 
   std::string backend = "auto";
   std::string isa = "auto";

@@ -17,6 +17,7 @@ int diff_command(const Arguments& arguments);
 int diff_models_command(const Arguments& arguments);
 int invariants_command(const Arguments& arguments);
 int cache_report_command(const Arguments& arguments);
+int bench_command(const Arguments& arguments);
 int trace_command(const Arguments& arguments);
 int generate_command(const Arguments& arguments);
 int tokenize_command(const Arguments& arguments);

@@ -140,6 +140,11 @@ int publish(const Arguments& arguments, const reports::CacheReport& report) {
   return 0;
 }
 
+int publish(const Arguments& arguments, const reports::Benchmark& benchmark) {
+  write_reports(arguments, benchmark);
+  return 0;
+}
+
 int publish(const Arguments& arguments, const reports::FaultList& faults) {
   write_reports(arguments, faults);
   return 0;

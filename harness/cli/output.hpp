@@ -5,6 +5,7 @@
 
 #include "engine/model/config.hpp"
 #include "harness/cli/arguments.hpp"
+#include "reports/benchmark.hpp"
 #include "reports/cache_report.hpp"
 #include "reports/fault_list.hpp"
 #include "reports/model_comparison.hpp"
@@ -39,6 +40,7 @@ int publish(const Arguments& arguments, const reports::Verdict& verdict);
 int publish(const Arguments& arguments, const reports::ModelComparison& comparison);
 int publish(const Arguments& arguments, const reports::CacheReport& report);
 int publish(const Arguments& arguments, const reports::FaultList& faults);
+int publish(const Arguments& arguments, const reports::Benchmark& benchmark);
 int publish_error(const Arguments& arguments, const std::string& message);
 
 }  // namespace lockstep::cli

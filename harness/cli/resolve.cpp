@@ -5,16 +5,19 @@
 #include <cmath>
 
 #include "engine/model/named.hpp"
+#include "harness/cublas/products.hpp"
 
 namespace lockstep::cli {
 namespace {
 
 const reference::Products* products_of(const Arguments& arguments) {
-  const auto choices = std::to_array<Choice<const reference::Products*>>(
-      {{"scalar", &reference::scalar_products},
-       {"openblas", &reference::openblas_products},
-       {"auto", nullptr}});
-  return require_named(choices, arguments.products, "--products").value;
+  using Source = const reference::Products* (*)();
+  static const auto choices = std::to_array<Choice<Source>>(
+      {{"scalar", [] { return &reference::scalar_products; }},
+       {"openblas", [] { return &reference::openblas_products; }},
+       {"cublas", [] { return &cublas_products(); }},
+       {"auto", []() -> const reference::Products* { return nullptr; }}});
+  return require_named(choices, arguments.products, "--products").value();
 }
 
 std::vector<Token> read_input(const Arguments& a, const Model& model) {
@@ -80,9 +83,9 @@ CacheSpec cache_of(const Arguments& arguments, std::string_view name) {
 
 RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
   RunSpec spec;
-  spec.backend = parse_backend(arguments.backend);
   spec.options = {parse_precision(arguments.precision.value_or("f32")), threads_of(arguments),
                   arguments.isa};
+  if (!arguments.command) spec.backend = choose_backend(arguments.backend, model, spec.options);
   if (spec.backend == BackendKind::Reference && spec.options.precision > Precision::F32) {
     throw Error("the reference computes in f64, not {}", info(spec.options.precision).name);
   }
@@ -105,6 +108,7 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
     options.profile = &require_named(profiles(), *arguments.profile, "profile");
   if (arguments.qk_order) options.qk_order = parse_qk_order(*arguments.qk_order);
   options.products = products_of(arguments);
+  options.leaves_gpu_alone = arguments.command.has_value();
   options.threads = threads_of(arguments);
   options.allow_partial = arguments.allow_partial;
   return options;

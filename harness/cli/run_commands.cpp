@@ -4,6 +4,7 @@
 #include "harness/cli/output.hpp"
 #include "harness/cli/resolve.hpp"
 #include "harness/judge/cache_cost.hpp"
+#include "harness/run/bench.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/record.hpp"
 #include "reports/wording.hpp"
@@ -77,6 +78,16 @@ int cache_report_command(const Arguments& arguments) {
   one_cache.cache = names.find("mixed") == std::string::npos ? "f32" : "mixed";
   warn_past_context(model.config(), job.rows());
   return publish(arguments, measure_cache_costs(model, run_spec_of(one_cache, model), job, caches));
+}
+
+int bench_command(const Arguments& arguments) {
+  const Model model(arguments.model.value());
+  const BenchPlan usual;
+  const BenchPlan plan{
+      arguments.prefill.value_or(usual.prefill), arguments.decode.value_or(usual.decode),
+      arguments.depth.value_or(usual.depth), arguments.repeats.value_or(usual.repeats)};
+  warn_past_context(model.config(), plan.context());
+  return publish(arguments, bench(model, run_spec_of(arguments, model), plan));
 }
 
 int tokenize_command(const Arguments& arguments) {

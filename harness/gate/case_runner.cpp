@@ -17,12 +17,12 @@ namespace {
 namespace fs = std::filesystem;
 using reports::Verdict;
 
-RunSpec spec_of(const Case& one, const fs::path& folder) {
+RunSpec spec_of(const Case& one, const Model& model, const fs::path& folder) {
   RunSpec spec;
   spec.options = {*one.judging.precision, one.judging.threads};
   spec.cache = parse_cache(*one.judging.cache);
   if (!one.command) {
-    spec.backend = parse_backend(one.backend);
+    spec.backend = choose_backend(one.backend, model, spec.options);
     return spec;
   }
   spec.external = {*one.command};
@@ -139,7 +139,7 @@ Job job_of(const Case& one, const Model& model) {
 
 Verdict run_case(const Case& one, const Model& model, const fs::path& folder) {
   const Job job = job_of(one, model);
-  const RunSpec spec = spec_of(one, folder);
+  const RunSpec spec = spec_of(one, model, folder);
   std::vector<std::string> warnings;
   const auto golden = one.golden ? open_golden(one, model, job, warnings) : nullptr;
   Verdict verdict = golden ? judge_with_golden(one, model, spec, job, *golden)

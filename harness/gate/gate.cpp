@@ -76,7 +76,7 @@ class Runner {
       return fmt::format("there is no model at '{}', nor in the Hugging Face cache",
                          (folder_ / one.model.location).string());
     return !one.command && one.backend == "cuda" && !cuda::available()
-               ? "the cuda backend is not available"
+               ? "the cuda backend is not available: " + cuda::why_unavailable()
                : "";
   }
 

@@ -199,6 +199,7 @@ class Reader {
     if (engines_.contains(backend)) one.command = engines_.at(backend);
     if (!one.command && parse_backend(backend) == BackendKind::Reference)
       throw Error("a gate holds other backends to the reference");
+    one.judging.leaves_gpu_alone = one.command.has_value();
     one.judging.precision = parse_precision(precision);
     one.judging.cache = parse_cache(cache).name();
     if (one.golden)

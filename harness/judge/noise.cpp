@@ -88,10 +88,7 @@ class NoiseModel {
       for (size_t i = 0; ties != nullptr && i < squares.cols; ++i)
         squares[row][i] += square((*ties)[row][i] / 2 / relative);
     }
-    call_.compute.for_each_tile(op.weight, [&](Matrix& weights) {
-      for (double& weight : weights.values) weight *= weight;
-      call_.compute.products->multiply(squares, weights, noise_);
-    });
+    call_.compute.project(squares, op.weight, Weights::Squared, noise_);
     const std::vector<double> bias = op.biases();
     for_each_element([&](size_t row, size_t i) {
       return std::sqrt(

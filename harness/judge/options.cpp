@@ -2,7 +2,9 @@
 
 #include <cmath>
 
+#include "cuda/backend.hpp"
 #include "engine/model/error.hpp"
+#include "harness/cublas/products.hpp"
 
 namespace lockstep {
 namespace {
@@ -36,8 +38,9 @@ reference::Compute JudgeOptions::compute_for(const Model& model, size_t rows) co
   constexpr size_t long_job = 250'000'000;  // multiplications: about a second of scalar replay
   size_t weights = 0;
   for (const TensorSpec& spec : tensor_specs(model.config())) weights += spec.rows() * spec.cols();
-  return {threads,
-          weights > long_job / rows ? &reference::openblas_products : &reference::scalar_products};
+  if (weights <= long_job / rows) return {threads, &reference::scalar_products};
+  const bool has_gpu = !leaves_gpu_alone && cuda::has_room_for(cublas_products_bytes);
+  return {threads, has_gpu ? &cublas_products() : &reference::openblas_products};
 }
 
 ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated) {

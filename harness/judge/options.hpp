@@ -17,11 +17,13 @@ struct JudgeOptions {
   const Profile* profile = nullptr;
   std::optional<QkOrder> qk_order;
   const reference::Products* products = nullptr;
+  bool leaves_gpu_alone = false;  // for the sake of the user's engine, which may need all of it
   size_t threads = 1;
   bool allow_partial = false;
   bool names_causes = true;
 
-  // Scalar products for a short job and OpenBLAS for a long one, unless the user chose.
+  // Scalar products for a short job and cuBLAS or else OpenBLAS for a long one, unless the user
+  // chose.
   reference::Compute compute_for(const Model& model, size_t rows) const;
 };
 

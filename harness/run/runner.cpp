@@ -75,7 +75,7 @@ class Driver {
     if (!job_.sequences.empty() || !job_.rewinds.empty())
       throw Error("the reference runs one sequence, without rewinds");
     reference::Session session(model_, {spec_.options.threads, spec_.products});
-    for (int32_t step = 0; needs(step); ++step) choose_next(session.feed(next_rows(step), &relay_));
+    for (int32_t step = 0; needs(step);) choose_next(session.feed(next_known_rows(step), &relay_));
     result_.device = fmt::format("{} products", spec_.products->name);
     return std::move(result_);
   }
@@ -120,6 +120,20 @@ class Driver {
     if (relay_.first_logits().empty()) return choose_next(logits);
     result_.samples.push_back({result_.timeline.size() - 1, top_of(relay_.first_logits())});
     choose_next(relay_.first_logits());
+  }
+
+  // Steps do not change the reference's values, and each pass decodes all the weights. So it takes
+  // as many steps at once as have known tokens, and moves `step` past them.
+  std::vector<Token> next_known_rows(int32_t& step) {
+    constexpr size_t most_rows = 512;
+    const size_t first = result_.timeline.size();
+    const size_t end = std::min(result_.tokens.size(), first + most_rows);
+    std::vector<Token> tokens;
+    do {
+      std::ranges::copy(next_rows(step++), std::back_inserter(tokens));
+    } while (needs(step) && result_.timeline.size() + job_.steps[static_cast<size_t>(step)] <= end);
+    relay_.start_step({first, first + tokens.size()});
+    return tokens;
   }
 
   // Enters a step's rows in the timeline, with any fault in them, and returns their tokens.
@@ -199,22 +213,34 @@ bool batches_generated_tokens(const Job& job) {
 
 std::string_view name_of(BackendKind kind) { return name_in(backends, kind); }
 
-BackendKind parse_backend(std::string_view name) {
-  if (name == "auto") return cuda::available() ? BackendKind::Cuda : BackendKind::Avx;
+std::optional<BackendKind> parse_backend(std::string_view name) {
+  if (name == "auto") return std::nullopt;
   return require_named(backends, name, "backend").value;
 }
 
+BackendKind choose_backend(std::string_view name, const Model& model,
+                           const engine::BackendOptions& options) {
+  if (const auto named = parse_backend(name)) return *named;
+  size_t bytes = size_t{4} << 30;  // for activations, the cache and the reference's products
+  for (const TensorSpec& spec : tensor_specs(model.config()))
+    bytes += model.weight(spec.id).bytes().size();
+  const bool suits_gpu = options.isa == "auto" && cuda::computes_in(options.precision);
+  return suits_gpu && cuda::has_room_for(bytes) ? BackendKind::Cuda : BackendKind::Avx;
+}
+
 Numerics RunSpec::numerics() const {
-  return {.precision = backend == BackendKind::Reference ? Precision::F64 : options.precision,
-          .eager_attention = false,
-          .cache = cache};
+  return {
+      .precision = backend == BackendKind::Reference ? Precision::F64 : options.precision,
+      .eager_attention = false,
+      .truncating_accumulator = backend == BackendKind::Cuda && options.precision != Precision::F32,
+      .cache = cache};
 }
 
 std::unique_ptr<engine::Backend> RunSpec::make_backend(const Model& model) const {
   const auto own = backend == BackendKind::Cuda ? cuda::make_backend : avx::make_backend;
   auto faulty =
       with_faults(factory ? factory(options) : own(options), injections, model, options.precision);
-  return with_reference_at(std::move(faulty), from_reference, model, options.threads);
+  return with_reference_at(std::move(faulty), from_reference, model, options);
 }
 
 RunResult run(const Model& model, const RunSpec& spec, const Job& job, Sink* sink) {

@@ -12,8 +12,11 @@ namespace lockstep {
 enum class BackendKind { Reference, Avx, Cuda };
 
 std::string_view name_of(BackendKind kind);
-// "auto" is the fastest that is available.
-BackendKind parse_backend(std::string_view name);
+// Nothing for "auto".
+std::optional<BackendKind> parse_backend(std::string_view name);
+// "auto" is cuda if a GPU can hold the model and honour the options, and else avx.
+BackendKind choose_backend(std::string_view name, const Model& model,
+                           const engine::BackendOptions& options);
 
 // Who computes, and how.
 struct RunSpec {

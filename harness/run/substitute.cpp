@@ -8,8 +8,10 @@ namespace {
 class SubstitutingBackend final : public engine::ForwardingBackend {
  public:
   SubstitutingBackend(std::unique_ptr<engine::Backend> inner, const std::set<Site>& sites,
-                      const Model& model, size_t threads)
-      : ForwardingBackend(std::move(inner)), compute_{threads, &reference::openblas_products} {
+                      const Model& model, const engine::BackendOptions& options)
+      : ForwardingBackend(std::move(inner)),
+        compute_{options.threads, &reference::openblas_products},
+        precision_(options.precision == Precision::Tf32 ? Precision::F32 : options.precision) {
     for (reference::Node& node : reference::build_graph(model)) {
       if (sites.contains(node.site)) ops_.emplace(node.site, std::move(node.op));
     }
@@ -48,7 +50,9 @@ class SubstitutingBackend final : public engine::ForwardingBackend {
     reference::Call call{timeline, {end - out.count, end}, {}, compute_};
     for (const Matrix& input : inputs.values) call.inputs.push_back(&input);
     const Matrix result = reference::evaluate(ops_.at(site), call);
-    write(out, std::vector<float>(result.values.begin(), result.values.end()));
+    std::vector<float> stored(result.values.begin(), result.values.end());
+    for (float& value : stored) value = round_to(precision_, value);
+    write(out, stored);
   }
 
   Matrix copy_of(engine::Rows rows, size_t first = 0) {
@@ -93,6 +97,7 @@ class SubstitutingBackend final : public engine::ForwardingBackend {
   }
 
   reference::Compute compute_;
+  Precision precision_;  // in which the backend stores a site; its next kernel may count on that
   std::map<Site, reference::Op> ops_;
   std::map<SiteKind, Matrix> latest_;  // keys and values of this layer and step
   std::map<Site, Matrix> caches_;
@@ -102,9 +107,9 @@ class SubstitutingBackend final : public engine::ForwardingBackend {
 
 std::unique_ptr<engine::Backend> with_reference_at(std::unique_ptr<engine::Backend> inner,
                                                    const std::set<Site>& sites, const Model& model,
-                                                   size_t threads) {
+                                                   const engine::BackendOptions& options) {
   if (sites.empty()) return inner;
-  return std::make_unique<SubstitutingBackend>(std::move(inner), sites, model, threads);
+  return std::make_unique<SubstitutingBackend>(std::move(inner), sites, model, options);
 }
 
 }  // namespace lockstep

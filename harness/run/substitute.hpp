@@ -11,6 +11,6 @@ namespace lockstep {
 // serves one sequence.
 std::unique_ptr<engine::Backend> with_reference_at(std::unique_ptr<engine::Backend> inner,
                                                    const std::set<Site>& sites, const Model& model,
-                                                   size_t threads);
+                                                   const engine::BackendOptions& options);
 
 }  // namespace lockstep

@@ -9,6 +9,9 @@ BUILT = Path(__file__).parents[2] / "build" / "lockstep"
 PROGRAM = os.environ.setdefault("LOCKSTEP_PROGRAM", str(BUILT))
 # Four times quicker on the tiny model. The walk-throughs and the C++ tests use the scalar code.
 os.environ.setdefault("LOCKSTEP_PRODUCTS", "openblas")
+# So that `auto` means the same everywhere. Only the `gpu` fixture shows a GPU to the program.
+VISIBLE_GPUS = os.environ.setdefault("LOCKSTEP_TEST_GPUS", os.getenv("CUDA_VISIBLE_DEVICES", "0"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def run(*arguments, **options):

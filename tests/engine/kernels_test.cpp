@@ -10,6 +10,7 @@
 #include "reference/cache_rounding.hpp"
 #include "reference/dequantize.hpp"
 #include "tests/support/fixtures.hpp"
+#include "tests/support/on_device.hpp"
 
 namespace lockstep {
 namespace {
@@ -52,6 +53,10 @@ engine::CachePage page_of(Floats& values, size_t width) {
 class Kernel : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
+    if (GetParam() == "cuda") {
+      SKIP_WITHOUT_A_GPU();
+      return;
+    }
     const auto supported = avx::supported_kernels();
     if (std::ranges::count(supported, GetParam(), &avx::Kernels::name) == 0)
       GTEST_SKIP() << "this CPU lacks " << GetParam();
@@ -59,7 +64,7 @@ class Kernel : public testing::TestWithParam<std::string> {
     backend_->prepare({300, 2048, 300});
   }
 
-  void run(const engine::Op& op) { backend_->run({}, op); }
+  void run(const engine::Op& op) { backend_ ? backend_->run({}, op) : OnDevice::run(op); }
 
   // Correct kernels stay well below the limit.
   static void expect_matches(const reference::Op& op, const std::vector<Matrix>& inputs,
@@ -145,8 +150,9 @@ TEST_P(Kernel, DecodesEveryHalf) {
   std::vector<uint16_t> bits(1U << 16);
   for (size_t i = 0; i < bits.size(); ++i) bits[i] = static_cast<uint16_t>(i);
   const Weight halves{WeightType::F16, 1, bits.size(), std::as_bytes(std::span(bits)).data()};
-  Floats decoded(bits.size());
-  avx::choose_kernels(GetParam()).decode(halves, 0, decoded.data());
+  const Output out(1, bits.size());
+  run(engine::Embed{halves, std::array<Token, 1>{}, 1, out.rows()});
+  const auto decoded = out.values();
   const auto exact = reference::dequantize_row(halves, 0);
   for (size_t i = 0; i < bits.size(); ++i) {
     ASSERT_TRUE(decoded[i] == exact[i] || (std::isnan(decoded[i]) && std::isnan(exact[i]))) << i;
@@ -284,7 +290,7 @@ TEST_P(Kernel, ActivationKeepsNan) {
   EXPECT_TRUE(std::isnan(up[0]));
 }
 
-INSTANTIATE_TEST_SUITE_P(Isa, Kernel, testing::Values("avx512", "avx2", "portable"),
+INSTANTIATE_TEST_SUITE_P(All, Kernel, testing::Values("avx512", "avx2", "portable", "cuda"),
                          [](const auto& isa) { return isa.param; });
 
 }  // namespace

@@ -1,0 +1,66 @@
+#include "cuda/attention_plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace lockstep::cuda {
+namespace {
+
+// Returns the most heads that can form a group.
+size_t list_heads(std::span<const size_t> kv_head_of, std::vector<HeadPair>& heads) {
+  heads.clear();
+  for (unsigned head = 0; head < kv_head_of.size(); ++head)
+    heads.push_back({head, static_cast<unsigned>(kv_head_of[head])});
+  std::ranges::sort(heads, {}, [](HeadPair pair) { return std::pair(pair.kv, pair.query); });
+  size_t group = heads.size();
+  for (size_t i = 1; i < heads.size(); ++i) {
+    if (heads[i].kv != heads[i - 1].kv) group = std::gcd(group, i);
+  }
+  return group;
+}
+
+// Tensor cores take 16-bit operands. Keys that had to be rounded for them would move the scores,
+// which a fused kernel is not allowed; those that the backend computed in 16 bits need not be.
+bool suits_tensor_cores(const engine::Attention& op, Precision precision) {
+  if (precision != Precision::F16 && precision != Precision::Bf16) return false;
+  const WeightType own = precision == Precision::F16 ? WeightType::F16 : WeightType::BF16;
+  const auto is_exact = [&](const engine::CachePage& page) {
+    return page.type == WeightType::F32 || page.type == own;
+  };
+  return (op.head_dim == 64 || op.head_dim == 128) && std::ranges::all_of(op.keys, is_exact) &&
+         std::ranges::all_of(op.values, is_exact);
+}
+
+unsigned tile_for(const engine::Attention& op, Precision precision, size_t queries) {
+  constexpr size_t widest_head = 256;  // whose wide tile fits in any device's shared memory
+  if (queries >= AttentionPlan::tensor_core_tile && suits_tensor_cores(op, precision))
+    return AttentionPlan::tensor_core_tile;
+  return queries >= AttentionPlan::wide_tile && op.head_dim <= widest_head
+             ? AttentionPlan::wide_tile
+             : AttentionPlan::narrow_tile;
+}
+
+}  // namespace
+
+AttentionPlan plan_attention(const engine::Attention& op, Precision precision,
+                             size_t multiprocessors, std::vector<HeadPair>& heads) {
+  AttentionPlan plan;
+  plan.group_heads = list_heads(op.kv_head_of, heads);
+  plan.groups = heads.size() / plan.group_heads;
+  const size_t queries = op.out.count * plan.group_heads;
+  plan.tile_queries = tile_for(op, precision, queries);
+  plan.tiles = parts_of(queries, plan.tile_queries);
+
+  plan.first_key = std::ranges::min(op.visible, {}, &engine::KeyRange::begin).begin;
+  const size_t keys = std::ranges::max(op.visible, {}, &engine::KeyRange::end).end - plan.first_key;
+  const size_t enough_blocks = 4 * multiprocessors;
+  const size_t wanted =
+      plan.uses_tensor_cores() ? 1 : std::max<size_t>(enough_blocks / plan.groups / plan.tiles, 1);
+  plan.split_keys = rounded_up(parts_of(keys, wanted), AttentionPlan::chunk_keys);
+  plan.splits = parts_of(keys, plan.split_keys);
+  if (plan.splits > 1)
+    plan.partial_floats = op.out.count * heads.size() * plan.splits * (op.head_dim + 2);
+  return plan;
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cublas_v2.h>
+
+#include "cuda/runtime/device.hpp"
+
+namespace lockstep::cuda {
+
+// cuBLAS is loaded on first use, so that the program starts where it is not installed.
+class Cublas {
+ public:
+  // Throws, saying why, if the library cannot be loaded.
+  static void load();
+
+  explicit Cublas(cudaStream_t stream);
+
+  // Row-major, with `stride` values from one row to the next.
+  struct Operand {
+    const void* data;
+    size_t rows;
+    size_t stride;
+  };
+
+  // out[r][o] = sum over `depth` values of x[r][i] * weights[o][i]. Both operands are of `type`;
+  // `out` is f64 if they are, and otherwise f32.
+  void multiply(Operand x, Operand weights, size_t depth, cudaDataType type,
+                cublasComputeType_t arithmetic, void* out, size_t out_stride) const;
+
+ private:
+  std::unique_ptr<cublasContext, cublasStatus_t (*)(cublasHandle_t)> handle_;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,80 @@
+#include "harness/cublas/products.hpp"
+
+#include <mutex>
+
+#include "cuda/backend.hpp"
+#include "cuda/runtime/cublas.hpp"
+#include "cuda/runtime/uploader.hpp"
+#include "engine/model/error.hpp"
+#include "harness/cublas/dequantize.hpp"
+
+namespace lockstep {
+namespace {
+
+using reference::Weights;
+
+// Weights pass through the device a part at a time and are not kept, so a model of any size can be
+// judged on any GPU.
+class DeviceProducts {
+ public:
+  void project(const Matrix& x, const Weight& weight, Weights form, size_t threads, Matrix& out) {
+    const std::lock_guard lock(in_use_);
+    const size_t most_rows = std::max<size_t>(most_values / std::max(x.cols, out.cols), 1);
+    for (size_t first = out.rows.begin; first < out.rows.end; first += most_rows) {
+      const size_t rows = std::min(most_rows, out.rows.end - first);
+      auto* inputs = inputs_.reserve<double>(rows * x.cols);
+      auto* results = results_.reserve<double>(rows * out.cols);
+      cuda::copy(inputs, x[first].data(), rows * x.cols * sizeof(double), stream_.get());
+      multiply({inputs, rows, x.cols}, weight, form, threads, results);
+      cuda::copy(out[first].data(), results, rows * out.cols * sizeof(double), stream_.get());
+      cuda::wait_for(stream_.get());
+    }
+  }
+
+ private:
+  static constexpr size_t most_values = size_t{1} << 25;  // in any one buffer
+
+  void multiply(cuda::Cublas::Operand x, const Weight& weight, Weights form, size_t threads,
+                double* results) {
+    const size_t most_rows = std::max<size_t>(most_values / weight.cols, 1);
+    for (size_t first = 0; first < weight.rows; first += most_rows) {
+      const Weight part{weight.type, std::min(most_rows, weight.rows - first), weight.cols,
+                        weight.row(first).data()};
+      std::byte* stored = stored_.reserve(part.bytes().size());
+      auto* values = values_.reserve<double>(part.rows * part.cols);
+      uploader_.upload(part, stored, part.row_bytes(), threads);
+      dequantize_on_device(part.type, stored, part.rows * part.cols, form == Weights::Squared,
+                           values, stream_.get());
+      cublas_.multiply(x, {values, part.rows, part.cols}, part.cols, CUDA_R_64F, CUBLAS_COMPUTE_64F,
+                       results + first, weight.rows);
+    }
+  }
+
+  std::mutex in_use_;
+  cuda::Stream stream_ = cuda::make_stream();
+  cuda::Cublas cublas_{stream_.get()};
+  cuda::Uploader uploader_{stream_.get()};
+  cuda::Buffer inputs_;
+  cuda::Buffer stored_;
+  cuda::Buffer values_;
+  cuda::Buffer results_;
+};
+
+void project(const Matrix& x, const Weight& weight, Weights form, size_t threads, Matrix& out) {
+  // Never destroyed: CUDA may have shut down before a static destructor runs.
+  static auto* const device = new DeviceProducts;
+  device->project(x, weight, form, threads, out);
+}
+
+}  // namespace
+
+const reference::Products& cublas_products() {
+  if (!cuda::available())
+    throw Error("cublas products are not available: {}", cuda::why_unavailable());
+  // Attention's products are small and many, and would spend their time on the bus.
+  static const reference::Products products{"cublas", reference::openblas_products.multiply,
+                                            project};
+  return products;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,11 @@
+#include "cuda/backend.hpp"
+#include "engine/model/error.hpp"
+#include "harness/cublas/products.hpp"
+
+namespace lockstep {
+
+const reference::Products& cublas_products() {
+  throw Error("cublas products are not available: {}", cuda::why_unavailable());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,137 @@
+#include <gtest/gtest.h>
+
+#include "engine/model/error.hpp"
+#include "harness/cublas/products.hpp"
+#include "harness/judge/invariants.hpp"
+#include "harness/judge/verify.hpp"
+#include "tests/support/fixtures.hpp"
+#include "tests/support/on_device.hpp"
+
+// Whole runs on a GPU. tests/engine/kernels_test.cpp has the kernels one by one.
+namespace lockstep {
+namespace {
+
+using namespace fixtures;
+
+RunSpec on_gpu(Precision precision, std::string_view cache = "f32") {
+  RunSpec spec;
+  spec.backend = BackendKind::Cuda;
+  spec.options = {precision, 2};
+  spec.cache = parse_cache(cache);
+  if (spec.cache.mixed) spec.cache.mixed = {.window = 5, .threshold = 12, .group = 7};
+  return spec;
+}
+
+void expect_pass(const reports::Verdict& verdict) {
+  for (const reports::Finding& finding : verdict.findings)
+    ADD_FAILURE() << finding.place.path() << " at " << finding.position << ": " << finding.ratio;
+  EXPECT_EQ(verdict.outcome, reports::Outcome::Pass);
+  EXPECT_EQ(verdict.warnings, std::vector<std::string>());
+}
+
+JudgeOptions quickly() {
+  JudgeOptions options;
+  options.products = &reference::openblas_products;
+  return options;
+}
+
+class CudaPrecision : public testing::TestWithParam<Precision> {
+ protected:
+  void SetUp() override { SKIP_WITHOUT_A_GPU(); }
+};
+
+// The steps reach tensor cores, both sizes of tile, cuBLAS and direct products.
+TEST_P(CudaPrecision, VerifiesAtAnyHeadSize) {
+  for (const size_t head_dim : {18, 64, 128, 264}) {
+    SCOPED_TRACE(head_dim);
+    expect_pass(verify(awkward_model(head_dim), on_gpu(GetParam()),
+                       plan_job(some_tokens(131), 0, "70,37,12,6,4,1"), quickly(), {}));
+  }
+}
+
+TEST_P(CudaPrecision, VerifiesWithAnyCache) {
+  for (const auto* cache : {"f16", "bf16", "q8_0", "q4_0", "mixed"}) {
+    SCOPED_TRACE(cache);
+    expect_pass(verify(awkward_model(64), on_gpu(GetParam(), cache),
+                       plan_job(some_tokens(70), 0, "30,25,12,1"), quickly(), {}));
+  }
+}
+
+TEST_P(CudaPrecision, KeepsEveryInvariant) {
+  for (const auto* cache : {"f32", "f16", "q4_0", "mixed"}) {
+    SCOPED_TRACE(cache);
+    const reports::Verdict verdict = check_invariants(awkward_model(64), on_gpu(GetParam(), cache),
+                                                      plan_job(some_tokens(45), 0, ""), quickly());
+    EXPECT_EQ(verdict.invariants.size(), 10);
+    for (const auto& invariant : verdict.invariants)
+      EXPECT_FALSE(invariant.first) << invariant.name;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, CudaPrecision,
+                         testing::Values(Precision::F32, Precision::Tf32, Precision::F16,
+                                         Precision::Bf16),
+                         [](const auto& one) {
+                           return std::string(lockstep::info(one.param).name);
+                         });
+
+// Each site is overwritten as soon as it is shown, and the sizes make the queue wrap and grow.
+TEST(Cuda, SitesArriveInOrderAsTheyWere) {
+  SKIP_WITHOUT_A_GPU();
+  struct Counter final : engine::Observer {
+    bool wants(Site /*site*/) const override { return true; }
+    void observe(Site site, std::span<const float> values, size_t rows) override {
+      EXPECT_EQ(site.layer, seen);
+      EXPECT_EQ(values.size(), 1001 * rows);
+      EXPECT_EQ(std::ranges::count(values, static_cast<float>(seen++)), values.size());
+    }
+    int seen = 0;
+  } counter;
+  const auto backend = cuda::make_backend({});
+  const Floats ones(1001 * 1500, 1);
+  const engine::Memory memory = backend->allocate(2 * ones.size());
+  const engine::Rows both{memory.get(), 3000, 1001};
+  const engine::Rows count = both.slice(0, 1500);
+  backend->write(both.slice(1500, 1500), ones);
+  Random random{5};
+  for (int site = 0; site < 200; ++site) {
+    const size_t rows = 1 + random.bits() % (site < 100 ? 3 : 15 * (site - 99));
+    backend->show({SiteKind::LayerOut, site}, count.slice(0, rows), counter);
+    backend->run({}, engine::Add{count, both.slice(1500, 1500), count});
+  }
+  backend->flush(counter);
+  EXPECT_EQ(counter.seen, 200);
+}
+
+TEST(Cuda, TooLittleMemoryIsSaidPlainlyAndBreaksNothing) {
+  SKIP_WITHOUT_A_GPU();
+  const auto backend = cuda::make_backend({});
+  try {
+    backend->allocate(size_t{1} << 40);
+    FAIL();
+  } catch (const Error& error) {
+    EXPECT_NE(std::string(error.what()).find("too little memory"), std::string::npos);
+  }
+  EXPECT_EQ(backend->read({backend->allocate(1).get(), 1, 1})[0], 0);
+}
+
+TEST(Cuda, CublasProductsMatchScalarOnesForEveryType) {
+  SKIP_WITHOUT_A_GPU();
+  Random random{11};
+  for (const WeightTypeInfo& type : weight_types) {
+    const size_t cols = type.block_values == 1 ? 173 : 3 * type.block_values;
+    const OwnedWeight weight(normal_values(random, 101 * cols), cols, type.type);
+    const Matrix x = matrix_of(normal_values(random, 9 * cols), cols, 20);
+    for (const auto form : {reference::Weights::AsTheyAre, reference::Weights::Squared}) {
+      Matrix scalar({22, 27}, 101);
+      Matrix library = scalar;
+      reference::Compute{}.project(x, *weight, form, scalar);
+      reference::Compute{2, &cublas_products()}.project(x, *weight, form, library);
+      for (size_t i = 0; i < scalar.values.size(); ++i)
+        ASSERT_NEAR(library.values[i], scalar.values[i], 1e-11) << type.name;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep
