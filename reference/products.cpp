@@ -1,8 +1,10 @@
 #include "reference/products.hpp"
 
 #include <cblas.h>
+#include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
 #include <mutex>
 
@@ -38,14 +40,23 @@ const Products scalar_products{"scalar", multiply_scalar};
 const Products openblas_products{"openblas", multiply_openblas};
 
 void Compute::for_each(RowRange range, const std::function<void(size_t)>& task) const {
-  std::exception_ptr failure;  // an exception may not leave a parallel loop
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (range.size() > 1)
+  if (threads == 1 || range.size() <= 1 || omp_in_parallel() != 0) {
+    for (size_t index = range.begin; index < range.end; ++index) task(index);
+    return;
+  }
+  // An exception may not leave a parallel loop. The first in order is kept, as on one thread.
+  std::exception_ptr failure;
+  std::atomic<size_t> failed = range.end;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (size_t index = range.begin; index < range.end; ++index) {
     try {
-      task(index);
+      if (index < failed) task(index);
     } catch (...) {
 #pragma omp critical
-      failure = std::current_exception();
+      if (index < failed) {
+        failed = index;
+        failure = std::current_exception();
+      }
     }
   }
   if (failure) std::rethrow_exception(failure);

@@ -83,7 +83,7 @@ void add_by_tolerance(Tally& tally, const RowPair& pair, const Limits& limits) {
   std::vector<double> allowed(pair.expected.size());
   for (size_t i = 0; i < allowed.size(); ++i)
     allowed[i] = limits.absolute + limits.relative * std::abs(pair.expected[i]);
-  tally.add_row(pair.row, pair.expected, pair.actual, allowed);
+  tally.add_row(tally.judge_row(pair.row, pair.expected, pair.actual, allowed));
 }
 
 // Masked scores mean nothing, so both sides get zeros there.
@@ -102,11 +102,12 @@ SiteJudgement compare_site(const TracePair& traces, Site site, const Limits& lim
   if (parts.empty()) return not_recorded(site);
   const RowShape shape = traces.common_shape(site);
   const bool by_golden = limits.kind == Limits::Kind::Golden;
+  const size_t window =
+      site.kind == SiteKind::AttnScores ? window_in(traces.expected->info.config, site.layer) : 0;
   Tally tally(site, shape, traces.actual->timeline);
   for (const PairedRows& part : parts) {
-    auto [expected, actual] = traces.read(site, part);
+    auto [expected, actual] = traces.read(site, shape, part);
     if (site.kind == SiteKind::AttnScores) {
-      const size_t window = window_in(traces.expected->info.config, site.layer);
       for (Matrix* scores : {&expected, &actual})
         clear_masked(*scores, shape, traces.actual->timeline, window);
     }
@@ -149,8 +150,7 @@ std::vector<PairedRows> TracePair::parts(Site site) const {
   return pairing.parts(expected->rows_of(site), actual->rows_of(site), common_shape(site).cols());
 }
 
-std::pair<Matrix, Matrix> TracePair::read(Site site, const PairedRows& rows) const {
-  const RowShape shape = common_shape(site);
+std::pair<Matrix, Matrix> TracePair::read(Site site, RowShape shape, const PairedRows& rows) const {
   Matrix partner = expected.read(site, shape, rows.expected());
   partner.rows = rows.actual;
   return {std::move(partner), actual.read(site, shape, rows.actual)};
@@ -177,13 +177,20 @@ std::string_view Limits::method() const {
 
 std::vector<SiteJudgement> compare(const TracePair& traces, const SiteFilter& filter,
                                    const Limits& limits) {
-  std::vector<SiteJudgement> judgements;
-  Progress progress("comparing");
+  std::vector<Site> sites;
   for (const auto& [site, stored] : traces.expected->sites) {
-    progress.update(static_cast<double>(judgements.size()) /
-                    static_cast<double>(traces.expected->sites.size()));
-    if (filter.judges(site)) judgements.push_back(compare_site(traces, site, limits));
+    if (filter.judges(site)) sites.push_back(site);
   }
+  // The logits are the largest site by far, so they must not be left for last.
+  const size_t shift =
+      !sites.empty() && sites.back().kind == SiteKind::Logits ? sites.size() - 1 : 0;
+  std::vector<SiteJudgement> judgements(sites.size());
+  Progress progress("comparing");
+  traces.compute.for_each({0, sites.size()}, [&](size_t turn) {
+    progress.update(static_cast<double>(turn) / static_cast<double>(sites.size()));
+    const size_t index = (turn + shift) % sites.size();
+    judgements[index] = compare_site(traces, sites[index], limits);
+  });
   return judgements;
 }
 

@@ -13,12 +13,13 @@ struct TracePair {
   const AlignedTrace& expected;
   const AlignedTrace& actual;
   const Pairing& pairing;
+  reference::Compute compute = {};
 
   // The shape in which both hold a site. Throws if there is none.
   RowShape common_shape(Site site) const;
   std::vector<PairedRows> parts(Site site) const;
   // Both matrices carry ACTUAL's row numbers.
-  std::pair<Matrix, Matrix> read(Site site, const PairedRows& rows) const;
+  std::pair<Matrix, Matrix> read(Site site, RowShape shape, const PairedRows& rows) const;
 };
 
 struct Limits {

@@ -38,33 +38,42 @@ void DetailCollector::add_cell(size_t row, const reports::WorstValue& worst) {
   list.resize(std::min(list.size(), most_worst_values));
 }
 
-void DetailCollector::add_attention(size_t row, std::span<const double> expected,
-                                    std::span<const double> actual,
-                                    std::span<const double> limits) {
-  for (size_t head = 0; head < shape_.heads && !expected_.empty(); ++head) {
-    const auto of = [&](std::span<const double> values) {
-      return values.subspan(head * shape_.width, shape_.width);
-    };
-    draw(expected_, row, head, of(expected), of(limits));
-    draw(actual_, row, head, of(actual), of(limits));
-  }
+AttentionLines DetailCollector::draw(size_t row, std::span<const double> expected,
+                                     std::span<const double> actual,
+                                     std::span<const double> limits) const {
+  if (expected_.empty()) return {};
+  return {draw_side(row, expected, limits), draw_side(row, actual, limits)};
 }
 
 // Scores are drawn as the probabilities that they would give.
-void DetailCollector::draw(std::vector<double>& picture, size_t row, size_t head,
-                           std::span<const double> values, std::span<const double> limits) const {
-  std::vector<double> shown(values.begin(), values.end());
-  if (site_.kind == SiteKind::AttnScores) {
-    for (size_t key = 0; key < shown.size(); ++key) {
-      if (key > timeline_.depth(row) || limits[key] == not_judged) shown[key] = -INFINITY;
+std::vector<double> DetailCollector::draw_side(size_t row, std::span<const double> values,
+                                               std::span<const double> limits) const {
+  std::vector<double> lines(shape_.heads * picture_keys_);
+  const bool are_scores = site_.kind == SiteKind::AttnScores;
+  const size_t keys = are_scores ? std::min(timeline_.depth(row) + 1, shape_.width) : shape_.width;
+  std::vector<double> shown(keys);
+  for (size_t head = 0; head < shape_.heads; ++head) {
+    for (size_t key = 0, i = head * shape_.width; key < keys; ++key, ++i)
+      shown[key] = are_scores && limits[i] == not_judged ? -INFINITY : values[i];
+    if (are_scores) shown = reference::softmax(shown);
+    for (size_t key = 0, column = 0; key < keys; ++key) {
+      column += key * picture_keys_ >= (column + 1) * shape_.width ? 1 : 0;
+      lines[head * picture_keys_ + column] += shown[key];
     }
-    shown = reference::softmax(shown);
   }
+  return lines;
+}
+
+void DetailCollector::add_attention(size_t row, const AttentionLines& lines) {
   const double share = static_cast<double>(picture_rows_) / static_cast<double>(timeline_.size());
-  const size_t line =
-      (head * picture_rows_ + row * picture_rows_ / timeline_.size()) * picture_keys_;
-  for (size_t key = 0; key < shown.size(); ++key)
-    picture[line + key * picture_keys_ / shown.size()] += share * shown[key];
+  for (size_t head = 0; head < shape_.heads && !lines.expected.empty(); ++head) {
+    const size_t line =
+        (head * picture_rows_ + row * picture_rows_ / timeline_.size()) * picture_keys_;
+    for (size_t column = 0; column < picture_keys_; ++column) {
+      expected_[line + column] += share * lines.expected[head * picture_keys_ + column];
+      actual_[line + column] += share * lines.actual[head * picture_keys_ + column];
+    }
+  }
 }
 
 reports::SiteDetail DetailCollector::finish() const {

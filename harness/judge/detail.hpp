@@ -5,6 +5,12 @@
 
 namespace lockstep {
 
+// One row's share of the pictures of attention, by head and column of a picture.
+struct AttentionLines {
+  std::vector<double> expected;
+  std::vector<double> actual;
+};
+
 // Keeps a bounded picture of one site for the reports, however many rows it has.
 class DetailCollector {
  public:
@@ -12,14 +18,15 @@ class DetailCollector {
 
   // The worst value of one head in one row.
   void add_cell(size_t row, const reports::WorstValue& worst);
-  // Does nothing unless the site holds scores or probabilities.
-  void add_attention(size_t row, std::span<const double> expected, std::span<const double> actual,
-                     std::span<const double> limits);
+  // Empty unless the site holds scores or probabilities.
+  AttentionLines draw(size_t row, std::span<const double> expected, std::span<const double> actual,
+                      std::span<const double> limits) const;
+  void add_attention(size_t row, const AttentionLines& lines);
   reports::SiteDetail finish() const;
 
  private:
-  void draw(std::vector<double>& picture, size_t row, size_t head, std::span<const double> values,
-            std::span<const double> limits) const;
+  std::vector<double> draw_side(size_t row, std::span<const double> values,
+                                std::span<const double> limits) const;
 
   Site site_;
   reference::RowShape shape_;

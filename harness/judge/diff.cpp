@@ -143,7 +143,7 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
       actual, options.judge.qk_order, options.model != nullptr ? fallback : expected_order);
   const AlignedTrace aligned_expected(expected, expected_order, actual_order);
   const AlignedTrace aligned_actual(actual, actual_order, actual_order);
-  const TracePair traces{aligned_expected, aligned_actual, pairing};
+  const TracePair traces{aligned_expected, aligned_actual, pairing, {options.judge.threads}};
 
   reports::Verdict verdict = start_verdict(actual, model);
   if (diverges_at_positions(verdict, actual, model)) return verdict;

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "reference/dense_math.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -12,71 +14,101 @@ void raise_to(double& largest, double value) {
   if (value > largest || std::isnan(value)) largest = value;
 }
 
-double relative_error(Values expected, Values actual) {
+struct RowDrift {
+  double relative = 0;
+  double largest_difference = 0;
+  double kl = 0;
+  bool has_same_top = false;
+};
+
+LOCKSTEP_FOR_EACH_CPU RowDrift drift_of_values(Values expected, Values actual) {
   double error = 0;
   double size = 0;
+  double largest = 0;
+#pragma omp simd reduction(+ : error, size) reduction(max : largest)
   for (size_t i = 0; i < expected.size(); ++i) {
-    error += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+    const double difference = std::abs(actual[i] - expected[i]);
+    error += difference * difference;
     size += expected[i] * expected[i];
+    largest = difference > largest ? difference : largest;
   }
-  return error == 0 ? 0 : std::sqrt(error / size);
+  return {error == 0 ? 0 : std::sqrt(error / size), std::isnan(error) ? error : largest};
 }
 
-double kl_divergence(Values expected, Values actual) {
-  const double expected_total = log_sum_exp(expected);
-  const double actual_total = log_sum_exp(actual);
-  double divergence = 0;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    const double log_p = expected[i] - expected_total;
-    divergence += std::exp(log_p) * (log_p - (actual[i] - actual_total));
+struct Softmax {
+  double highest;
+  double log_total;
+  double mean_excess;  // of the logits over others, weighted by their probabilities
+};
+
+LOCKSTEP_FOR_EACH_CPU Softmax softmax_of(Values logits, Values others) {
+  double highest = -HUGE_VAL;
+#pragma omp simd reduction(max : highest)
+  for (size_t i = 0; i < logits.size(); ++i) {
+    const double logit = logits[i];
+    highest = logit > highest ? logit : highest;
   }
-  return divergence < 0 ? 0 : divergence;
+  double total = 0;
+  double excess = 0;
+#pragma omp simd reduction(+ : total, excess)
+  for (size_t i = 0; i < logits.size(); ++i) {
+    const double weight = reference::dense_exp(logits[i] - highest);
+    total += weight;
+    excess += weight * (logits[i] - others[i]);
+  }
+  return {highest, highest + std::log(total), excess / total};
 }
 
-void add_logits(reports::LogitDrift& drift, Values expected, Values actual) {
-  const auto top = [](Values logits) { return std::ranges::max_element(logits) - logits.begin(); };
-  const double kl = kl_divergence(expected, actual);
-  ++drift.rows;
-  drift.same_top += top(expected) == top(actual) && !std::isnan(kl) ? 1 : 0;
-  drift.mean_kl += (kl - drift.mean_kl) / static_cast<double>(drift.rows);
-  raise_to(drift.largest_kl, kl);
-  raise_to(drift.relative, relative_error(expected, actual));
-  for (size_t i = 0; i < expected.size(); ++i)
-    raise_to(drift.largest_difference, std::abs(actual[i] - expected[i]));
+RowDrift drift_of_logits(Values expected, Values actual) {
+  RowDrift drift = drift_of_values(expected, actual);
+  const Softmax p = softmax_of(expected, actual);
+  const Softmax q = softmax_of(actual, expected);
+  const double kl = p.mean_excess - (p.log_total - q.log_total);
+  drift.kl = kl < 0 ? 0 : kl;
+  drift.has_same_top =
+      !std::isnan(kl) && std::ranges::find(expected, p.highest) - expected.begin() ==
+                             std::ranges::find(actual, q.highest) - actual.begin();
+  return drift;
 }
 
-template <typename Visit>
-bool for_each_row(const TracePair& traces, Site site, const Visit& visit) {
+std::vector<RowDrift> by_row(const TracePair& traces, Site site,
+                             RowDrift (*measure)(Values, Values)) {
   const std::vector<PairedRows> parts = traces.parts(site);
-  for (const PairedRows& part : parts) {
-    const auto [expected, actual] = traces.read(site, part);
-    for (size_t row = part.actual.begin; row < part.actual.end; ++row)
-      visit(expected[row], actual[row]);
-  }
-  return !parts.empty();
+  if (parts.empty()) return {};
+  const RowShape shape = traces.common_shape(site);
+  std::vector<size_t> firsts = {0};
+  for (const PairedRows& part : parts) firsts.push_back(firsts.back() + part.actual.size());
+  std::vector<RowDrift> rows(firsts.back());
+  traces.compute.for_each({0, parts.size()}, [&](size_t index) {
+    const auto [expected, actual] = traces.read(site, shape, parts[index]);
+    for (size_t row = actual.rows.begin, next = firsts[index]; row < actual.rows.end; ++row)
+      rows[next++] = measure(expected[row], actual[row]);
+  });
+  return rows;
 }
 
 }  // namespace
 
-double log_sum_exp(Values logits) {
-  const double highest = std::ranges::max(logits);
-  double total = 0;
-  for (const double logit : logits) total += std::exp(logit - highest);
-  return highest + std::log(total);
-}
+double log_sum_exp(Values logits) { return softmax_of(logits, logits).log_total; }
 
 void measure_drift(const TracePair& traces, reports::Verdict& verdict) {
   for (const auto& [site, stored] : traces.expected->sites) {
     if (site.kind != SiteKind::LayerOut) continue;
+    const std::vector<RowDrift> rows = by_row(traces, site, drift_of_values);
     reports::LayerDrift drift{site.layer};
-    const auto add = [&](Values expected, Values actual) {
-      raise_to(drift.relative, relative_error(expected, actual));
-    };
-    if (for_each_row(traces, site, add)) verdict.layer_drift.push_back(drift);
+    for (const RowDrift& row : rows) raise_to(drift.relative, row.relative);
+    if (!rows.empty()) verdict.layer_drift.push_back(drift);
   }
   reports::LogitDrift drift;
-  const auto add = [&](Values expected, Values actual) { add_logits(drift, expected, actual); };
-  if (for_each_row(traces, {SiteKind::Logits}, add)) verdict.logit_drift = drift;
+  for (const RowDrift& row : by_row(traces, {SiteKind::Logits}, drift_of_logits)) {
+    ++drift.rows;
+    drift.same_top += row.has_same_top ? 1 : 0;
+    drift.mean_kl += (row.kl - drift.mean_kl) / static_cast<double>(drift.rows);
+    raise_to(drift.largest_kl, row.kl);
+    raise_to(drift.relative, row.relative);
+    raise_to(drift.largest_difference, row.largest_difference);
+  }
+  if (drift.rows > 0) verdict.logit_drift = drift;
 }
 
 }  // namespace lockstep

@@ -69,9 +69,10 @@ std::vector<PairedRows> Pairing::parts(const RowSet& expected, const RowSet& act
   std::vector<PairedRows> parts;
   for (const auto& [expected_row, actual_row] : comparable) {
     if (!expected.contains(expected_row) || !actual.contains(actual_row)) continue;
-    const bool continues = !parts.empty() && parts.back().actual.end == actual_row &&
-                           parts.back().expected().end == expected_row &&
-                           parts.back().actual.size() < RowSet::rows_per_part(cols);
+    const bool continues =
+        !parts.empty() && parts.back().actual.end == actual_row &&
+        parts.back().expected().end == expected_row &&
+        parts.back().actual.size() < RowSet::rows_per_part(cols, RowSet::small_part);
     if (!continues) parts.push_back({{actual_row, actual_row}, expected_row});
     ++parts.back().actual.end;
   }

@@ -23,17 +23,18 @@ void PatternFinder::add_row(size_t row, bool is_wrong) {
 }
 
 void PatternFinder::add_values(std::span<const double> expected, std::span<const double> actual,
-                               std::span<const double> limits) {
+                               std::span<const double> limits, double limit_factor) {
   for (size_t i = 0; i < expected.size(); ++i) {
     if (limits[i] == not_judged) continue;
+    const double limit = limit_factor * limits[i];
     if (expected[i] != 0) {
       // Rounding scales with the values.
       const double factor = actual[i] / expected[i];
-      const double margin = limits[i] / std::abs(expected[i]) * std::max(1.0, std::abs(factor));
+      const double margin = limit / std::abs(expected[i]) * std::max(1.0, std::abs(factor));
       lowest_factor_ = std::max(lowest_factor_, factor - margin);
       highest_factor_ = std::min(highest_factor_, factor + margin);
     }
-    if (error_ratio(expected[i], actual[i], limits[i]) <= 1) continue;
+    if (error_ratio(expected[i], actual[i], limit) <= 1) continue;
     if (expected[i] == 0 || !std::isfinite(actual[i] - expected[i])) lowest_factor_ = INFINITY;
     columns_[i] = true;
     ++wrong_values_;

@@ -13,9 +13,9 @@ class PatternFinder {
   PatternFinder(const Timeline& timeline, size_t width) : timeline_(timeline), columns_(width) {}
 
   void add_row(size_t row, bool is_wrong);
-  // One head of a row, of which some value is past its limit.
+  // One head of a row, of which some value is past `limit_factor` times its limit.
   void add_values(std::span<const double> expected, std::span<const double> actual,
-                  std::span<const double> limits);
+                  std::span<const double> limits, double limit_factor);
   reports::Pattern finish() const;
 
  private:

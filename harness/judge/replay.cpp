@@ -2,7 +2,6 @@
 
 #include "engine/model/error.hpp"
 #include "harness/diagnosis/diagnoser.hpp"
-#include "harness/judge/gain.hpp"
 #include "harness/support/progress.hpp"
 
 namespace lockstep {
@@ -34,8 +33,7 @@ class Replayer {
     const RowSet rows = plan_.rows_to_judge(index);
     if (rows.empty()) return not_recorded(plan_.graph[index].site);
 
-    std::vector<GainFit> gains(std::max<size_t>(plan_.shape_of(index).heads, 1));
-    SiteJudgement judgement = judge_rows(index, rows, recomputer_, gains);
+    SiteJudgement judgement = judge_rows(index, rows, recomputer_);
     if (judgement.finding) confirm(index, rows, judgement);
     if (plan_.options.names_causes) diagnoser_.examine(index, judgement);
     const std::optional<Site> start = plan_.span_start(index);
@@ -44,7 +42,7 @@ class Replayer {
       judgement.finding->noise = judgement.finding->limit / noise_limit;
       if (start) judgement.finding->after = place_of(*start);
     } else if (!start) {
-      warn_of_gain(index, gains);
+      warn_of_gain(index, judgement.gains);
     }
     return judgement;
   }
@@ -57,33 +55,30 @@ class Replayer {
     if (!multiplies || recomputer_.compute.products == &reference::scalar_products) return;
     Recomputer scalar = recomputer_;
     scalar.compute.products = &reference::scalar_products;
-    std::vector<GainFit> unused(std::max<size_t>(plan_.shape_of(index).heads, 1));
     const RowSet failing({judgement.finding_row, judgement.finding_row + 1});
-    if (!judge_rows(index, failing, scalar, unused).finding)
-      judgement = judge_rows(index, rows, scalar, unused);
+    if (!judge_rows(index, failing, scalar).finding) judgement = judge_rows(index, rows, scalar);
   }
 
-  SiteJudgement judge_rows(size_t index, const RowSet& rows, const Recomputer& recomputer,
-                           std::vector<GainFit>& gains) const {
-    const Site site = plan_.graph[index].site;
+  SiteJudgement judge_rows(size_t index, const RowSet& rows, const Recomputer& recomputer) const {
+    const reference::Node& node = plan_.graph[index];
     const RowShape shape = plan_.shape_of(index);
-    Tally tally(site, shape, plan_.timeline);
-    std::vector<double> limits(shape.cols());
+    // Where rows share no weights or keys, a thread takes a few of them from the file to the cells.
+    const bool shares_inputs =
+        std::holds_alternative<reference::Linear>(node.op) || reference::reads_history(node.op, 1);
+    Tally tally(node.site, shape, plan_.timeline);
     for (const RowRange part : rows.parts(shape.cols())) {
-      const Matrix actual = plan_.read(index, part);
-      const Replayed replayed = recomputer.replay(index, actual);
-      for (size_t row = part.begin; row < part.end; ++row) {
-        std::ranges::transform(replayed.noise[row], limits.begin(), [](double noise) {
-          return noise == not_judged ? not_judged : noise_limit * noise;
+      std::vector<Tally::JudgedRow> judged(part.size());
+      const std::vector<RowRange> pieces =
+          RowSet(part).parts(shape.cols(), shares_inputs ? RowSet::large_part : RowSet::small_part);
+      recomputer.compute.for_each({0, pieces.size()}, [&](size_t piece) {
+        const Matrix actual = plan_.read(index, pieces[piece]);
+        const Replayed replayed = recomputer.replay(index, actual);
+        recomputer.compute.for_each(actual.rows, [&](size_t row) {
+          judged[row - part.begin] = tally.judge_row(row, replayed.values.exact[row], actual[row],
+                                                     replayed.noise[row], noise_limit);
         });
-        tally.add_row(row, replayed.values.exact[row], actual[row], limits);
-        for (size_t head = 0; head < gains.size() && site.layout() != SiteLayout::Keys; ++head) {
-          const auto of = [&](const Matrix& matrix) {
-            return matrix[row].subspan(head * shape.width, shape.width);
-          };
-          gains[head].add(of(replayed.values.exact), of(actual), of(replayed.noise));
-        }
-      }
+      });
+      for (const Tally::JudgedRow& row : judged) tally.add_row(row);
     }
     return tally.finish("replay");
   }

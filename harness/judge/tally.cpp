@@ -24,35 +24,6 @@ reports::Finding finding_at(Site site, const Timeline& timeline, size_t row,
   return finding;
 }
 
-double error_ratio(double expected, double actual, double limit) {
-  if (!std::isfinite(expected) || !std::isfinite(actual)) return reports::infinite_ratio;
-  if (actual == expected) return 0;
-  const double ratio = std::abs(actual - expected) / limit;
-  return ratio < reports::infinite_ratio ? ratio : reports::infinite_ratio;  // NaN too
-}
-
-Cell compare_elements(std::span<const double> expected, std::span<const double> actual,
-                      std::span<const double> limits) {
-  Cell worst;
-  Cell whole;
-  bool has_signal = false;
-  bool signal_shows = false;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    if (limits[i] == not_judged) continue;
-    const double ratio = error_ratio(expected[i], actual[i], limits[i]);
-    if (ratio > worst.ratio) worst = {ratio, i, expected[i], actual[i], limits[i]};
-    whole.squares += ratio * ratio;
-    ++whole.values;
-    if (limits[i] < whole.sensitivity * std::abs(expected[i]))
-      whole.sensitivity = limits[i] / std::abs(expected[i]);
-    has_signal = has_signal || expected[i] != 0;
-    signal_shows = signal_shows || std::abs(expected[i]) > limits[i];
-  }
-  return {worst.ratio,       worst.column,  worst.expected,
-          worst.actual,      worst.limit,   has_signal && !signal_shows,
-          whole.sensitivity, whole.squares, whole.values};
-}
-
 SiteJudgement not_recorded(Site site) {
   using reports::SiteStatus;
   return {{place_of(site),
@@ -66,27 +37,37 @@ Tally::Tally(Site site, reference::RowShape shape, const Timeline& timeline)
       timeline_(timeline),
       pattern_(timeline, shape.width),
       detail_(site, shape, timeline),
-      wrong_heads_(std::max<size_t>(shape.heads, 1)),
+      gains_(std::max<size_t>(shape.heads, 1)),
+      wrong_heads_(gains_.size()),
       blind_rows_(wrong_heads_.size()) {}
 
-void Tally::add_row(size_t row, std::span<const double> expected, std::span<const double> actual,
-                    std::span<const double> limits) {
-  std::vector<Cell> cells(wrong_heads_.size());
-  for (size_t head = 0; head < cells.size(); ++head) {
+Tally::JudgedRow Tally::judge_row(size_t row, std::span<const double> expected,
+                                  std::span<const double> actual, std::span<const double> limits,
+                                  double factor) {
+  JudgedRow judged{row, std::vector<Cell>(gains_.size()),
+                   detail_.draw(row, expected, actual, limits)};
+  for (size_t head = 0; head < judged.cells.size(); ++head) {
     const auto of = [&](std::span<const double> values) {
       return values.subspan(head * shape_.width, shape_.width);
     };
-    cells[head] = compare_elements(of(expected), of(actual), of(limits));
-    if (cells[head].ratio > 1) pattern_.add_values(of(expected), of(actual), of(limits));
+    judged.cells[head] = compare_elements(of(expected), of(actual), of(limits), factor);
+    if (judged.cells[head].ratio <= 1) continue;
+    const std::lock_guard lock(adding_to_pattern_);
+    pattern_.add_values(of(expected), of(actual), of(limits), factor);
   }
-  detail_.add_attention(row, expected, actual, limits);
-  add_row(row, cells);
+  return judged;
+}
+
+void Tally::add_row(const JudgedRow& judged) {
+  detail_.add_attention(judged.row, judged.attention);
+  add_row(judged.row, judged.cells);
 }
 
 void Tally::add_attention(size_t row, std::span<const double> expected,
                           std::span<const double> actual) {
-  if (site_.layout() == SiteLayout::Keys)
-    detail_.add_attention(row, expected, actual, std::vector<double>(expected.size()));
+  if (site_.layout() != SiteLayout::Keys) return;
+  detail_.add_attention(row,
+                        detail_.draw(row, expected, actual, std::vector<double>(expected.size())));
 }
 
 void Tally::add_row(size_t row, std::span<const Cell> cells) {
@@ -98,6 +79,7 @@ void Tally::add_row(size_t row, std::span<const Cell> cells) {
     blind_rows_[head] += cell.blind ? 1 : 0;
     detail_.add_cell(
         row, {timeline_[row].position, head, cell.column, cell.expected, cell.actual, cell.ratio});
+    gains_[head].add(cell.gain);
     squares += cell.squares;
     values += cell.values;
     if (std::isfinite(cell.sensitivity))
@@ -145,6 +127,7 @@ SiteJudgement Tally::finish(std::string_view method) {
   using reports::SiteStatus;
   SiteJudgement judgement{{place_of(site_), SiteStatus::Agrees, worst_}, {}};
   judgement.result.detail = detail_.finish();
+  judgement.gains = gains_;
   if (!sensitivities_.empty()) {
     const auto middle = sensitivities_.begin() + std::ssize(sensitivities_) / 2;
     std::ranges::nth_element(sensitivities_, middle);

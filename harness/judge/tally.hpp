@@ -1,7 +1,9 @@
 #pragma once
 
+#include <mutex>
 #include <optional>
 
+#include "harness/judge/cell.hpp"
 #include "harness/judge/detail.hpp"
 #include "harness/judge/pattern.hpp"
 #include "reference/graph.hpp"
@@ -15,25 +17,6 @@ reports::Place place_of(Site site);
 reports::Finding finding_at(Site site, const Timeline& timeline, size_t row,
                             std::string_view method);
 
-// Error over limit. A value that is not finite, on either side, never agrees.
-double error_ratio(double expected, double actual, double limit);
-
-// One head of one row (or the whole row, without heads), by its worst value.
-struct Cell {
-  double ratio = 0;
-  size_t column = 0;
-  double expected = 0;
-  double actual = 0;
-  double limit = 0;
-  bool blind = false;             // zeros would have passed too
-  double sensitivity = INFINITY;  // the smallest error in a factor that would have failed
-  double squares = 0;             // of the ratios of all its values
-  size_t values = 0;
-};
-
-Cell compare_elements(std::span<const double> expected, std::span<const double> actual,
-                      std::span<const double> limits);
-
 struct SiteJudgement {
   reports::SiteResult result;
   std::optional<reports::Finding> finding;
@@ -41,6 +24,7 @@ struct SiteJudgement {
   // In place of a finding: the row whose errors are largest as a whole, by their RMS over the most
   // that rounding gives.
   std::optional<reports::Finding> loudest = {};
+  std::vector<GainFit> gains = {};  // by head
 };
 
 // For a site that was chosen but is not in the trace.
@@ -51,8 +35,17 @@ class Tally {
  public:
   Tally(Site site, reference::RowShape shape, const Timeline& timeline);
 
-  void add_row(size_t row, std::span<const double> expected, std::span<const double> actual,
-               std::span<const double> limits);
+  struct JudgedRow {
+    size_t row = 0;
+    std::vector<Cell> cells;  // one for each head
+    AttentionLines attention;
+  };
+
+  // The slow half of adding a row, which several threads may do at once. Each value may be off by
+  // `factor` times its limit.
+  JudgedRow judge_row(size_t row, std::span<const double> expected, std::span<const double> actual,
+                      std::span<const double> limits, double factor = 1);
+  void add_row(const JudgedRow& judged);
   // One cell for each head.
   void add_row(size_t row, std::span<const Cell> cells);
   // Beside cells, for the pictures of attention.
@@ -75,9 +68,11 @@ class Tally {
   std::optional<Failure> loudest_;
   double loudness_ = 0;
   size_t loud_rows_ = 0;
+  std::mutex adding_to_pattern_;
   PatternFinder pattern_;
   DetailCollector detail_;
   std::vector<float> sensitivities_;
+  std::vector<GainFit> gains_;  // by head
   std::vector<bool> wrong_heads_;
   std::vector<size_t> blind_rows_;  // by head
   size_t rows_ = 0;

@@ -59,7 +59,8 @@ reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job&
   if (!verdict.sites.empty())
     measure_drift({{*expected, order, order},
                    {*actual, order, order},
-                   {expected->timeline, actual->timeline}},
+                   {expected->timeline, actual->timeline},
+                   {options.threads}},
                   verdict);
 
   if (!candidate.injections.empty() && verdict.findings.empty()) {

@@ -1,5 +1,7 @@
 #include "harness/support/files.hpp"
 
+#include <unistd.h>
+
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
@@ -33,6 +35,21 @@ void write_in_place(const fs::path& path, const fs::path& shown,
 }
 
 }  // namespace
+
+InputFile::InputFile(const fs::path& path) : file_(std::fopen(path.c_str(), "rbe"), std::fclose) {
+  if (!file_) throw Error("cannot open it: {}", std::strerror(errno));
+}
+
+void InputFile::read(size_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t count =
+        pread(fileno(file_.get()), out.data(), out.size(), static_cast<off_t>(offset));
+    if (count < 0) throw Error("cannot read it: {}", std::strerror(errno));
+    if (count == 0) throw Error("it is truncated");
+    offset += static_cast<size_t>(count);
+    out = out.subspan(static_cast<size_t>(count));
+  }
+}
 
 ScratchFolder::ScratchFolder(const fs::path& parent) {
   std::string name = (parent / ".lockstep-XXXXXX").string();

@@ -3,9 +3,23 @@
 #include <filesystem>
 #include <fstream>
 #include <functional>
+#include <memory>
+#include <span>
 #include <string_view>
 
 namespace lockstep {
+
+// For reading anywhere in a file, from any thread. Unlike a mapping, it holds no memory.
+class InputFile {
+ public:
+  explicit InputFile(const std::filesystem::path& path);
+
+  // Throws unless it fills `out`.
+  void read(size_t offset, std::span<std::byte> out) const;
+
+ private:
+  std::unique_ptr<FILE, int (*)(FILE*)> file_;
+};
 
 // A new folder that is removed, with all that it holds, at the end of its scope.
 class ScratchFolder {

@@ -38,6 +38,7 @@ Progress::~Progress() {
 
 void Progress::update(double fraction_done) {
   throw_if_interrupted();
+  const std::lock_guard lock(updating_);
   if (Clock::now() < next_report_) return;
   next_report_ = Clock::now() + (on_terminal_ ? 100ms : 10s);
   shown_ = true;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <mutex>
 #include <string>
 
 namespace lockstep {
@@ -17,9 +18,11 @@ class Progress {
   Progress& operator=(const Progress&) = delete;
   ~Progress();
 
+  // From any thread.
   void update(double fraction_done);
 
  private:
+  std::mutex updating_;
   std::string task_;
   bool on_terminal_;
   std::chrono::steady_clock::time_point next_report_;

@@ -103,6 +103,12 @@ double ArrayFile::element(size_t index) const {
 
 void ArrayFile::read(size_t first, std::span<double> out) const {
   if (first + out.size() > size_) throw Error("it has changed since it was opened");
+  if (kind_ == 'f' && element_bytes_ == sizeof(float) && !big_endian_ && !column_major_) {
+    const std::byte* floats = data_.data() + first * sizeof(float);
+    for (size_t i = 0; i < out.size(); ++i)
+      out[i] = load_unaligned<float>(floats + i * sizeof(float));
+    return;
+  }
   for (size_t i = 0; i < out.size(); ++i) out[i] = element(first + i);
 }
 

@@ -193,6 +193,14 @@ size_t Dataset::cols() const {
   return cols;
 }
 
+std::optional<size_t> Dataset::offset_of_floats() const {
+  const haddr_t offset = H5Dget_offset(handle_);
+  if (offset == HADDR_UNDEF || checked(H5Tequal(type(), H5T_NATIVE_FLOAT)) == 0 ||
+      H5Dget_storage_size(handle_) != rows() * cols() * sizeof(float))
+    return std::nullopt;
+  return offset;
+}
+
 std::pair<Handle, Handle> Dataset::select(RowRange rows) const {
   std::vector<hsize_t> start(shape_.size());
   std::vector<hsize_t> count = shape_;

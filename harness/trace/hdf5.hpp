@@ -53,6 +53,9 @@ class Dataset {
   size_t rows() const { return shape_[0]; }
   size_t cols() const;
 
+  // Where its values are in the file, if they lie there as an array of floats.
+  std::optional<size_t> offset_of_floats() const;
+
   void close() { handle_.close(); }
   void read(RowRange rows, hid_t memory_type, void* out) const;
   void write(RowRange rows, hid_t memory_type, const void* values) const;

@@ -1,9 +1,11 @@
+#include <mutex>
 #include <set>
 
 #include "engine/model/error.hpp"
 #include "engine/model/mapped_file.hpp"
 #include "engine/model/text.hpp"
 #include "harness/support/checksum.hpp"
+#include "harness/support/files.hpp"
 #include "harness/trace/hdf5.hpp"
 #include "harness/trace/layout.hpp"
 #include "harness/trace/trace.hpp"
@@ -14,9 +16,12 @@ namespace {
 constexpr size_t largest_extent = size_t{1} << 24;
 constexpr size_t widest_row = size_t{1} << 27;
 
+std::mutex library_in_use;  // not every build of HDF5 is safe for threads
+
 class Hdf5Trace final : public Trace {
  public:
-  explicit Hdf5Trace(const std::filesystem::path& path) : file_(hdf5::open_file(path)) {
+  explicit Hdf5Trace(const std::filesystem::path& path)
+      : file_(hdf5::open_file(path)), bytes_(path) {
     name = path.string();
     read_attributes();
     for (std::string& dataset : hdf5::list_datasets(file_)) unread_.insert(std::move(dataset));
@@ -32,17 +37,61 @@ class Hdf5Trace final : public Trace {
 
   Matrix read(Site site, RowRange rows) const override {
     return concerning(fmt::format("trace '{}'", name), [&] {
+      const StoredSite& stored = sites.at(site);
+      const size_t first = stored.rows.count_before(rows.begin);
+      Matrix values(rows, stored.shape.cols());
+      Storage& storage = storage_.at(site);
+      if (storage.offset) {
+        verify_floats(site, storage);
+        double* next = values.values.data();
+        read_floats(*storage.offset + first * values.cols * sizeof(float), values.values.size(),
+                    [&](std::span<const float> part) { next = std::ranges::copy(part, next).out; });
+        return values;
+      }
+      const std::lock_guard lock(library_in_use);
       const hdf5::Dataset dataset(file_, site.path());
-      if (!verified_.contains(site)) verify(dataset, site.path());
-      verified_.insert(site);
-      const size_t first = sites.at(site).rows.count_before(rows.begin);
-      Matrix values(rows, dataset.cols());
+      if (!storage.is_verified) verify(dataset, site.path());
+      storage.is_verified = true;
       dataset.read({first, first + rows.size()}, H5T_NATIVE_DOUBLE, values.values.data());
       return values;
     });
   }
 
  private:
+  struct Storage {
+    // Plain floats are read past the library, which is slow to convert and takes one thread.
+    std::optional<size_t> offset;
+    std::optional<std::string> checksum;
+    std::mutex verifying;
+    bool is_verified = false;
+  };
+
+  template <typename Take>
+  void read_floats(size_t offset, size_t count, const Take& take) const {
+    constexpr size_t most = size_t{1} << 15;
+    const auto buffer = std::make_unique_for_overwrite<float[]>(std::min(count, most));
+    for (size_t done = 0; done < count; done += most) {
+      const std::span part(buffer.get(), std::min(most, count - done));
+      bytes_.read(offset + done * sizeof(float), std::as_writable_bytes(part));
+      take(part);
+    }
+  }
+
+  void verify_floats(Site site, Storage& storage) const {
+    const std::lock_guard lock(storage.verifying);
+    if (storage.is_verified || !storage.checksum) return;
+    Checksum checksum;
+    read_floats(*storage.offset, sites.at(site).rows.size() * sites.at(site).shape.cols(),
+                [&](std::span<const float> part) { checksum.add(std::as_bytes(part)); });
+    require_match(checksum, *storage.checksum, site.path());
+    storage.is_verified = true;
+  }
+
+  static void require_match(const Checksum& checksum, const std::string& stored,
+                            const std::string& path) {
+    if (checksum.hex() != stored) throw Error("'{}' is damaged: its checksum does not match", path);
+  }
+
   void read_attributes() {
     const auto version = hdf5::read_integer(file_, layout::version_attribute);
     if (!version) throw Error("not a Lockstep trace: it has no format_version");
@@ -79,8 +128,7 @@ class Hdf5Trace final : public Trace {
       dataset.read(part, type, bytes.data());
       checksum.add(bytes);
     }
-    if (checksum.hex() != *stored)
-      throw Error("'{}' is damaged: its checksum does not match", path);
+    require_match(checksum, *stored, path);
   }
 
   std::vector<int32_t> read_integers(const std::string& path, size_t cols = 1) {
@@ -178,12 +226,16 @@ class Hdf5Trace final : public Trace {
     if (stored.rows.size() != dataset.rows()) {
       throw Error("'{}' has {} rows where {} are needed", path, dataset.rows(), stored.rows.size());
     }
-    if (!stored.rows.empty()) sites.emplace(site, std::move(stored));
+    if (stored.rows.empty()) return;
+    sites.emplace(site, std::move(stored));
+    storage_[site].offset = dataset.offset_of_floats();
+    storage_[site].checksum = hdf5::read_text(dataset.handle(), layout::checksum_attribute);
   }
 
   hdf5::Handle file_;
+  InputFile bytes_;
   std::set<std::string> unread_;
-  mutable std::set<Site> verified_;
+  mutable std::map<Site, Storage> storage_;
 };
 
 }  // namespace

@@ -48,9 +48,13 @@ class RowSet {
     return common;
   }
 
-  // The runs, cut so that a part with rows of `cols` values stays small in memory.
-  std::vector<RowRange> parts(size_t cols) const {
-    const size_t most = rows_per_part(cols);
+  // The most values in a part that stays small in memory, and in one that stays in a core's cache.
+  static constexpr size_t large_part = size_t{1} << 23;
+  static constexpr size_t small_part = size_t{1} << 15;
+
+  // The runs, cut into parts of rows of `cols` values.
+  std::vector<RowRange> parts(size_t cols, size_t most_values = large_part) const {
+    const size_t most = rows_per_part(cols, most_values);
     std::vector<RowRange> parts;
     for (const RowRange run : runs_) {
       for (size_t first = run.begin; first < run.end; first += most) {
@@ -60,8 +64,7 @@ class RowSet {
     return parts;
   }
 
-  static size_t rows_per_part(size_t cols) {
-    constexpr size_t most_values = size_t{1} << 23;
+  static size_t rows_per_part(size_t cols, size_t most_values = large_part) {
     return std::max<size_t>(1, most_values / std::max<size_t>(cols, 1));
   }
 

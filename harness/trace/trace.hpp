@@ -70,6 +70,7 @@ class Trace {
   virtual ~Trace() = default;
 
   // `rows` must be among those that the site holds. Throws if the site's data is damaged.
+  // Several threads may read at once.
   virtual Matrix read(Site site, RowRange rows) const = 0;
 
   RowSet all_rows() const { return RowSet({0, timeline.size()}); }
