@@ -1,23 +1,9 @@
 #include "cuda/attention_plan.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 namespace lockstep::cuda {
 namespace {
-
-// Returns the most heads that can form a group.
-size_t list_heads(std::span<const size_t> kv_head_of, std::vector<HeadPair>& heads) {
-  heads.clear();
-  for (unsigned head = 0; head < kv_head_of.size(); ++head)
-    heads.push_back({head, static_cast<unsigned>(kv_head_of[head])});
-  std::ranges::sort(heads, {}, [](HeadPair pair) { return std::pair(pair.kv, pair.query); });
-  size_t group = heads.size();
-  for (size_t i = 1; i < heads.size(); ++i) {
-    if (heads[i].kv != heads[i - 1].kv) group = std::gcd(group, i);
-  }
-  return group;
-}
 
 // Tensor cores take 16-bit operands. Keys that had to be rounded for them would move the scores,
 // which a fused kernel is not allowed; those that the backend computed in 16 bits need not be.
@@ -45,7 +31,7 @@ unsigned tile_for(const engine::Attention& op, Precision precision, size_t queri
 AttentionPlan plan_attention(const engine::Attention& op, Precision precision,
                              size_t multiprocessors, std::vector<HeadPair>& heads) {
   AttentionPlan plan;
-  plan.group_heads = list_heads(op.kv_head_of, heads);
+  plan.group_heads = engine::group_heads(op.kv_head_of, heads);
   plan.groups = heads.size() / plan.group_heads;
   const size_t queries = op.out.count * plan.group_heads;
   plan.tile_queries = tile_for(op, precision, queries);

@@ -2,16 +2,14 @@
 
 #include <vector>
 
+#include "engine/head_groups.hpp"
 #include "engine/ops.hpp"
 #include "engine/precision.hpp"
 
 // How attention is spread over a GPU. It needs no CUDA.
 namespace lockstep::cuda {
 
-struct HeadPair {
-  unsigned query;
-  unsigned kv;
-};
+using engine::HeadPair;
 
 // A query is one head of one row. A block takes a tile of a group's queries, which read the same KV
 // head, and one split of the keys.

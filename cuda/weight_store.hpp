@@ -23,18 +23,14 @@ class WeightStore {
     Buffer memory;
     Stored stored;
   };
-  using Key = std::tuple<const std::byte*, WeightType, size_t, size_t>;
 
-  static Key key_of(const Weight& weight) {
-    return {weight.data, weight.type, weight.rows, weight.cols};
-  }
   static Copy allocate(WeightType type, const Weight& like);
 
   Launcher launcher_;
   size_t threads_;
   Uploader uploader_;
-  std::map<Key, Copy> matrices_;
-  std::map<Key, Copy> decoded_;
+  std::map<Weight, Copy> matrices_;
+  std::map<Weight, Copy> decoded_;
 };
 
 }  // namespace lockstep::cuda

@@ -30,11 +30,13 @@ add_library(lockstep_engine
   cache_spec.cpp forward.cpp kv_cache.cpp precision.cpp rope.cpp session.cpp workspace.cpp)
 target_link_libraries(lockstep_engine PUBLIC lockstep_model)
 
-add_library(lockstep_avx avx/backend.cpp avx/cache_rows.cpp avx/isa_portable.cpp avx/kernels.cpp)
+add_library(lockstep_avx
+  avx/backend.cpp avx/cache_rows.cpp avx/integer_layout.cpp avx/isa_portable.cpp avx/kernels.cpp
+  avx/repacked_weights.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(lockstep_avx PRIVATE avx/isa_avx2.cpp avx/isa_avx512.cpp)
+  target_sources(lockstep_avx PRIVATE avx/isa_avx2.cpp avx/isa_avx512.cpp avx/isa_avx512_vnni.cpp)
   # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
-  set_source_files_properties(avx/isa_avx512.cpp PROPERTIES
+  set_source_files_properties(avx/isa_avx512.cpp avx/isa_avx512_vnni.cpp PROPERTIES
     COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 endif()
 target_link_libraries(lockstep_avx PUBLIC lockstep_engine PRIVATE OpenMP::OpenMP_CXX)

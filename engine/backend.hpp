@@ -18,13 +18,15 @@ struct Workload {
   size_t rows = 0;
   size_t widest_row = 0;  // logits aside
   size_t slots = 0;
-  size_t encoded_cache_width = 0;  // of keys, or 0 if the cache is f32
+  size_t head_dim = 0;
 };
 
 struct BackendOptions {
   Precision precision = Precision::F32;
   size_t threads = 1;
   std::string isa = "auto";
+  // Bytes that a CPU may spend on keeping weights in a quicker layout. It changes no result.
+  size_t repacking_budget = size_t{1} << 30;
 };
 
 class Backend {

@@ -24,7 +24,7 @@ Workspace::Workspace(const ModelConfig& config, const SessionLimits& limits, Bac
   arena.plan(logits, std::min(rows, logit_rows), config.vocab);
   arena.commit(backend);
   backend.prepare({rows, std::max({config.hidden, config.q_width(), config.ffn}), limits.context,
-                   limits.cache.is_exact() ? 0 : config.kv_width()});
+                   config.head_dim});
 
   for (size_t head = 0; head < config.heads; ++head) {
     kv_head_of.push_back(head / (config.heads / config.kv_heads));

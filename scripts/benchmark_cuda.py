@@ -1,6 +1,7 @@
 """Times the cuda backend beside transformers in bf16, as medians of interleaved runs."""
 
 import argparse
+import inspect
 import json
 import statistics
 import subprocess
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 
 def per_second(work: Callable[[], object], repeats: int) -> float:
@@ -36,17 +37,16 @@ def time_transformers(model: Any, prefill: int, decode: int) -> tuple[float, flo
     """Like `lockstep bench`, it fills a cache and brings only the last row's logits to the host."""
     tokens = torch.randint(model.config.vocab_size, (1, prefill), device="cuda")
 
-    def feed(count: int, cache: Any = None) -> Any:
-        result = model(tokens[:, :count], past_key_values=cache, use_cache=True, logits_to_keep=1)
-        result.logits.cpu()
-        return result.past_key_values
+    # transformers 5 has had both names.
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
-    def one_by_one() -> None:
-        cache = None
-        for _ in range(decode):
-            cache = feed(1, cache)
+    def feed(steps: int, rows: int) -> None:
+        cache = {keyword: DynamicCache(config=model.config)}
+        for _ in range(steps):
+            model(tokens[:, :rows], use_cache=True, logits_to_keep=1, **cache).logits.cpu()
 
-    return prefill * per_second(lambda: feed(prefill), 9), decode * per_second(one_by_one, 1)
+    prefills = per_second(lambda: feed(1, prefill), 9)
+    return prefill * prefills, decode * per_second(lambda: feed(decode, 1), 1)
 
 
 def main() -> None:

@@ -8,6 +8,8 @@
 #include "engine/arena.hpp"
 #include "engine/avx/cache_rows.hpp"
 #include "engine/avx/kernels.hpp"
+#include "engine/avx/repacked_weights.hpp"
+#include "engine/head_groups.hpp"
 #include "engine/model/error.hpp"
 
 namespace lockstep::avx {
@@ -23,7 +25,8 @@ class CpuBackend final : public engine::Backend {
   explicit CpuBackend(const engine::BackendOptions& options)
       : kernels_(choose_kernels(options.isa)),
         threads_(options.threads),
-        precision_(options.precision) {}
+        precision_(options.precision),
+        repacked_(options.repacking_budget) {}
 
   std::string device() const override {
     return fmt::format("{}, {} thread{}", kernels_.name, threads_, threads_ == 1 ? "" : "s");
@@ -41,14 +44,16 @@ class CpuBackend final : public engine::Backend {
   void prepare(const engine::Workload& workload) override {
     const size_t group = kernels_.packed_rows;
     const size_t rows = rounded_up(std::min(workload.rows, panel_rows), group);
+    // A repacked weight takes less than two bytes.
+    const size_t one_panel =
+        precision_ == Precision::Q8 ? kernels_.integer.panel_outputs * workload.widest_row / 2 : 0;
     const size_t each =
-        std::max({panel_scratch, workload.widest_row, workload.slots, scratch_.width});
+        std::max({panel_scratch, workload.widest_row, one_panel,
+                  attention_scratch(workload.head_dim, workload.slots), scratch_.width});
     arena_.plan(packed_, std::max(rows, packed_.count),
                 std::max(workload.widest_row, packed_.width));
     arena_.plan(blocked_, precision_ == Precision::Q8 ? packed_.count : 0, packed_.width);
     arena_.plan(scratch_, threads_, rounded_up(each, engine::memory_alignment));
-    const size_t decoded = std::max(workload.slots * workload.encoded_cache_width, decoded_.width);
-    arena_.plan(decoded_, 2, rounded_up(decoded, engine::memory_alignment));
     arena_.commit(*this);
   }
 
@@ -65,13 +70,16 @@ class CpuBackend final : public engine::Backend {
   // Calls task(index, scratch) for every index. Each output belongs to one index, so results do not
   // depend on the number of threads.
   template <typename Task>
-  void for_each(size_t count, const Task& task) {
+  void for_each(size_t count, const Task& task, size_t at_once = 1) {
     std::atomic<size_t> next = 0;
     const auto work = [&](size_t thread) {
-      for (size_t index = next++; index < count; index = next++) task(index, scratch_.row(thread));
+      for (size_t first = 0; (first = next.fetch_add(at_once)) < count;) {
+        for (size_t index = first; index < std::min(first + at_once, count); ++index)
+          task(index, scratch_.row(thread));
+      }
     };
     // OpenMP allocates whenever the size of its team changes, and for a team of one.
-    if (threads_ == 1 || count == 1) return work(0);
+    if (threads_ == 1 || count <= at_once) return work(0);
 #pragma omp parallel for num_threads(threads_) schedule(static, 1)
     for (size_t thread = 0; thread < threads_; ++thread) work(thread);
   }
@@ -103,13 +111,15 @@ class CpuBackend final : public engine::Backend {
   }
 
   void compute(const engine::Linear& op) {
+    const bool in_integers = precision_ == Precision::Q8 && kernels_.integer.multiply != nullptr &&
+                             info(op.weight.type).block_values > 1;
     for (size_t first = 0; first < op.in.count; first += panel_rows) {
       const size_t rows = std::min(panel_rows, op.in.count - first);
       engine::Linear part = op;
       part.in = op.in.slice(first, rows);
-      if (precision_ == Precision::Q8) part.in = in_8_bit_blocks(part.in);
       part.out = op.out.slice(first, rows);
-      multiply(part);
+      if (precision_ == Precision::Q8 && !in_integers) part.in = in_8_bit_blocks(part.in);
+      in_integers ? multiply_integers(part) : multiply(part);
     }
     if (!op.bias.empty() || op.cap != 0) {
       for_each(op.out.count,
@@ -129,6 +139,49 @@ class CpuBackend final : public engine::Backend {
       std::copy(in.row(row) + whole, in.row(row + 1), out.row(row) + whole);
     });
     return out;
+  }
+
+  void multiply_integers(const engine::Linear& op) {
+    const IntegerKernels& kernels = kernels_.integer;
+    const size_t row_blocks = op.in.width / integer_block;
+    auto* blocks = reinterpret_cast<InputBlock*>(blocked_.data);
+    const auto rows_from = [&](size_t first) {
+      return std::min(integer_rows, op.in.count - first);
+    };
+    for_each(
+        op.in.count,
+        [&](size_t row, float* /*scratch*/) {
+          const size_t first = row - row % integer_rows;
+          kernels.quantize_row(op.in.row(row), op.in.width, op.weight.type,
+                               blocks + first * row_blocks + row - first, rows_from(first));
+        },
+        8);
+
+    const size_t panels = parts_of(op.weight.rows, kernels.panel_outputs);
+    const size_t panel_bytes =
+        kernels.panel_outputs * PanelLayout(op.weight.type).bytes_for(op.in.width);
+    RepackedWeights::Place& kept = repacked_.place_of(op.weight, panels * panel_bytes);
+    const size_t rows_at_once = kept.is_filled ? integer_rows : op.in.count;
+    // A thread that takes neighbouring panels reads memory in one stream.
+    const size_t panels_at_once =
+        op.in.count < fewest_packed_rows ? parts_of(panels, 2 * threads_) : 1;
+    for (size_t begin = 0; begin < op.in.count; begin += rows_at_once) {
+      for_each(
+          panels,
+          [&](size_t index, float* scratch) {
+            const size_t output = index * kernels.panel_outputs;
+            std::byte* panel = kept.panels != nullptr ? kept.panels + index * panel_bytes
+                                                      : reinterpret_cast<std::byte*>(scratch);
+            if (!kept.is_filled) repack_panel(op.weight, output, kernels.panel_outputs, panel);
+            for (size_t first = begin; first < std::min(begin + rows_at_once, op.in.count);
+                 first += integer_rows) {
+              kernels.multiply(op.weight.type, panel, blocks + first * row_blocks, op.in.width,
+                               op.out.slice(first, rows_from(first)), output);
+            }
+          },
+          panels_at_once);
+    }
+    kept.is_filled = kept.panels != nullptr;
   }
 
   void multiply(const engine::Linear& op) {
@@ -155,11 +208,16 @@ class CpuBackend final : public engine::Backend {
     round(op.out);
   }
 
-  static void compute(const engine::Store& op) {
-    for (size_t row = 0; row < op.in.count; ++row) {
-      encode_cache_row(op.page.type, {op.in.row(row), op.in.width},
-                       op.page.data + (op.slot + row) * op.stride);
-    }
+  void compute(const engine::Store& op) {
+    // Rows that overlap must be written in order.
+    const size_t at_once = op.stride < op.page.row_bytes() ? op.in.count : 1;
+    for_each(
+        op.in.count,
+        [&](size_t row, float* /*scratch*/) {
+          encode_cache_row(op.page.type, {op.in.row(row), op.in.width},
+                           op.page.data + (op.slot + row) * op.stride);
+        },
+        at_once);
   }
 
   void compute(const engine::Convert& op) {
@@ -172,31 +230,19 @@ class CpuBackend final : public engine::Backend {
 
   static void compute(const engine::Poison& op) { std::fill_n(op.data, op.bytes, std::byte{0xFF}); }
 
-  // An f32 cache is read in place. Any other is decoded once, for all the heads and rows.
-  Rows in_f32(std::span<const engine::CachePage> pages, engine::KeyRange needed, float* scratch) {
-    const engine::CachePage& front = pages.front();
-    if (front.type == WeightType::F32)
-      return {reinterpret_cast<float*>(front.data), front.slots, front.width};
-    const Rows rows{scratch, needed.end, front.width};
-    constexpr size_t part = 64;
-    for_each(parts_of(needed.end - needed.begin, part), [&](size_t index, float* /*scratch*/) {
-      const size_t begin = needed.begin + index * part;
-      auto page = std::ranges::upper_bound(pages, begin, {}, &engine::CachePage::end);
-      for (size_t position = begin; position < std::min(begin + part, needed.end); ++position) {
-        if (position == page->end()) ++page;
-        kernels_.decode({page->type, 1, page->width, page->slot(position)}, 0, rows.row(position));
-      }
-    });
-    return rows;
-  }
-
+  // Group by group, so that a KV head stays in cache from one tile to the next.
   void compute(const engine::Attention& op) {
-    const engine::KeyRange needed{op.visible.front().begin, op.visible.back().end};
-    const Rows keys = in_f32(op.keys, needed, decoded_.row(0));
-    const Rows values = in_f32(op.values, needed, decoded_.row(1));
-    // Head by head, so that a head's keys stay in cache from one row to the next.
-    for_each(op.kv_head_of.size() * op.out.count, [&](size_t index, float* scratch) {
-      kernels_.attention(op, keys, values, index % op.out.count, index / op.out.count, scratch);
+    const size_t group_size = engine::group_heads(op.kv_head_of, heads_);
+    const size_t count = group_size * op.out.count;
+    const size_t tiles = parts_of(count, kernels_.packed_rows);
+    for_each(heads_.size() / group_size * tiles, [&](size_t index, float* scratch) {
+      const engine::HeadPair* group = &heads_[index / tiles * group_size];
+      const size_t first = index % tiles * kernels_.packed_rows;
+      std::array<Query, most_tile_queries> queries;
+      const std::span tile(queries.data(), std::min(kernels_.packed_rows, count - first));
+      for (size_t i = 0; i < tile.size(); ++i)
+        tile[i] = {(first + i) / group_size, group[(first + i) % group_size].query};
+      kernels_.attention(op, tile, scratch);
     });
     for (const Rows rows : {op.scores, op.probs, op.out}) round(rows);
   }
@@ -215,10 +261,11 @@ class CpuBackend final : public engine::Backend {
   const Kernels& kernels_;
   size_t threads_;
   Precision precision_;
+  RepackedWeights repacked_;
+  std::vector<engine::HeadPair> heads_;
   engine::Arena arena_;
   Rows packed_;   // the input rows of a product, transposed in groups
   Rows blocked_;  // the same rows, rounded to 8 bits
-  Rows decoded_;  // one layer's keys, then its values
   Rows scratch_;  // a row for each thread
 };
 

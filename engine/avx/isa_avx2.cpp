@@ -13,6 +13,8 @@ namespace lockstep::avx::avx2 {
 constexpr const char* name = "avx2";
 constexpr size_t lanes = 8;
 constexpr size_t tile_outputs = 6;
+constexpr size_t integer_vectors = 1;
+using Shorts = int16_t __attribute__((vector_size(32)));
 using Vec = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 
@@ -47,7 +49,26 @@ LOCKSTEP_SIMD Ints widen_i8(const std::byte* at) {
 LOCKSTEP_SIMD Ints widen_u8(const std::byte* at) {
   return reinterpret_cast<Ints>(_mm256_cvtepu8_epi32(load_8_bytes(at)));
 }
+LOCKSTEP_SIMD void narrow_i8(Ints values, int8_t* out) {
+  const auto all = reinterpret_cast<__m256i>(values);
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(out), _mm_packs_epi16(shorts, shorts));
+}
+
+template <typename Vector>
+LOCKSTEP_SIMD __m256i raw(Vector values) {
+  return reinterpret_cast<__m256i>(values);
+}
+// Each multiplies element by element and adds neighbours. The bytes of `a` are unsigned.
+LOCKSTEP_SIMD Shorts multiply_byte_pairs(Ints a, Ints b) {
+  return reinterpret_cast<Shorts>(_mm256_maddubs_epi16(raw(a), raw(b)));
+}
+LOCKSTEP_SIMD Ints multiply_short_pairs(Shorts a, Shorts b) {
+  return reinterpret_cast<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
+}
 
 }  // namespace lockstep::avx::avx2
 
+#include "engine/avx/kernels/integer_products.hpp"
 #include "engine/avx/kernels/table.hpp"

@@ -2,7 +2,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "engine/model/weight.hpp"
+#include "engine/avx/kernels.hpp"
 
 #define LOCKSTEP_ISA portable
 #define LOCKSTEP_SIMD inline
@@ -15,6 +15,8 @@ constexpr size_t lanes = 4;
 constexpr size_t tile_outputs = 4;
 using Vec = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
+
+constexpr IntegerKernels integer_kernels{};
 
 bool supported() { return true; }
 

@@ -4,6 +4,9 @@
 
 namespace lockstep::avx {
 
+namespace avx512_vnni {
+const Kernels& kernels();
+}
 namespace avx512 {
 const Kernels& kernels();
 }
@@ -17,7 +20,7 @@ const Kernels& kernels();
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> all = {
 #ifdef __x86_64__
-      &avx512::kernels(), &avx2::kernels(),
+      &avx512_vnni::kernels(), &avx512::kernels(), &avx2::kernels(),
 #endif
       &portable::kernels()};
   std::erase_if(all, [](const Kernels* kernels) { return !kernels->supported(); });

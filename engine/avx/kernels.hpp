@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
+#include "engine/avx/integer_layout.hpp"
 #include "engine/ops.hpp"
 
 namespace lockstep::avx {
@@ -15,6 +17,34 @@ inline constexpr size_t panel_rows = 256;
 // The padding keeps a panel's weight rows out of each other's cache sets.
 inline constexpr size_t panel_stride = panel_depth + 16;
 inline constexpr size_t panel_scratch = panel_outputs * (panel_stride + panel_rows);
+
+// Attention takes this many keys at a time, for at most this many queries.
+inline constexpr size_t chunk_keys = 48;
+inline constexpr size_t most_tile_queries = 32;
+
+// Between the decoded keys of a chunk. A head may start and end inside blocks.
+constexpr size_t chunk_stride(size_t head_dim) { return rounded_up(head_dim, 32) + 48; }
+
+constexpr size_t attention_scratch(size_t head_dim, size_t slots) {
+  return chunk_keys * chunk_stride(head_dim) +
+         std::max(slots, (2 * head_dim + chunk_keys) * most_tile_queries);
+}
+
+struct Query {
+  size_t row;
+  size_t head;
+};
+
+// For the q8 precision. All are null on a CPU that has no such instructions.
+struct IntegerKernels {
+  size_t panel_outputs;
+  // The blocks of one row go `stride` apart.
+  void (*quantize_row)(const float* in, size_t width, WeightType weights, InputBlock* out,
+                       size_t stride);
+  // The panel's outputs, from `first` on, for up to integer_rows rows.
+  void (*multiply)(WeightType type, const std::byte* panel, const InputBlock* x, size_t width,
+                   engine::Rows out, size_t first);
+};
 
 // One instruction set's kernels. Each runs on the calling thread, on the part that it is given.
 struct Kernels {
@@ -34,11 +64,11 @@ struct Kernels {
   void (*rms_norm)(const float* in, const float* gain, float eps, size_t size, float* out);
   // Scratch: one float for each pair's cosine and sine.
   void (*rope)(const engine::Rope& op, size_t row, float* scratch);
-  // Keys and values are the op's in f32. Scratch: one float for each visible key.
-  void (*attention)(const engine::Attention& op, engine::Rows keys, engine::Rows values, size_t row,
-                    size_t head, float* scratch);
+  // For up to packed_rows queries that read the same KV head.
+  void (*attention)(const engine::Attention& op, std::span<const Query> queries, float* scratch);
   void (*add)(const engine::Add& op, size_t row);
   void (*gated_activation)(const engine::GatedActivation& op, size_t row);
+  IntegerKernels integer;
 };
 
 // Those that this CPU can run, fastest first. The last is always "portable".

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -83,6 +84,8 @@ struct Weight {
   size_t rows = 0;
   size_t cols = 0;
   const std::byte* data = nullptr;  // at any alignment
+
+  auto operator<=>(const Weight&) const = default;
 
   bool empty() const { return data == nullptr; }
   size_t row_bytes() const { return bytes_for(type, cols); }

@@ -245,7 +245,8 @@ class Options {
   void backend() {
     text("--backend", a_.backend, "reference, avx, cuda or auto", "NAME");
     text("--isa", a_.isa,
-         "The avx backend's kernels: avx512, avx2, portable or auto (default: $LOCKSTEP_ISA)",
+         "The avx backend's kernels: avx512-vnni, avx512, avx2, portable or auto (default: "
+         "$LOCKSTEP_ISA)",
          "NAME");
   }
 

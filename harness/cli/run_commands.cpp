@@ -17,6 +17,13 @@ void require_input(const Arguments& a) {
   throw Error("give an input: --prompt, --prompt-file, --tokens or --tokens-file");
 }
 
+// A run that records nothing may hold a second copy of the weights.
+RunSpec fastest_spec_of(const Arguments& arguments, const Model& model) {
+  RunSpec spec = run_spec_of(arguments, model);
+  spec.options.repacking_budget = SIZE_MAX;
+  return spec;
+}
+
 void print_ids(std::span<const Token> tokens) { fmt::print("{}\n", fmt::join(tokens, ",")); }
 
 }  // namespace
@@ -50,7 +57,7 @@ int trace_command(const Arguments& arguments) {
 int generate_command(const Arguments& arguments) {
   const Model model(arguments.model.value());
   require_input(arguments);
-  const RunSpec spec = run_spec_of(arguments, model);
+  const RunSpec spec = fastest_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
   const Tokenizer* tokenizer = arguments.ids ? nullptr : &model.tokenizer();
   require_runnable(model, spec, job);
@@ -87,7 +94,7 @@ int bench_command(const Arguments& arguments) {
       arguments.prefill.value_or(usual.prefill), arguments.decode.value_or(usual.decode),
       arguments.depth.value_or(usual.depth), arguments.repeats.value_or(usual.repeats)};
   warn_past_context(model.config(), plan.context());
-  return publish(arguments, bench(model, run_spec_of(arguments, model), plan));
+  return publish(arguments, bench(model, fastest_spec_of(arguments, model), plan));
 }
 
 int tokenize_command(const Arguments& arguments) {

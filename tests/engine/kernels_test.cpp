@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "engine/avx/backend.hpp"
+#include "engine/model/text.hpp"
 #include "reference/cache_rounding.hpp"
 #include "reference/dequantize.hpp"
 #include "tests/support/fixtures.hpp"
@@ -61,7 +62,7 @@ class Kernel : public testing::TestWithParam<std::string> {
     if (std::ranges::count(supported, GetParam(), &avx::Kernels::name) == 0)
       GTEST_SKIP() << "this CPU lacks " << GetParam();
     backend_ = avx::make_backend({Precision::F32, 2, GetParam()});
-    backend_->prepare({300, 2048, 300});
+    backend_->prepare({300, 2048, 300, 130});
   }
 
   void run(const engine::Op& op) { backend_ ? backend_->run({}, op) : OnDevice::run(op); }
@@ -173,6 +174,38 @@ TEST_P(Kernel, LinearAtAwkwardRowAndOutputCounts) {
   for (const size_t rows : {1, 2, 3, 4, 8, 9, 15, 16, 17, 31, 32, 33, 255, 256, 257, 261}) {
     for (const size_t outputs : {1, 11, 47, 48, 49, 101})
       test_linear(WeightType::F32, rows, 33, outputs);
+  }
+}
+
+// With no budget the weights are repacked for each product, and with one only for the first.
+TEST_P(Kernel, ProductsOfInputsIn8Bits) {
+  if (GetParam() == "cuda") GTEST_SKIP() << "q8 is for the CPU";
+  for (const WeightTypeInfo& type : weight_types) {
+    for (const auto& [rows, outputs] :
+         {std::pair<size_t, size_t>{1, 101}, {3, 1}, {65, 33}, {261, 17}}) {
+      SCOPED_TRACE(fmt::format("{}: {} rows, {} outputs", type.name, rows, outputs));
+      const size_t inputs = 2 * std::max<size_t>(type.block_values, 48);
+      Floats values = normal_values(random, outputs * inputs);
+      Floats x = normal_values(random, rows * inputs);
+      // The largest levels, all of one sign, must not overflow a sum of 16 bits.
+      for (Floats* extreme : {&values, &x}) std::fill_n(extreme->begin(), 32, 9);
+      values[0] = -9;
+      const OwnedWeight weight(values, inputs, type.type);
+      Matrix rounded = matrix_of(x, inputs);
+      reference::round_as_cached(WeightType::Q8_0, rounded.values);
+      std::set<Floats> results;
+      for (const size_t budget : {size_t{0}, SIZE_MAX}) {
+        const auto backend = avx::make_backend({Precision::Q8, 2, GetParam(), budget});
+        backend->prepare({rows, inputs});
+        for (int repeat = 0; repeat < 2; ++repeat) {
+          const Output out(rows, outputs);
+          backend->run({}, engine::Linear{rows_of(x, inputs), *weight, out.rows()});
+          if (results.empty()) expect_matches(reference::Linear{*weight}, {rounded}, out);
+          results.emplace(out.values().begin(), out.values().end());
+        }
+      }
+      EXPECT_EQ(results.size(), 1);
+    }
   }
 }
 
@@ -290,8 +323,9 @@ TEST_P(Kernel, ActivationKeepsNan) {
   EXPECT_TRUE(std::isnan(up[0]));
 }
 
-INSTANTIATE_TEST_SUITE_P(All, Kernel, testing::Values("avx512", "avx2", "portable", "cuda"),
-                         [](const auto& isa) { return isa.param; });
+INSTANTIATE_TEST_SUITE_P(All, Kernel,
+                         testing::Values("avx512-vnni", "avx512", "avx2", "portable", "cuda"),
+                         [](const auto& isa) { return replace_all(isa.param, "-", "_"); });
 
 }  // namespace
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 """Loads and records transformers models. Importing it skips a test module without them."""
 
+import inspect
 import tempfile
 
 import pytest
@@ -19,7 +20,8 @@ def load(folder, dtype=torch.float32, attention="eager"):
 
 def run_recorded(model, tokens, tmp_path, steps=None, skip=()):
     cache, rest = transformers.DynamicCache(config=model.config), torch.tensor([tokens])
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     with torch.no_grad(), lockstep.record(model, tempfile.mkdtemp(dir=tmp_path), skip) as dump:
         for part in rest.split(steps or len(tokens), dim=1):
-            model(part, cache=cache)
+            model(part.to(model.device), **{keyword: cache})
     return dump

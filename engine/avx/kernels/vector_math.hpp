@@ -24,6 +24,14 @@ LOCKSTEP_SIMD void store(float* at, Vec values, size_t count = lanes) {
   }
 }
 
+// Into the second-level cache. The address need not be valid.
+inline void prefetch(const std::byte* at, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
+}
+
+// For a stream from memory: the hardware's own prefetching stops at the end of each page.
+inline void prefetch_ahead(const std::byte* at, size_t bytes) { prefetch(at + 4096, bytes); }
+
 LOCKSTEP_SIMD Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 
 LOCKSTEP_SIMD float dot(const float* a, const float* b, size_t size) {

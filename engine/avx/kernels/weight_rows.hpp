@@ -28,6 +28,7 @@ struct RowKernels {
     constexpr size_t chains = 32 / lanes;
     std::array<Vec, chains> sums{};
     for (; size >= values; size -= values, row += bytes, x += values) {
+      prefetch_ahead(row, bytes);
       std::array<float, values> decoded;
       decode_group<Type>(row, decoded.data());
 #pragma GCC unroll 16
