@@ -117,5 +117,5 @@ add_subdirectory(capture/llama_cpp)
 set_source_files_properties(cli/arguments.cpp run/record.cpp PROPERTIES
   COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")
 # So that a loop with a choice in it can be vectorised.
-set_source_files_properties(judge/attention_noise.cpp judge/cell.cpp judge/drift.cpp PROPERTIES
+set_source_files_properties(judge/attention_noise.cpp judge/cell.cpp judge/drift.cpp judge/noise.cpp PROPERTIES
   COMPILE_OPTIONS -fno-trapping-math SKIP_PRECOMPILE_HEADERS ON)

@@ -4,4 +4,4 @@ target_link_libraries(lockstep_reference
   PUBLIC lockstep_model
   PRIVATE OpenMP::OpenMP_CXX PkgConfig::OpenBLAS)
 # So that a loop with a choice in it can be vectorised.
-set_source_files_properties(attention_blocks.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(attention_blocks.cpp products.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

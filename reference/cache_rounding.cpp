@@ -23,11 +23,13 @@ void round_block(WeightType type, std::span<double> block) {
   const auto extreme =
       static_cast<float>(std::ranges::max(block, {}, [](double x) { return std::abs(x); }));
   const float scale = type == WeightType::Q8_0 ? std::abs(extreme) / 127 : extreme / -8;
+  const double stored_scale = nearest_f16(scale);
+  const float inverse = std::isnormal(scale) ? 1 / scale : 0;
   for (double& value : block) {
-    const float steps = static_cast<float>(value) * (std::isnormal(scale) ? 1 / scale : 0);
+    const float steps = static_cast<float>(value) * inverse;
     const float level = type == WeightType::Q8_0 ? std::round(steps)
                                                  : std::min(std::floor(steps + 8.5F), 15.0F) - 8;
-    value = nearest_f16(scale) * level;
+    value = stored_scale * level;
   }
 }
 

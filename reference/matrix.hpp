@@ -33,6 +33,14 @@ struct Matrix {
     return part;
   }
 
+  Matrix slice(RowRange wanted) const {
+    Matrix part({wanted.begin, wanted.begin}, cols);
+    part.rows = wanted;
+    const auto first = values.begin() + static_cast<ptrdiff_t>((wanted.begin - rows.begin) * cols);
+    part.values.assign(first, first + static_cast<ptrdiff_t>(wanted.size() * cols));
+    return part;
+  }
+
   // `next` holds the rows that follow these.
   void append(const Matrix& next) {
     rows.end = next.rows.end;

@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <memory>
 #include <mutex>
 
+#include "reference/dense_math.hpp"
 #include "reference/dequantize.hpp"
 
 namespace lockstep::reference {
@@ -23,15 +25,93 @@ void multiply_scalar(const Matrix& x, const Matrix& weights, Matrix& out) {
   }
 }
 
-void multiply_openblas(const Matrix& x, const Matrix& weights, Matrix& out) {
-  // The tiles are already spread over threads.
+// The tiles are already spread over threads.
+void keep_openblas_on_one_thread() {
   static std::once_flag once;
   std::call_once(once, openblas_set_num_threads, 1);
+}
+
+void multiply_openblas(const Matrix& x, const Matrix& weights, Matrix& out) {
+  keep_openblas_on_one_thread();
   const auto inputs = static_cast<blasint>(x.cols);
   cblas_dgemm(CblasRowMajor, CblasNoTrans, CblasTrans, static_cast<blasint>(out.rows.size()),
               static_cast<blasint>(weights.rows.size()), inputs, 1, x[out.rows.begin].data(),
               inputs, weights.values.data(), inputs, 0, &out.values[weights.rows.begin],
               static_cast<blasint>(out.cols));
+}
+
+// Returns the largest of the values (or of their squares), and writes each one's share of it. A
+// share that is not 0 is kept so large that no product of two underflows.
+LOCKSTEP_FOR_EACH_CPU double to_shares(std::span<const double> values, bool squares,
+                                       float* shares) {
+  constexpr double least_share = 1e-18;
+  double largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double value = values[i] * (squares ? values[i] : 1);
+    largest = value > largest ? value : largest;
+  }
+  const double per_largest = 1 / largest;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double value = values[i] * (squares ? values[i] : 1);
+    const double share = value * per_largest;
+    shares[i] = static_cast<float>(value == 0 ? 0 : share < least_share ? least_share : share);
+  }
+  return largest;
+}
+
+// Rows of values that are not negative, in f32 whatever their range.
+struct RoughRows {
+  RoughRows(RowRange range, size_t width)
+      : rows(range),
+        cols(width),
+        shares(std::make_unique_for_overwrite<float[]>(range.size() * width)),
+        scales(range.size()) {}
+
+  void set(size_t row, std::span<const double> values, bool squares) {
+    scales[row - rows.begin] = to_shares(values, squares, &shares[(row - rows.begin) * cols]);
+  }
+
+  RowRange rows;
+  size_t cols;
+  std::unique_ptr<float[]> shares;
+  std::vector<double> scales;
+};
+
+void multiply_roughly(const RoughRows& x, const RoughRows& weights, Matrix& out) {
+  keep_openblas_on_one_thread();
+  const size_t outputs = weights.rows.size();
+  const auto sums = std::make_unique_for_overwrite<float[]>(x.rows.size() * outputs);
+  const auto inputs = static_cast<blasint>(x.cols);
+  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, static_cast<blasint>(x.rows.size()),
+              static_cast<blasint>(outputs), inputs, 1, x.shares.get(), inputs,
+              weights.shares.get(), inputs, 0, sums.get(), static_cast<blasint>(outputs));
+  for (size_t row = 0; row < x.rows.size(); ++row) {
+    double* own = &out[x.rows.begin + row][weights.rows.begin];
+    for (size_t i = 0; i < outputs; ++i)
+      own[i] = sums[row * outputs + i] * x.scales[row] * weights.scales[i];
+  }
+}
+
+// Larger tiles make OpenBLAS pack the inputs less often, and smaller ones share out better.
+void for_each_tile(const Compute& compute, size_t outputs,
+                   const std::function<void(RowRange)>& task) {
+  const size_t tile_rows = outputs >= 2048 ? 192 : 96;
+  compute.for_each({0, parts_of(outputs, tile_rows)}, [&](size_t index) {
+    task({index * tile_rows, std::min((index + 1) * tile_rows, outputs)});
+  });
+}
+
+void project_squares_roughly(const Compute& compute, const Matrix& x, const Weight& weight,
+                             Matrix& out) {
+  RoughRows inputs(out.rows, x.cols);
+  compute.for_each(out.rows, [&](size_t row) { inputs.set(row, x[row], false); });
+  for_each_tile(compute, weight.rows, [&](RowRange outputs) {
+    RoughRows squares(outputs, weight.cols);
+    for (size_t row = outputs.begin; row < outputs.end; ++row)
+      squares.set(row, dequantize_row(weight, row), true);
+    multiply_roughly(inputs, squares, out);
+  });
 }
 
 }  // namespace
@@ -64,10 +144,10 @@ void Compute::for_each(RowRange range, const std::function<void(size_t)>& task) 
 
 void Compute::project(const Matrix& x, const Weight& weight, Weights form, Matrix& out) const {
   if (products->project != nullptr) return products->project(x, weight, form, threads, out);
-  constexpr size_t tile_rows = 96;
-  for_each({0, parts_of(weight.rows, tile_rows)}, [&](size_t index) {
-    const size_t first = index * tile_rows;
-    Matrix tile = dequantize(weight, {first, std::min(first + tile_rows, weight.rows)});
+  if (form == Weights::Squared && allows_rough_squares && products == &openblas_products)
+    return project_squares_roughly(*this, x, weight, out);
+  for_each_tile(*this, weight.rows, [&](RowRange outputs) {
+    Matrix tile = dequantize(weight, outputs);
     if (form == Weights::Squared) {
       for (double& value : tile.values) value *= value;
     }

@@ -28,6 +28,8 @@ extern const Products openblas_products;  // for long jobs
 struct Compute {
   size_t threads = 1;
   const Products* products = &scalar_products;
+  // OpenBLAS may multiply squares in f32, at twice the speed. Their last digits then differ by CPU.
+  bool allows_rough_squares = false;
 
   void for_each(RowRange range, const std::function<void(size_t)>& task) const;
 

@@ -17,9 +17,6 @@ namespace {
 
 using engine::Rows;
 
-// With fewer rows, decoding the weights once more for each row costs less than packing.
-constexpr size_t fewest_packed_rows = 4;
-
 class CpuBackend final : public engine::Backend {
  public:
   explicit CpuBackend(const engine::BackendOptions& options)

@@ -9,6 +9,9 @@
 
 namespace lockstep::avx {
 
+// With fewer rows, packing them into vectors costs more than it saves.
+inline constexpr size_t fewest_packed_rows = 4;
+
 // A product of many rows is cut into panels of outputs. Each takes its weights `panel_depth` inputs
 // at a time, so that they stay in cache while up to `panel_rows` rows pass over them.
 inline constexpr size_t panel_outputs = 48;

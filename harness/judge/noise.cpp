@@ -1,6 +1,7 @@
 #include "harness/judge/noise.hpp"
 
 #include "harness/judge/noise_terms.hpp"
+#include "reference/dense_math.hpp"
 
 namespace lockstep {
 namespace {
@@ -11,6 +12,19 @@ using namespace reference;
 double floor_of(const Numerics& numerics) {
   if (numerics.precision != Precision::F16) return 1e-37;
   return numerics.flush_to_zero ? smallest_normal_f16 : 0x1p-24;
+}
+
+LOCKSTEP_FOR_EACH_CPU void add_floor(std::span<double> noise, double floor) {
+  // Far above the floor, the root would give the noise back unchanged.
+  const double unaffected = floor * 0x1p28;
+  double least = HUGE_VAL;
+#pragma omp simd reduction(min : least)
+  for (size_t i = 0; i < noise.size(); ++i) {
+    const double value = noise[i];
+    least = value < least ? value : least;
+  }
+  for (size_t i = 0; least < unaffected && i < noise.size(); ++i)
+    noise[i] = noise[i] == not_judged ? not_judged : combined(noise[i], floor);
 }
 
 // Each function fills `noise_`, which starts as zeros.
@@ -28,9 +42,7 @@ class NoiseModel {
 
   Matrix of(const Op& op) {
     std::visit([this](const auto& one) { predict(one); }, op);
-    for_each_element([&](size_t row, size_t i) {
-      return noise_[row][i] == not_judged ? not_judged : combined(noise_[row][i], t_);
-    });
+    call_.compute.for_each(y_.rows, [&](size_t row) { add_floor(noise_[row], t_); });
     return std::move(noise_);
   }
 
@@ -82,12 +94,12 @@ class NoiseModel {
     const double relative = combined(product_roundoff(numerics_), summing) * std::sqrt(parts);
     const Matrix* ties = leeway_.ties_of(0);
     Matrix squares(y_.rows, op.weight.cols);
-    for (size_t row = y_.rows.begin; row < y_.rows.end; ++row) {
+    call_.compute.for_each(y_.rows, [&](size_t row) {
       std::ranges::transform(call_.input(0)[row], squares[row].begin(), square);
       // A tie falls a whole step away or not at all, so half of it is noise enough.
       for (size_t i = 0; ties != nullptr && i < squares.cols; ++i)
         squares[row][i] += square((*ties)[row][i] / 2 / relative);
-    }
+    });
     call_.compute.project(squares, op.weight, Weights::Squared, noise_);
     const std::vector<double> bias = op.biases();
     for_each_element([&](size_t row, size_t i) {

@@ -34,23 +34,25 @@ size_t end_of_epoch(const Timeline& timeline, size_t first, size_t end) {
 class Attempt {
  public:
   // If it is `unsure` that the engine rounded so, the noisy runs do without.
-  Attempt(const OpReplay& op, const Rounding& rounding, bool unsure)
-      : op_(op), rounding_(rounding), rounded_(op.inputs.size()) {
+  Attempt(const OpReplay& op, const Rounding& rounding, RowRange rows, bool unsure)
+      : op_(op), rounding_(rounding), rows_(rows), rounded_(op.inputs.size()) {
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       const RowRounding how = rounding_of_input(i);
       if (how.grid == Grid::Exact) continue;
-      SpanValues source = *op.inputs[i];
+      const RowRange needed = is_cached(i) ? op.inputs[i]->exact.rows : rows;
+      SpanValues source{op.inputs[i]->exact.slice(needed), {}};
+      for (const Matrix& run : op.inputs[i]->noisy) source.noisy.push_back(run.slice(needed));
       if (unsure && op.with_noise && source.noisy.empty()) source.noisy = {source.exact};
-      rounded_[i].emplace(std::move(source), how);
+      rounded_[i].emplace(std::move(source), how, op.compute);
     }
   }
 
-  Replayed run(RowRange rows) {
+  Replayed run() {
     const std::optional<MixedCache>& mixed = op_.numerics.cache.mixed;
-    if (!is_cached(1) || !mixed || !mixed->applies_to(op_.node.site.layer)) return run_epoch(rows);
+    if (!is_cached(1) || !mixed || !mixed->applies_to(op_.node.site.layer)) return run_epoch(rows_);
     Replayed whole;
-    for (RowRange epoch{0, rows.begin}; epoch.end < rows.end;) {
-      epoch = {epoch.end, end_of_epoch(op_.timeline, epoch.end, rows.end)};
+    for (RowRange epoch{0, rows_.begin}; epoch.end < rows_.end;) {
+      epoch = {epoch.end, end_of_epoch(op_.timeline, epoch.end, rows_.end)};
       for (size_t i = 1; i < rounded_.size(); ++i) {
         rounded_[i]->age(op_.timeline, op_.timeline[epoch.begin].step,
                          grid_of(i == 1 ? mixed->keys : mixed->values));
@@ -117,6 +119,7 @@ class Attempt {
 
   const OpReplay& op_;
   const Rounding& rounding_;
+  RowRange rows_;
   std::vector<std::optional<RoundedRows>> rounded_;  // by input
 };
 
@@ -131,23 +134,36 @@ double misfit(const Replayed& replayed, const Matrix& actual, size_t row) {
   return squares;
 }
 
+Replayed attempt_on(const OpReplay& op, const Rounding& way, RowRange rows, size_t width) {
+  Replayed replayed = Attempt(op, way, rows, false).run();
+  add_span_noise(replayed, width);
+  replayed.values.noisy.clear();
+  return replayed;
+}
+
+// It pays to find out on one row, and a few of a product's outputs, which way to try first.
+void put_likeliest_first(OpReplay op, std::vector<Rounding>& ways, RowRange rows,
+                         const Matrix& actual, size_t width) {
+  constexpr size_t many_rows = 128;
+  constexpr size_t few_outputs = 32;
+  const bool is_cut = std::holds_alternative<reference::Linear>(op.node.op) && !op.alteration &&
+                      actual.cols > few_outputs;
+  if (!op.with_noise || ways.size() == 1 || (!is_cut && rows.size() < many_rows)) return;
+  if (is_cut) op.alteration = [](Trial& trial) { trial.outputs = {0, few_outputs}; };
+  const size_t row = rows.begin + rows.size() / 2;
+  const auto fitting = std::ranges::find_if(ways, [&](const Rounding& way) {
+    return misfit(attempt_on(op, way, {row, row + 1}, is_cut ? few_outputs : width), actual, row) <=
+           1;
+  });
+  if (fitting != ways.end()) std::rotate(ways.begin(), fitting, fitting + 1);
+}
+
 Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
                  const Matrix& actual, size_t width) {
   const auto attempt = [&](const Rounding& way, RowRange some) {
-    Replayed replayed = Attempt(op, way, false).run(some);
-    add_span_noise(replayed, width);
-    replayed.values.noisy.clear();
-    return replayed;
+    return attempt_on(op, way, some, width);
   };
-  // For many rows, it pays to find out on one of them which way to try first.
-  constexpr size_t many_rows = 128;
-  if (op.with_noise && ways.size() > 1 && rows.size() >= many_rows) {
-    const size_t row = rows.begin + rows.size() / 2;
-    const auto fitting = std::ranges::find_if(ways, [&](const Rounding& way) {
-      return misfit(attempt(way, {row, row + 1}), actual, row) <= 1;
-    });
-    if (fitting != ways.end()) std::rotate(ways.begin(), fitting, fitting + 1);
-  }
+  put_likeliest_first(op, ways, rows, actual, width);
   Replayed best = attempt(ways.front(), rows);
   const auto is_settled = [&](size_t row) {
     return op.with_noise && misfit(best, actual, row) <= 1;
@@ -192,14 +208,14 @@ Replayed OpReplay::nearest(const Matrix& actual, size_t width) const {
 
 Replayed OpReplay::coarsest(RowRange rows) const {
   return by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {
-    return Attempt(*this, ways.front(), false).run(some);
+    return Attempt(*this, ways.front(), some, false).run();
   });
 }
 
 SpanValues OpReplay::unseen(RowRange rows, uint64_t seed) const {
   Replayed replayed =
       by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {
-        return Attempt(*this, ways.front(), ways.size() > 1).run(some);
+        return Attempt(*this, ways.front(), some, ways.size() > 1).run();
       });
   return with_noise ? continue_span(std::move(replayed), seed) : std::move(replayed.values);
 }

@@ -34,13 +34,13 @@ Precision infer_precision(const Trace& trace) {
 }  // namespace
 
 reference::Compute JudgeOptions::compute_for(const Model& model, size_t rows) const {
-  if (products != nullptr) return {threads, products};
+  if (products != nullptr) return {threads, products, true};
   constexpr size_t long_job = 250'000'000;  // multiplications: about a second of scalar replay
   size_t weights = 0;
   for (const TensorSpec& spec : tensor_specs(model.config())) weights += spec.rows() * spec.cols();
   if (weights <= long_job / rows) return {threads, &reference::scalar_products};
   const bool has_gpu = !leaves_gpu_alone && cuda::has_room_for(cublas_products_bytes);
-  return {threads, has_gpu ? &cublas_products() : &reference::openblas_products};
+  return {threads, has_gpu ? &cublas_products() : &reference::openblas_products, true};
 }
 
 ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated) {

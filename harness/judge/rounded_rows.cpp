@@ -32,7 +32,8 @@ void spread(std::span<double> ties, size_t size) {
 
 }  // namespace
 
-RoundedRows::RoundedRows(SpanValues source, const RowRounding& rounding)
+RoundedRows::RoundedRows(SpanValues source, const RowRounding& rounding,
+                         const reference::Compute& compute)
     : values_(std::move(source)),
       rounding_(rounding),
       is_cold_(values_.exact.rows.end),
@@ -50,7 +51,7 @@ RoundedRows::RoundedRows(SpanValues source, const RowRounding& rounding)
   }
   const RowRange rows = values_.exact.rows;
   if (rounding.has_ties) ties_ = Matrix(rows, order_.size());
-  for (size_t row = rows.begin; row < rows.end; ++row) round(row, rounding.grid);
+  compute.for_each(rows, [&](size_t row) { round(row, rounding.grid); });
 }
 
 void RoundedRows::age(const Timeline& timeline, int32_t step, Grid cold) {

@@ -2,6 +2,7 @@
 
 #include "harness/judge/span.hpp"
 #include "harness/support/grid.hpp"
+#include "reference/products.hpp"
 
 namespace lockstep {
 
@@ -24,7 +25,8 @@ struct RowRounding {
 // engine's own values would round differently, so there the rounding has to count as noise.
 class RoundedRows {
  public:
-  RoundedRows(SpanValues source, const RowRounding& rounding);
+  RoundedRows(SpanValues source, const RowRounding& rounding,
+              const reference::Compute& compute = {});
 
   // Rounds the rows that a mixed cache has quantised by `step` once more. Steps must not go back.
   void age(const Timeline& timeline, int32_t step, Grid cold);

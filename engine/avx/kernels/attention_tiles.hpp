@@ -145,7 +145,8 @@ class QueryTile {
 
 LOCKSTEP_SIMD void attention(const engine::Attention& op, std::span<const Query> queries,
                              float* scratch) {
-  if (4 * queries.size() < lanes) {
+  const size_t group_size = op.queries.width / op.keys.front().width;
+  if (op.out.count < fewest_packed_rows && 4 * group_size < lanes) {
     for (const Query query : queries) attend_alone(op, query, scratch);
     return;
   }
