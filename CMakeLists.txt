@@ -2,15 +2,19 @@ cmake_minimum_required(VERSION 3.22)
 # FindHDF5 needs C.
 project(Lockstep VERSION 0.1.0 LANGUAGES C CXX)
 
-option(LOCKSTEP_TESTS "Build the tests" ON)
+option(LOCKSTEP_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(LOCKSTEP_FUZZ "Also build lockstep_fuzzer; needs Clang" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
 
-if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+# The libraries also go into a shared one.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
@@ -38,7 +42,17 @@ add_library(lockstep_flags INTERFACE)
 target_include_directories(lockstep_flags INTERFACE ${PROJECT_SOURCE_DIR})
 # Without contraction, the reference and seeded models give the same bits on every CPU.
 target_compile_options(lockstep_flags INTERFACE
-  -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+  -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-semantic-interposition
+  $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+if(LOCKSTEP_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(lockstep_flags INTERFACE ${sanitizers})
+  target_link_options(lockstep_flags INTERFACE ${sanitizers})
+  target_compile_definitions(lockstep_flags INTERFACE _GLIBCXX_ASSERTIONS)
+endif()
+if(LOCKSTEP_FUZZ)
+  target_compile_options(lockstep_flags INTERFACE -fsanitize=fuzzer-no-link)
+endif()
 add_library(lockstep_common INTERFACE)
 target_link_libraries(lockstep_common INTERFACE lockstep_flags fmt::fmt)
 
@@ -55,6 +69,11 @@ add_subdirectory(cuda)
 add_subdirectory(reference)
 add_subdirectory(reports)
 add_subdirectory(harness)
+
+include(cmake/LockstepGate.cmake)
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
+endif()
 
 if(LOCKSTEP_TESTS)
   enable_testing()

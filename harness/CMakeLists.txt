@@ -112,7 +112,15 @@ set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS ${LOCKSTE
 lockstep_precompile(lockstep_harness)
 lockstep_precompile(lockstep)
 
+add_executable(lockstep::lockstep ALIAS lockstep)
+
+add_library(lockstep_dump INTERFACE)
+add_library(lockstep::dump ALIAS lockstep_dump)
+set_target_properties(lockstep_dump PROPERTIES EXPORT_NAME dump)
+target_include_directories(lockstep_dump INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/capture>)
+
 add_subdirectory(capture/llama_cpp)
+add_subdirectory(testing)
 
 set_source_files_properties(cli/arguments.cpp run/record.cpp PROPERTIES
   COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")

@@ -5,6 +5,14 @@ if(NOT GTest_FOUND)
 endif()
 include(GoogleTest)
 
+add_library(lockstep_fuzz_targets fuzz/targets.cpp)
+target_link_libraries(lockstep_fuzz_targets PUBLIC lockstep_harness PRIVATE HDF5::HDF5)
+target_compile_options(lockstep_fuzz_targets PRIVATE ${LOCKSTEP_COLD_CODE})
+if(LOCKSTEP_FUZZ)
+  add_executable(lockstep_fuzzer fuzz/fuzzer.cpp)
+  target_link_libraries(lockstep_fuzzer PRIVATE lockstep_fuzz_targets -fsanitize=fuzzer)
+endif()
+
 add_executable(lockstep_tests
   cuda/attention_plan_test.cpp
   cuda/backend_test.cpp
@@ -13,15 +21,18 @@ add_executable(lockstep_tests
   engine/model/site_test.cpp
   engine/precision_test.cpp
   engine/session_test.cpp
+  fuzz/mutations_test.cpp
   harness/capture_test.cpp
   harness/invariants_test.cpp
   harness/job_test.cpp
+  harness/kernel_check_test.cpp
   harness/noise_test.cpp
   harness/rounding_test.cpp
   harness/shrink_test.cpp
   harness/tally_test.cpp
   reference/reference_test.cpp
   reports/reports_test.cpp)
+target_link_libraries(lockstep_tests PRIVATE lockstep_fuzz_targets lockstep::testing)
 if(LOCKSTEP_HAS_CUDA)
   target_sources(lockstep_tests PRIVATE cuda/blocks_test.cpp)
   target_link_libraries(lockstep_tests PRIVATE CUDA::cudart_static)
@@ -31,14 +42,12 @@ add_executable(lockstep_allocation_tests engine/allocation_test.cpp)
 
 foreach(program lockstep_tests lockstep_allocation_tests)
   target_link_libraries(${program} PRIVATE lockstep_harness GTest::gtest_main)
-  target_compile_options(${program} PRIVATE -O1)  # halves the time that they take to build
+  target_compile_options(${program} PRIVATE ${LOCKSTEP_COLD_CODE})  # halves the time that they take to build
   gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endforeach()
 lockstep_precompile(lockstep_tests <gtest/gtest.h>)
 
-include(${PROJECT_SOURCE_DIR}/cmake/LockstepGate.cmake)
-lockstep_add_gate(gate MANIFEST ../goldens/gate.toml SHARDS 2 PROGRAM lockstep)
+lockstep_add_gate(gate MANIFEST ../goldens/gate.toml SHARDS 2)
 
 add_executable(tiny_engine ../examples/tiny_engine.c)
-target_include_directories(tiny_engine PRIVATE ../harness/capture)
-target_link_libraries(tiny_engine PRIVATE lockstep_flags m)
+target_link_libraries(tiny_engine PRIVATE lockstep::dump lockstep_flags m)

@@ -81,6 +81,9 @@ class CpuBackend final : public engine::Backend {
     for (size_t thread = 0; thread < threads_; ++thread) work(thread);
   }
 
+  // A thread that takes many neighbouring panels reads memory in one stream.
+  size_t long_run_of(size_t panels) const { return parts_of(panels, 2 * threads_); }
+
   void round(Rows rows) {
     if (precision_ == Precision::F32 || precision_ == Precision::Q8 || rows.count == 0) return;
     for_each(rows.count, [&](size_t row, float* /*scratch*/) {
@@ -159,9 +162,7 @@ class CpuBackend final : public engine::Backend {
         kernels.panel_outputs * PanelLayout(op.weight.type).bytes_for(op.in.width);
     RepackedWeights::Place& kept = repacked_.place_of(op.weight, panels * panel_bytes);
     const size_t rows_at_once = kept.is_filled ? integer_rows : op.in.count;
-    // A thread that takes neighbouring panels reads memory in one stream.
-    const size_t panels_at_once =
-        op.in.count < fewest_packed_rows ? parts_of(panels, 2 * threads_) : 1;
+    const size_t panels_at_once = op.in.count < fewest_packed_rows ? long_run_of(panels) : 1;
     for (size_t begin = 0; begin < op.in.count; begin += rows_at_once) {
       for_each(
           panels,
@@ -184,10 +185,13 @@ class CpuBackend final : public engine::Backend {
   void multiply(const engine::Linear& op) {
     const size_t panels = parts_of(op.weight.rows, panel_outputs);
     if (op.in.count < fewest_packed_rows) {
-      return for_each(panels, [&](size_t panel, float* /*scratch*/) {
-        const size_t first = panel * panel_outputs;
-        kernels_.linear_direct(op, first, std::min(first + panel_outputs, op.weight.rows));
-      });
+      return for_each(
+          panels,
+          [&](size_t panel, float* /*scratch*/) {
+            const size_t first = panel * panel_outputs;
+            kernels_.linear_direct(op, first, std::min(first + panel_outputs, op.weight.rows));
+          },
+          long_run_of(panels));
     }
     const size_t group = kernels_.packed_rows;
     for_each(parts_of(op.in.count, group), [&](size_t index, float* /*scratch*/) {

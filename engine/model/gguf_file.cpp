@@ -13,6 +13,8 @@ static_assert(std::endian::native == std::endian::little, "model files are read 
 
 constexpr size_t most_entries = 1U << 16;
 constexpr size_t most_dimensions = 4;
+constexpr size_t longest_list = 1U << 24;
+constexpr size_t longest_name = 1U << 10;
 
 class Cursor {
  public:
@@ -35,6 +37,13 @@ class Cursor {
   std::string_view read_text() {
     const auto size = read<uint64_t>();
     return {reinterpret_cast<const char*>(take(size)), size};
+  }
+
+  std::string_view read_name() {
+    const std::string_view name = read_text();
+    if (name.size() > longest_name)
+      throw Error("a name has {} bytes; the limit is {}", name.size(), longest_name);
+    return name;
   }
 
   double read_number(GgufType type) {
@@ -64,6 +73,8 @@ GgufMetadata::Value read_value(Cursor& cursor) {
     value.is_array = true;
     value.type = cursor.read<GgufType>();
     value.count = cursor.read<uint64_t>();
+    if (value.count > longest_list)
+      throw Error("a list has {} entries; the limit is {}", value.count, longest_list);
   }
   const auto start = cursor.rest();
   for (size_t i = 0; i < value.count; ++i) {
@@ -95,7 +106,7 @@ struct TensorEntry {
 };
 
 TensorEntry read_tensor_entry(Cursor& cursor) {
-  TensorEntry entry{std::string(cursor.read_text()), {}};
+  TensorEntry entry{std::string(cursor.read_name()), {}};
   const auto dimensions = cursor.read<uint32_t>();
   if (dimensions > most_dimensions) {
     throw Error("tensor '{}' has {} dimensions", entry.name, dimensions);
@@ -188,7 +199,7 @@ GgufMetadata read_gguf(const std::filesystem::path& path, TensorStore& store) {
 
   std::map<std::string, GgufMetadata::Value, std::less<>> values;
   for (size_t i = 0; i < value_count; ++i) {
-    const std::string_view key = cursor.read_text();
+    const std::string_view key = cursor.read_name();
     if (!values.emplace(key, read_value(cursor)).second) throw Error("key '{}' occurs twice", key);
   }
   GgufMetadata metadata(file, std::move(values));

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "engine/model/error.hpp"
+#include "engine/model/json_depth.hpp"
 #include "engine/model/mapped_file.hpp"
 #include "engine/model/text.hpp"
 
@@ -13,12 +14,18 @@ namespace lockstep {
 using Json = nlohmann::json;
 
 inline Json parse_json_object(std::string_view text) {
+  constexpr size_t longest = size_t{256} << 20;
+  if (text.size() > longest)
+    throw Error("the JSON has {} bytes; the limit is {}", text.size(), longest);
+  require_shallow_json(text);
   try {
     Json json = Json::parse(text);
     if (!json.is_object()) throw Error("the JSON is not an object");
     return json;
   } catch (const Json::parse_error& error) {
     throw Error("damaged or truncated JSON at byte {}", error.byte);
+  } catch (const Json::out_of_range&) {
+    throw Error("the JSON holds a number that is too large");
   }
 }
 

@@ -1,4 +1,5 @@
 #include "engine/model/error.hpp"
+#include "engine/model/json_depth.hpp"
 #include "engine/model/text.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
@@ -70,7 +71,10 @@ int report_command(const Arguments& arguments) {
   verdicts.reserve(arguments.verdicts.size());
   for (const std::string& file : arguments.verdicts) {
     verdicts.push_back({file, false, false, concerning(fmt::format("verdict '{}'", file), [&] {
-                          return reports::parse_json(read_text_file(file), order_of);
+                          constexpr size_t longest = size_t{1} << 30;
+                          const std::string text = read_text_file(file, longest);
+                          require_shallow_json(text);
+                          return reports::parse_json(text, order_of);
                         })});
   }
   return publish(arguments, reports::merge(std::move(verdicts)));

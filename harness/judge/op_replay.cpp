@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "harness/judge/tally.hpp"
+#include "harness/judge/cell.hpp"
 
 namespace lockstep {
 namespace {

@@ -4,7 +4,6 @@
 #include <cerrno>
 #include <cstring>
 #include <fstream>
-#include <sstream>
 
 #include "engine/model/error.hpp"
 #include "engine/model/text.hpp"
@@ -92,14 +91,23 @@ std::vector<Token> encode_prompt(const std::string& prompt, const Model& model) 
   return model.tokenizer().encode(prompt);
 }
 
-std::string read_text_file(const std::filesystem::path& path) {
+std::string read_text_file(const std::filesystem::path& path, size_t most_bytes) {
   // A stream, not a mapping, so that a pipe works too.
-  const std::ifstream file(path, std::ios::binary);
+  std::ifstream file(path, std::ios::binary);
   if (!file) throw Error("cannot open it: {}", std::strerror(errno));
   if (std::filesystem::is_directory(path)) throw Error("this is a folder");
-  std::ostringstream bytes;
-  bytes << file.rdbuf();
-  std::string text = replace_all(bytes.str(), "\r\n", "\n");
+  std::error_code not_regular;
+  const size_t size = std::filesystem::file_size(path, not_regular);
+  std::string bytes;
+  std::array<char, 1 << 16> part{};
+  while (file) {
+    if (std::max(bytes.size(), not_regular ? 0 : size) > most_bytes)
+      throw Error("it is longer than the limit of {} bytes", most_bytes);
+    file.read(part.data(), part.size());
+    bytes.append(part.data(), static_cast<size_t>(file.gcount()));
+  }
+  if (file.bad()) throw Error("cannot read it: {}", std::strerror(errno));
+  std::string text = replace_all(bytes, "\r\n", "\n");
   if (text.find('\0') != std::string::npos) throw Error("this is not UTF-8 text");
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   if (text.ends_with('\n')) text.pop_back();

@@ -50,7 +50,7 @@ std::vector<Token> read_tokens_file(const std::filesystem::path& path);
 std::vector<Token> encode_prompt(const std::string& prompt, const Model& model);
 
 // A text file without its byte-order mark, carriage returns and final line break.
-std::string read_text_file(const std::filesystem::path& path);
+std::string read_text_file(const std::filesystem::path& path, size_t most_bytes = size_t{30} << 20);
 
 // The built-in input.
 std::vector<Token> seeded_tokens(size_t vocab, size_t count, uint64_t seed = 1);

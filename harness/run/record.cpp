@@ -49,6 +49,24 @@ TraceInfo describe_run(const Model& model, const RunSpec& spec, const RunResult&
           .drift_classes = {}};
 }
 
+void require_room(const std::map<Site, RowShape>& shapes, size_t rows, const Recording& recording) {
+  double bytes = 0;
+  for (const auto& [site, shape] : shapes)
+    bytes +=
+        static_cast<double>(rows) * static_cast<double>(shape.cols()) * (recording.float64 ? 8 : 4);
+  // Writing gives the better message for a folder that cannot be asked.
+  std::error_code unknown;
+  const auto space = std::filesystem::space(
+      std::filesystem::weakly_canonical(std::filesystem::absolute(recording.file), unknown)
+          .parent_path(),
+      unknown);
+  if (unknown || space.capacity == 0 || bytes <= static_cast<double>(space.available)) return;
+  throw Error(
+      "the trace would take {:.1f} GB, and the disk of '{}' has {:.1f} GB free; record less with "
+      "--layers or --sites, use fewer tokens, or choose another folder (for scratch files, TMPDIR)",
+      bytes / 1e9, recording.file.string(), static_cast<double>(space.available) / 1e9);
+}
+
 }  // namespace
 
 RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
@@ -59,6 +77,7 @@ RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
     if (recording.wants(node.site)) shapes[node.site] = node.shape_for(longest);
   }
   if (shapes.empty()) throw Error("--layers and --sites match no site of this model");
+  require_room(shapes, job.rows(), recording);
 
   TraceWriter writer(recording.file, job.rows(), {recording.float64});
   Recorder recorder(std::move(shapes), writer);

@@ -61,6 +61,9 @@ void ArrayFile::parse_npy() {
   const size_t start = short_length ? 10 : 12;
   const size_t length =
       short_length ? load_unaligned<uint16_t>(&data_[8]) : load_unaligned<uint32_t>(&data_[8]);
+  constexpr size_t longest_header = 1 << 16;
+  if (length > longest_header)
+    throw Error("its header has {} bytes; the limit is {}", length, longest_header);
   if (length > text.size() - start) throw Error("it is truncated: its header runs past its end");
   const std::string_view header = text.substr(start, length);
   data_ = data_.subspan(start + length);
@@ -114,6 +117,9 @@ void ArrayFile::read(size_t first, std::span<double> out) const {
 
 std::vector<int32_t> ArrayFile::integers() const {
   if (size_ > 0 && !holds_integers()) throw Error("it must hold integers");
+  constexpr size_t most_integers = size_t{1} << 24;
+  if (size_ > most_integers)
+    throw Error("it has {} integers; the limit is {}", size_, most_integers);
   std::vector<int32_t> values(size_);
   for (size_t i = 0; i < size_; ++i) {
     const double value = element(i);

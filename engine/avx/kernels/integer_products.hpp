@@ -147,9 +147,10 @@ LOCKSTEP_SIMD void multiply_levels(const std::byte* panel, const InputBlock* x, 
   constexpr size_t at_once = !has_vnni && layout.high_bits == 4 ? 1 : integer_vectors;
   for (size_t block = 0; block < width / engine::block_values<Type>; ++block) {
     const std::byte* head = panel;
+    prefetch_ahead(head, layout.head_bytes * integer_outputs);
     panel += layout.head_bytes * integer_outputs;
     for (size_t part = 0; part < layout.parts; ++part, panel += part_bytes, x += rows) {
-      prefetch_ahead(panel, part_bytes + layout.head_bytes * integer_outputs);
+      prefetch_ahead(panel, part_bytes);
       for (size_t first = 0; first < integer_outputs; first += at_once * lanes) {
         std::array<WeightLevels<Type>, at_once> weights;
 #pragma GCC unroll 2

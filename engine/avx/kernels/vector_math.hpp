@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <cstring>
 
 namespace lockstep::avx::LOCKSTEP_ISA {
@@ -29,8 +30,21 @@ inline void prefetch(const std::byte* at, size_t bytes) {
   for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
 }
 
-// For a stream from memory: the hardware's own prefetching stops at the end of each page.
-inline void prefetch_ahead(const std::byte* at, size_t bytes) { prefetch(at + 4096, bytes); }
+// For a stream from memory. While four pages are read in order, this fetches the next four side by
+// side: a core gets half as much again from several pages at once as from one.
+inline void prefetch_ahead(const std::byte* at, size_t bytes) {
+  constexpr size_t line = 64;
+  constexpr size_t page = 4096;
+  constexpr size_t pages = 4;
+  constexpr size_t stretch = pages * page;
+  const auto start = reinterpret_cast<uintptr_t>(at);
+  for (uintptr_t here = (start + line - 1) / line * line; here < start + bytes; here += line) {
+    const size_t turn = here % stretch / line;
+    const uintptr_t ahead =
+        here - here % stretch + stretch + turn % pages * page + turn / pages * line;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+  }
+}
 
 LOCKSTEP_SIMD Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 

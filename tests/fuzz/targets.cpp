@@ -1,0 +1,286 @@
+#include "tests/fuzz/targets.hpp"
+
+#include <fstream>
+
+#include "engine/model/error.hpp"
+#include "engine/model/mapped_file.hpp"
+#include "engine/model/text.hpp"
+#include "engine/model/tokenizer/readers.hpp"
+#include "harness/gate/manifest.hpp"
+#include "harness/judge/check.hpp"
+#include "harness/judge/diff.hpp"
+#include "harness/run/record.hpp"
+#include "harness/support/files.hpp"
+#include "harness/synth/random_model.hpp"
+#include "harness/trace/array_file.hpp"
+#include "harness/trace/dump_writer.hpp"
+#include "harness/trace/hdf5.hpp"
+#include "harness/trace/identity.hpp"
+#include "reports/html.hpp"
+#include "reports/json.hpp"
+#include "reports/junit.hpp"
+#include "reports/markdown.hpp"
+#include "reports/text.hpp"
+
+namespace lockstep::fuzz {
+namespace {
+
+namespace fs = std::filesystem;
+using Seeds = std::vector<std::string>;
+
+const fs::path& folder() {
+  static const ScratchFolder scratch;
+  return scratch.path();
+}
+
+fs::path saved(const fs::path& name, std::string_view bytes) {
+  fs::create_directories((folder() / name).parent_path());
+  fs::remove(folder() / name);  // a mapping of the old file may still be open
+  std::ofstream(folder() / name, std::ios::binary) << bytes;
+  return folder() / name;
+}
+
+std::string contents(const fs::path& name) {
+  return std::string(MappedFile(folder() / name).text());
+}
+
+// What the parsers are given, whole or in part. It is made once.
+struct Samples {
+  static constexpr ModelFormat hf = ModelFormat::HuggingFace;
+
+  static ModelRecipe recipe(size_t vocab, WeightType type = WeightType::F16, size_t hidden = 2) {
+    return {{.layers = 1,
+             .hidden = hidden,
+             .ffn = 2,
+             .heads = 2,
+             .kv_heads = 1,
+             .head_dim = 2,
+             .vocab = vocab},
+            type};
+  }
+
+  static Model make_files() {
+    write_gguf(recipe(270), folder() / "tokenized.gguf");
+    write_gguf(recipe(4, WeightType::Q4_0, 32), folder() / "blocks.gguf");
+    write_hf_folder(recipe(270), folder() / "tokenized", 1);
+    write_hf_folder(recipe(4), folder() / "whole", 1);
+    write_hf_folder(recipe(4), folder() / "sharded", 2);
+    return Model(folder() / "whole");
+  }
+
+  Samples() : model(make_files()) {
+    const auto all = [](Site /*site*/) { return true; };
+    trace = capture(model, {}, plan_job({1, 2, 3}, 0, "2,1"), {folder() / "sample.h5", all});
+    save_dump_folder(*trace, folder() / "sample", false);
+  }
+
+  Model model;
+  std::unique_ptr<Trace> trace;
+};
+
+const Samples& samples() {
+  static const Samples made;
+  return made;
+}
+
+void use_tokenizer(const Tokenizer& tokenizer) {
+  tokenizer.decode(tokenizer.encode("<s>the quick fox, 12 × é\n\t ok"));
+}
+
+void use_model(const fs::path& path) {
+  const Model model(path);
+  weights_id(model);
+  run(model, {}, plan_job({0}, 1, ""), nullptr);
+  if (model.bos()) use_tokenizer(model.tokenizer());
+}
+
+// A copy of a sample folder, with some of its files replaced: the bytes up to the first zero byte
+// name the file, and the rest fills it.
+fs::path with_file_replaced(const char* sample, std::string_view bytes) {
+  samples();
+  const size_t end = std::min(bytes.find('\0'), bytes.size());
+  const fs::path name(bytes.substr(0, end));
+  // The file stays inside the copy, whatever the bytes say.
+  const std::string step = name.parent_path().filename().string();
+  if (!name.has_filename() || name.filename().string().starts_with('.') || step.starts_with('.'))
+    throw Error("not a name for a file");
+  fs::remove_all(folder() / "copy");
+  fs::copy(folder() / sample, folder() / "copy",
+           fs::copy_options::recursive | fs::copy_options::create_hard_links);
+  saved(fs::path("copy") / step / name.filename(), bytes.substr(std::min(end + 1, bytes.size())));
+  return folder() / "copy";
+}
+
+std::string replacing(const std::string& name, const std::string& bytes) {
+  return name + '\0' + bytes;
+}
+
+Seeds files_of(const fs::path& sample) {
+  samples();
+  std::set<std::string> seeds;
+  for (const auto& entry : fs::recursive_directory_iterator(folder() / sample)) {
+    const fs::path name = entry.path().lexically_relative(folder() / sample);
+    if (entry.is_regular_file()) seeds.insert(replacing(name, contents(sample / name)));
+  }
+  return {seeds.begin(), seeds.end()};
+}
+
+void render(const reports::Verdict& verdict) {
+  reports::render_text(verdict, false);
+  for (const auto format : {reports::render_json, reports::render_junit, reports::render_markdown,
+                            reports::render_html})
+    format(verdict);
+}
+
+void use_trace(const fs::path& path) {
+  const auto trace = open_trace(path, shapes_of(samples().model));
+  JudgeOptions options;
+  options.allow_partial = true;
+  DiffOptions exactly{.judge = options, .limits = Limits{}};
+  reports::render_json(diff(*trace, *trace, exactly));
+  reports::render_text(check(*trace, samples().model, options), false);
+}
+
+// HDF5's own parser is not ours to test, so the bytes describe a well-formed file: each line is
+// "@attribute text", or "path rows cols [cols] values...", where the values repeat as needed.
+fs::path hdf5_from(std::string_view description) {
+  fs::remove(folder() / "made.h5");
+  const hdf5::Handle file = hdf5::create_file(folder() / "made.h5");
+  hdf5::write_integer(file, "format_version", trace_format_version);
+  for (const std::string_view line : split(description, "\n")) {
+    const size_t gap = line.find(' ');
+    if (gap == std::string_view::npos || gap < 2) throw Error("not a line of a description");
+    if (line[0] == '@') {
+      hdf5::write_text(file, std::string(line.substr(1, gap - 1)).c_str(),
+                       std::string(line.substr(gap + 1)));
+      continue;
+    }
+    const std::vector<std::string_view> words = split(line, " ");
+    if (words.size() < 3) throw Error("not a line of a description");
+    std::vector<hsize_t> shape;
+    double count = 1;
+    for (const std::string_view extent : split(words[1], "x"))
+      count *= static_cast<double>(shape.emplace_back(parse_count(extent, "extent")));
+    if (shape.empty() || count > 4096) throw Error("not a shape to write");
+    const bool is_real = words[2].find('.') != std::string_view::npos;
+    const hdf5::Dataset dataset(file, std::string(words[0]),
+                                is_real ? H5T_IEEE_F32LE : H5T_STD_I32LE, shape, false);
+    std::vector<double> values(static_cast<size_t>(count));
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = parse_real(words[2 + i % (words.size() - 2)], "value");
+    if (!values.empty()) dataset.write({0, shape[0]}, H5T_NATIVE_DOUBLE, values.data());
+  }
+  return folder() / "made.h5";
+}
+
+Seeds trace_descriptions() {
+  const std::string rows = "tokens 3 1 2 3\nsequences 3 0\nsteps 3 0 0 1\nembed 3x2 0.5 -1\n";
+  const std::string plain = rows + "positions 3 0 1 2\n";
+  return {plain + "logits 1x4 0.5 2\nrows/logits 1 2\nevents/samples 1x2 2 1\n@qk_order halves\n" +
+              "@config " + samples().trace->info.config,
+          plain +
+              "layers/0/q_rope 3x2x2 1.0 2\nlayers/0/attn_scores 3x2x3 0.5\n@precision bf16\n"
+              "layers/0/attn_probs 3x6 0.5\n@numerics {\"attention\":\"fused\",\"split_k\":2}",
+          rows +
+              "positions 3 0 1 1\nevents/rewinds 1x3 1 0 1\nevents/quantizations 1x4 1 0 0 1\n"
+              "layers/0/attn_context 3x2x2 0.5\n@kv mixed\n"
+              "@numerics {\"cold_keys\":\"f16\",\"cold_values\":\"f16\",\"cold_layers\":[0]}",
+          plain + "drift/embed 3x2 0.1\n@drift_classes f32,f16"};
+}
+
+void use_array(std::string_view bytes) {
+  const ArrayFile array(saved("array.npy", bytes));
+  std::vector<double> values(array.size());
+  array.read(0, values);
+  if (array.holds_integers()) array.integers();
+}
+
+Seeds arrays() {
+  samples();
+  const std::string floats = contents("sample/step0/embed.npy");
+  return {floats, replace_all(replace_all(floats, "False", "True "), "<f4", ">f4"),
+          contents("sample/step0/tokens.npy")};
+}
+
+Seeds tokenizers() {
+  samples();
+  return {contents("tokenized/tokenizer.json"), R"({
+"model": {"vocab": {"t": 0, "h": 1, "th": 2, "Ġ": 3}, "merges": ["t h"], "ignore_merges": true},
+"added_tokens": [{"id": 4, "content": "<s>", "lstrip": true, "normalized": true}],
+"normalizer": {"type": "NFKC"},
+"pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "Digits"},
+ {"type": "Split", "pattern": {"Regex": "\\p{L}+|\\s*"}, "behavior": "MergedWithNext"},
+ {"type": "Metaspace", "replacement": "_"}, {"type": "ByteLevel"}]}})"};
+}
+
+Seeds manifests() {
+  return {R"(version = 1
+models = { a = "a.gguf", b = { family = "qwen3", layers = 2, tied = true, norm_eps = 1e-6 } }
+inputs = { c = { prompt = "d", generate = 4 }, e = { tokens = [1, 2], steps = [2, 1] } }
+engines.mine = "true"
+[[cases]]
+name = "all"
+models = ["a", "b"]
+inputs = ["c", "e"]
+backends = ["mine", "avx"]
+precisions = ["f32", "bf16"]
+caches = "q8_0"
+layers = "0-1"
+max_kl = 0.1
+exclude = [{ precision = "bf16", backend = "mine" }]
+golden = { file = "{model}-{input}.h5", sites = ["layer_out"], last_logits = true }
+)"};
+}
+
+Seeds verdicts() {
+  RunSpec faulty;
+  faulty.injections = {parse_injection("attn-scale", samples().model.config())};
+  const auto trace = capture(samples().model, faulty, plan_job({1, 2}, 0, "2"),
+                             {folder() / "faulty.h5", [](Site /*site*/) { return true; }});
+  return {reports::render_compact_json(check(*trace, samples().model, {}))};
+}
+
+constexpr auto table = std::to_array<Target>({
+    {"gguf", [](std::string_view bytes) { use_model(saved("model.gguf", bytes)); },
+     []() -> Seeds {
+       samples();
+       return {contents("tokenized.gguf"), contents("blocks.gguf")};
+     }},
+    {"safetensors", [](std::string_view bytes) { use_model(with_file_replaced("sharded", bytes)); },
+     [] { return files_of("sharded"); }},
+    {"tokenizer",
+     [](std::string_view bytes) {
+       use_tokenizer(Tokenizer(concerning(
+           "tokenizer", [&] { return read_tokenizer_json(saved("tokenizer.json", bytes)); })));
+     },
+     tokenizers},
+    {"npy", use_array, arrays},
+    {"dump", [](std::string_view bytes) { use_trace(with_file_replaced("sample", bytes)); },
+     [] { return files_of("sample"); }},
+    {"trace", [](std::string_view bytes) { use_trace(hdf5_from(bytes)); }, trace_descriptions},
+    {"manifest", [](std::string_view bytes) { gate::read_manifest(saved("gate.toml", bytes)); },
+     manifests},
+    {"verdict",
+     [](std::string_view bytes) {
+       const auto order_of = [](const std::string& site) {
+         return static_cast<int>(parse_site_kind(site));
+       };
+       render(reports::parse_json(std::string(bytes), order_of));
+     },
+     verdicts},
+});
+
+}  // namespace
+
+std::span<const Target> targets() { return table; }
+
+bool accepts(const Target& target, std::string_view bytes) {
+  try {
+    target.run(bytes);
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+}  // namespace lockstep::fuzz
