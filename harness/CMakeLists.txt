@@ -54,6 +54,7 @@ add_library(lockstep_harness
   run/external.cpp
   run/job.cpp
   run/record.cpp
+  run/recorder.cpp
   run/runner.cpp
   run/substitute.cpp
   support/checksum.cpp

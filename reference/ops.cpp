@@ -56,6 +56,7 @@ Matrix compute(const RmsNorm& op, const Call& call) {
 Matrix compute(const Linear& op, const Call& call) {
   Matrix y(call.rows, op.weight.rows);
   call.compute.project(call.input(0), op.weight, Weights::AsTheyAre, y);
+  if (op.bias.empty() && op.cap == 0) return y;
   const std::vector<double> bias = op.biases();
   call.compute.for_each(call.rows, [&](size_t row) {
     for (size_t i = 0; i < y.cols; ++i) y[row][i] = soft_cap(y[row][i] + bias[i], op.cap);

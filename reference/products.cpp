@@ -96,7 +96,7 @@ void multiply_roughly(const RoughRows& x, const RoughRows& weights, Matrix& out)
 // Larger tiles make OpenBLAS pack the inputs less often, and smaller ones share out better.
 void for_each_tile(const Compute& compute, size_t outputs,
                    const std::function<void(RowRange)>& task) {
-  const size_t tile_rows = outputs >= 2048 ? 192 : 96;
+  const size_t tile_rows = outputs >= 1536 ? 192 : 96;
   compute.for_each({0, parts_of(outputs, tile_rows)}, [&](size_t index) {
     task({index * tile_rows, std::min((index + 1) * tile_rows, outputs)});
   });

@@ -21,12 +21,12 @@ std::optional<std::string> target_of(const std::string& flag,
   return std::nullopt;
 }
 
-// Replay makes and drops matrices of a few megabytes all the time. Handing each back to the system
+// Replay makes and drops matrices of many megabytes all the time. Handing each back to the system
 // would cost a page fault for every 4 kB of the next.
 void keep_freed_memory() {
-#ifdef M_MMAP_THRESHOLD
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+#ifdef M_MMAP_MAX
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
 #endif
 }
 

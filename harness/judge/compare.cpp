@@ -4,6 +4,7 @@
 
 #include "harness/support/progress.hpp"
 #include "harness/trace/identity.hpp"
+#include "reference/dense_math.hpp"
 
 namespace lockstep {
 namespace {
@@ -79,11 +80,16 @@ void add_by_golden(Tally& tally, const RowPair& pair, const Limits& limits) {
   tally.add_row(pair.row, cells);
 }
 
+LOCKSTEP_FOR_EACH_CPU void fill_limits(Values expected, double absolute, double relative,
+                                       double* out) {
+  for (size_t i = 0; i < expected.size(); ++i) out[i] = absolute + relative * std::abs(expected[i]);
+}
+
 void add_by_tolerance(Tally& tally, const RowPair& pair, const Limits& limits) {
-  std::vector<double> allowed(pair.expected.size());
-  for (size_t i = 0; i < allowed.size(); ++i)
-    allowed[i] = limits.absolute + limits.relative * std::abs(pair.expected[i]);
-  tally.add_row(tally.judge_row(pair.row, pair.expected, pair.actual, allowed));
+  const size_t size = pair.expected.size();
+  const auto allowed = std::make_unique_for_overwrite<double[]>(size);
+  fill_limits(pair.expected, limits.absolute, limits.relative, allowed.get());
+  tally.add_row(tally.judge_row(pair.row, pair.expected, pair.actual, {allowed.get(), size}));
 }
 
 // Masked scores mean nothing, so both sides get zeros there.

@@ -27,6 +27,13 @@ LOCKSTEP_FOR_EACH_CPU void add_floor(std::span<double> noise, double floor) {
     noise[i] = noise[i] == not_judged ? not_judged : combined(noise[i], floor);
 }
 
+LOCKSTEP_FOR_EACH_CPU void from_squared_terms(std::span<double> terms, const double* bias,
+                                              const double* y, double relative, double cap,
+                                              double u) {
+  for (size_t i = 0; i < terms.size(); ++i)
+    terms[i] = std::sqrt(product_variance(terms[i] + square(bias[i]), y[i], relative, cap, u));
+}
+
 // Each function fills `noise_`, which starts as zeros.
 class NoiseModel {
  public:
@@ -102,9 +109,8 @@ class NoiseModel {
     });
     call_.compute.project(squares, op.weight, Weights::Squared, noise_);
     const std::vector<double> bias = op.biases();
-    for_each_element([&](size_t row, size_t i) {
-      return std::sqrt(
-          product_variance(noise_[row][i] + square(bias[i]), y_[row][i], relative, op.cap, u_));
+    call_.compute.for_each(y_.rows, [&](size_t row) {
+      from_squared_terms(noise_[row], bias.data(), y_[row].data(), relative, op.cap, u_);
     });
   }
 

@@ -1,30 +1,13 @@
 #include "harness/run/record.hpp"
 
 #include "engine/model/error.hpp"
+#include "harness/run/recorder.hpp"
 #include "harness/support/files.hpp"
 #include "harness/trace/identity.hpp"
 #include "harness/trace/writer.hpp"
 
 namespace lockstep {
 namespace {
-
-class Recorder final : public Sink {
- public:
-  Recorder(std::map<Site, RowShape> shapes, TraceWriter& writer)
-      : shapes_(std::move(shapes)), writer_(writer) {}
-
-  bool wants(Site site) const override { return shapes_.contains(site); }
-  void take(Site site, std::span<const float> values, size_t rows) override {
-    writer_.append(site, shapes_.at(site), values, rows);
-  }
-  void take(Site site, std::span<const double> values, size_t rows) override {
-    writer_.append(site, shapes_.at(site), values, rows);
-  }
-
- private:
-  std::map<Site, RowShape> shapes_;
-  TraceWriter& writer_;
-};
 
 std::string recorded_path(const Model& model) {
   return std::filesystem::absolute(model.path()).lexically_normal().string();
@@ -82,7 +65,9 @@ RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
   TraceWriter writer(recording.file, job.rows(), {recording.float64});
   Recorder recorder(std::move(shapes), writer);
   RunResult result = run(model, spec, job, &recorder);
-  writer.finish(describe_run(model, spec, result), result.timeline, result.samples);
+  const TraceInfo info = describe_run(model, spec, result);
+  recorder.finish();
+  writer.finish(info, result.timeline, result.samples);
   return result;
 }
 

@@ -30,7 +30,7 @@ herr_t checked(herr_t status) {
 void start_library() {
   // Its exit handler crashes on a file that failed to close, as on a full disk.
   H5dont_atexit();
-  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+  keep_errors_quiet();
 }
 
 Handle text_type() {
@@ -94,6 +94,8 @@ Handle create_dataset(hid_t file, const std::string& path, hid_t type,
 }
 
 }  // namespace
+
+void keep_errors_quiet() { H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr); }
 
 Handle::Handle(hid_t id) : id_(id) {
   if (id < 0) throw_latest_error();

@@ -29,6 +29,9 @@ class Handle {
   hid_t id_;
 };
 
+// For the calling thread. Opening or creating a file does this too.
+void keep_errors_quiet();
+
 Handle create_file(const std::filesystem::path& path);
 Handle open_file(const std::filesystem::path& path);
 

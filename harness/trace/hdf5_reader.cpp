@@ -9,6 +9,7 @@
 #include "harness/trace/hdf5.hpp"
 #include "harness/trace/layout.hpp"
 #include "harness/trace/trace.hpp"
+#include "reference/dense_math.hpp"
 
 namespace lockstep {
 namespace {
@@ -17,6 +18,11 @@ constexpr size_t largest_extent = size_t{1} << 24;
 constexpr size_t widest_row = size_t{1} << 27;
 
 std::mutex library_in_use;  // not every build of HDF5 is safe for threads
+
+[[gnu::flatten]] LOCKSTEP_FOR_EACH_CPU void append_widened(std::span<const float> part,
+                                                           std::vector<double>& values) {
+  values.insert(values.end(), part.begin(), part.end());
+}
 
 class Hdf5Trace final : public Trace {
  public:
@@ -39,16 +45,20 @@ class Hdf5Trace final : public Trace {
     return concerning(fmt::format("trace '{}'", name), [&] {
       const StoredSite& stored = sites.at(site);
       const size_t first = stored.rows.count_before(rows.begin);
-      Matrix values(rows, stored.shape.cols());
+      const size_t cols = stored.shape.cols();
       Storage& storage = storage_.at(site);
       if (storage.offset) {
         verify_floats(site, storage);
-        double* next = values.values.data();
-        read_floats(*storage.offset + first * values.cols * sizeof(float), values.values.size(),
-                    [&](std::span<const float> part) { next = std::ranges::copy(part, next).out; });
+        Matrix values({}, cols);
+        values.rows = rows;
+        values.values.reserve(rows.size() * cols);
+        read_floats(*storage.offset + first * cols * sizeof(float), rows.size() * cols,
+                    [&](std::span<const float> part) { append_widened(part, values.values); });
         return values;
       }
       const std::lock_guard lock(library_in_use);
+      hdf5::keep_errors_quiet();
+      Matrix values(rows, cols);
       const hdf5::Dataset dataset(file_, site.path());
       if (!storage.is_verified) verify(dataset, site.path());
       storage.is_verified = true;

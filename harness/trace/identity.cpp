@@ -97,12 +97,11 @@ std::string weights_id(const Model& model) {
     const size_t samples = std::clamp<size_t>(sampled_values / spec.cols(), 1, spec.rows());
     for (size_t sample = 0; sample < samples; ++sample) {
       const size_t row = sample * spec.rows() / samples;
-      std::vector<float> values;
-      values.reserve(spec.cols());
-      for (const double value :
-           canonical_row(model.weight(spec.id), spec, model.config(), model.qk_order(), row)) {
-        values.push_back(static_cast<float>(value) + 0.0F);  // -0 becomes 0
-      }
+      std::vector<float> values(spec.cols());
+      // Adding 0 turns -0 into 0.
+      std::ranges::transform(
+          canonical_row(model.weight(spec.id), spec, model.config(), model.qk_order(), row),
+          values.begin(), [](double value) { return static_cast<float>(value) + 0.0F; });
       checksum.add(std::as_bytes(std::span(values)));
     }
   }

@@ -205,7 +205,7 @@ Seeds arrays() {
 Seeds tokenizers() {
   samples();
   return {contents("tokenized/tokenizer.json"), R"({
-"model": {"vocab": {"t": 0, "h": 1, "th": 2, "Ġ": 3}, "merges": ["t h"], "ignore_merges": true},
+"model": {"vocab": {"t": 0, "h": 1, "th": 2, "Ġ": 3}, "merges": ["t h"], "unk_token": "h", "ignore_merges": true},
 "added_tokens": [{"id": 4, "content": "<s>", "lstrip": true, "normalized": true}],
 "normalizer": {"type": "NFKC"},
 "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "Digits"},
