@@ -38,7 +38,9 @@ def time_transformers(model: Any, prefill: int, decode: int) -> tuple[float, flo
     tokens = torch.randint(model.config.vocab_size, (1, prefill), device="cuda")
 
     # transformers 5 has had both names.
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )
 
     def feed(steps: int, rows: int) -> None:
         cache = {keyword: DynamicCache(config=model.config)}

@@ -54,7 +54,9 @@ def main() -> None:
                 runs[flash].append(time_theirs(options, model, flash))
         print(f"{model.stem:<12}", end="")
         for phase in PHASES:
-            ours, *theirs = (statistics.median(run[phase] for run in all_) for all_ in runs.values())
+            ours, *theirs = (
+                statistics.median(run[phase] for run in all_) for all_ in runs.values()
+            )
             # llama.cpp gets whichever of flash attention on and off suits it.
             print(f"{phase} {ours:7.1f} against {max(theirs):7.1f}", end="")
             print(f"{ours / max(theirs):6.2f}x   ", end="")

@@ -99,9 +99,13 @@ def test_files_of_ids_and_text(gguf, tmp_path):
     assert "limit" in refusal_in_little_memory("report", tmp_path / "v.json")
 
 
-@pytest.mark.parametrize(("name", "shape"), [("tokens", (1 << 31,)), ("embed", (1, 1 << 20, 1 << 20))])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("tokens", (1 << 31,)), ("embed", (1, 1 << 20, 1 << 20))]
+)
 def test_a_trace(tmp_path, name, shape):
-    path = traces.write(tmp_path / "t.h5", {k: v for k, v in traces.one_step([1]).items() if k != name})
+    path = traces.write(
+        tmp_path / "t.h5", {k: v for k, v in traces.one_step([1]).items() if k != name}
+    )
     with h5py.File(path, "a") as file:
         file.create_dataset(name, shape, "i4" if name == "tokens" else "f4", chunks=True)
     assert "impossible shape" in refusal_in_little_memory("show", path)

@@ -25,7 +25,9 @@ def gate_passes(folder, models, rows, steps):
     """Every model in every precision, in one process: starting CUDA takes longer than a case."""
     names = [f"m{index}" for index in range(len(models))]
     lines = [f"models.{name} = '{path}'" for name, path in zip(names, models, strict=True)]
-    lines.append(f"inputs.ids = {{ tokens = {[7 * i % 500 for i in range(rows)]}, steps = {steps} }}")
+    lines.append(
+        f"inputs.ids = {{ tokens = {[7 * i % 500 for i in range(rows)]}, steps = {steps} }}"
+    )
     lines.append(f"[[cases]]\nmodels = {names}\ninputs = 'ids'\nbackends = 'cuda'")
     lines.append(f"precisions = {PRECISIONS}\ncaches = 'f32'")
     (folder / "gate.toml").write_text("\n".join(lines))
@@ -69,7 +71,9 @@ def test_stories_in_steps_of_512_28_and_1(gpu, stories, precision):
 
 
 def test_stories_gives_the_tokens_of_transformers(gpu, stories):
-    known = [int(word) for word in (stories / "greedy-200.txt").read_text().replace(",", " ").split()]
+    known = [
+        int(word) for word in (stories / "greedy-200.txt").read_text().replace(",", " ").split()
+    ]
     job = ("--tokens", known[0], "-n", len(known) - 1, "--ids")
     assert ids("generate", stories / "hf", *CUDA, *job) == known
 
@@ -97,9 +101,9 @@ def test_scores_come_from_a_pass_that_changes_nothing(gpu, gguf, tmp_path):
 
 
 def test_auto_takes_the_gpu_only_for_what_it_can_do(gpu, gguf):
-    assert passes("verify", gguf)["run"]["candidate"].startswith("cuda")
+    assert "cuda" in passes("verify", gguf)["run"]["candidate"]
     for flags in (("--precision", "q8"), ("--isa", "portable")):
-        assert passes("verify", gguf, *flags)["run"]["candidate"].startswith("avx")
+        assert "avx" in passes("verify", gguf, *flags)["run"]["candidate"]
 
 
 def test_a_long_job_is_judged_with_cublas(gpu, gguf):

@@ -20,7 +20,9 @@ def load(folder, dtype=torch.float32, attention="eager"):
 
 def run_recorded(model, tokens, tmp_path, steps=None, skip=()):
     cache, rest = transformers.DynamicCache(config=model.config), torch.tensor([tokens])
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )
     with torch.no_grad(), lockstep.record(model, tempfile.mkdtemp(dir=tmp_path), skip) as dump:
         for part in rest.split(steps or len(tokens), dim=1):
             model(part.to(model.device), **{keyword: cache})
