@@ -118,6 +118,7 @@ def test_a_trace_that_no_disk_could_hold(gguf, tmp_path):
         [PROGRAM, "trace", gguf, *job, "-o", tmp_path / "t.h5"], capture_output=True, text=True
     )
     assert result.returncode == 2
-    assert "would take 64017.4 GB" in result.stderr
+    layer = 2 * 8 * 500_000 + 9 * 128 + 3 * 64 + 3 * 352
+    assert f"take {4e-9 * 500_000 * (4 * layer + 2 * 128 + 512):.1f} GB" in result.stderr
     assert "--layers" in result.stderr
     assert os.listdir(tmp_path) == ["ids"]

@@ -102,7 +102,8 @@ def test_no_alarm_against_a_golden(tmp_path):
 @pytest.mark.parametrize("weights", ["q8_0", "q4_0", "q4_k"])
 def test_our_q8_rounds_no_more_coarsely(tmp_path, weights):
     model = make_model(tmp_path / "m.gguf", *WIDE, "--type", weights)
-    job = ("verify", model, "--tokens", ids(96), "--kv", "f16")
+    # From 32 rows on, a llama.cpp that was built with BLAS rounds nothing.
+    job = ("verify", model, "--tokens", ids(96), "--steps", 28, "--kv", "f16")
     ours = passes(*job, "--precision", "q8")["drift"]["logits"]["kl_mean"]
     theirs = passes(*job, "--run", CAPTURE)["drift"]["logits"]["kl_mean"]
     assert 0 < ours < 1.2 * theirs
