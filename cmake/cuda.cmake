@@ -35,7 +35,7 @@ function(lockstep_add_kernels target)
   add_library(${target} STATIC ${ARGN})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   # Without contraction, the cache's rounding can be reproduced exactly.
-  target_compile_options(${target} PRIVATE -fmad=false -lineinfo -Xcompiler=-Wall,-Wextra
+  target_compile_options(${target} PRIVATE -fmad=false -Xcompiler=-Wall,-Wextra
     $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror=all-warnings>)
   target_link_libraries(${target} PUBLIC lockstep_cuda_runtime)
 endfunction()

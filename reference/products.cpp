@@ -45,14 +45,15 @@ void multiply_openblas(const Matrix& x, const Matrix& weights, Matrix& out) {
 LOCKSTEP_FOR_EACH_CPU double to_shares(std::span<const double> values, bool squares,
                                        float* shares) {
   constexpr double least_share = 1e-18;
+  const size_t count = values.size();
   double largest = 0;
 #pragma omp simd reduction(max : largest)
-  for (size_t i = 0; i < values.size(); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     const double value = values[i] * (squares ? values[i] : 1);
     largest = value > largest ? value : largest;
   }
   const double per_largest = 1 / largest;
-  for (size_t i = 0; i < values.size(); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     const double value = values[i] * (squares ? values[i] : 1);
     const double share = value * per_largest;
     shares[i] = static_cast<float>(value == 0 ? 0 : share < least_share ? least_share : share);

@@ -22,11 +22,8 @@ __device__ void multiply_add(uint4 left, uint32_t right_top, uint32_t right_bott
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
       : "+f"(sum.values[0]), "+f"(sum.values[1]), "+f"(sum.values[2]), "+f"(sum.values[3]) \
       : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_top), "r"(right_bottom))
-  if constexpr (Type == Precision::F16) {
-    LOCKSTEP_MMA("f16");
-  } else {
-    LOCKSTEP_MMA("bf16");
-  }
+  if constexpr (Type == Precision::F16) LOCKSTEP_MMA("f16");
+  if constexpr (Type == Precision::Bf16) LOCKSTEP_MMA("bf16");
 #undef LOCKSTEP_MMA
 }
 
@@ -40,11 +37,8 @@ __device__ uint4 load_matrices(const uint16_t* row) {
                : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w)                       \
                : "r"(address)                                                             \
                : "memory")
-  if constexpr (Transposed) {
-    LOCKSTEP_LDMATRIX(".trans");
-  } else {
-    LOCKSTEP_LDMATRIX("");
-  }
+  if constexpr (Transposed) LOCKSTEP_LDMATRIX(".trans");
+  if constexpr (!Transposed) LOCKSTEP_LDMATRIX("");
 #undef LOCKSTEP_LDMATRIX
   return out;
 }

@@ -42,16 +42,17 @@ struct Softmax {
 };
 
 LOCKSTEP_FOR_EACH_CPU Softmax softmax_of(Values logits, Values others) {
+  const size_t count = logits.size();
   double highest = -HUGE_VAL;
 #pragma omp simd reduction(max : highest)
-  for (size_t i = 0; i < logits.size(); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     const double logit = logits[i];
     highest = logit > highest ? logit : highest;
   }
   double total = 0;
   double excess = 0;
 #pragma omp simd reduction(+ : total, excess)
-  for (size_t i = 0; i < logits.size(); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     const double weight = reference::dense_exp(logits[i] - highest);
     total += weight;
     excess += weight * (logits[i] - others[i]);

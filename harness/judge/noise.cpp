@@ -17,13 +17,14 @@ double floor_of(const Numerics& numerics) {
 LOCKSTEP_FOR_EACH_CPU void add_floor(std::span<double> noise, double floor) {
   // Far above the floor, the root would give the noise back unchanged.
   const double unaffected = floor * 0x1p28;
+  const size_t count = noise.size();
   double least = HUGE_VAL;
 #pragma omp simd reduction(min : least)
-  for (size_t i = 0; i < noise.size(); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     const double value = noise[i];
     least = value < least ? value : least;
   }
-  for (size_t i = 0; least < unaffected && i < noise.size(); ++i)
+  for (size_t i = 0; least < unaffected && i < count; ++i)
     noise[i] = noise[i] == not_judged ? not_judged : combined(noise[i], floor);
 }
 
