@@ -185,13 +185,11 @@ class CpuBackend final : public engine::Backend {
   void multiply(const engine::Linear& op) {
     const size_t panels = parts_of(op.weight.rows, panel_outputs);
     if (op.in.count < fewest_packed_rows) {
-      return for_each(
-          panels,
-          [&](size_t panel, float* /*scratch*/) {
-            const size_t first = panel * panel_outputs;
-            kernels_.linear_direct(op, first, std::min(first + panel_outputs, op.weight.rows));
-          },
-          long_run_of(panels));
+      const size_t outputs = long_run_of(panels) * panel_outputs;
+      return for_each(parts_of(op.weight.rows, outputs), [&](size_t index, float* /*scratch*/) {
+        kernels_.linear_direct(op, index * outputs,
+                               std::min((index + 1) * outputs, op.weight.rows));
+      });
     }
     const size_t group = kernels_.packed_rows;
     for_each(parts_of(op.in.count, group), [&](size_t index, float* /*scratch*/) {

@@ -14,10 +14,17 @@ static_assert(panel_outputs % tile_outputs == 0 && panel_rows % packed_rows == 0
 inline void linear_direct(const engine::Linear& op, size_t first, size_t last) {
   const auto multiply = row_functions(op.weight.type).multiply;
   const size_t row_bytes = op.weight.row_bytes();
-  for (size_t output = first; output < last; ++output) {
+  const size_t gap = parts_of(last - first, row_streams);
+  for (size_t output = first; output < first + gap; ++output) {
+    // Streams that have run out repeat the last output.
+    const auto output_of = [&](size_t stream) { return std::min(output + stream * gap, last - 1); };
+    StreamRows rows;
+    for (size_t stream = 0; stream < row_streams; ++stream)
+      rows[stream] = op.weight.data + output_of(stream) * row_bytes;
     for (size_t row = 0; row < op.in.count; ++row) {
-      op.out.row(row)[output] =
-          multiply(op.weight.data + output * row_bytes, op.in.width, op.in.row(row));
+      const StreamSums sums = multiply(rows, op.in.width, op.in.row(row));
+      for (size_t stream = 0; stream < row_streams; ++stream)
+        op.out.row(row)[output_of(stream)] = sums[stream];
     }
   }
 }

@@ -7,6 +7,11 @@
 // Decoding a row of weights, and its product with a vector, for every weight type.
 namespace lockstep::avx::LOCKSTEP_ISA {
 
+// A core reads memory half as fast again from several places at once as from one.
+inline constexpr size_t row_streams = 4;
+using StreamRows = std::array<const std::byte*, row_streams>;
+using StreamSums = std::array<float, row_streams>;
+
 template <WeightType Type>
 struct RowKernels {
   static constexpr size_t values = group_values<Type>;
@@ -24,29 +29,38 @@ struct RowKernels {
     std::memcpy(out, decoded.data(), size * sizeof(float));
   }
 
-  LOCKSTEP_SIMD static float multiply(const std::byte* row, size_t size, const float* x) {
-    constexpr size_t chains = 32 / lanes;
-    std::array<Vec, chains> sums{};
-    for (; size >= values; size -= values, row += bytes, x += values) {
-      prefetch_ahead(row, bytes);
-      std::array<float, values> decoded;
-      decode_group<Type>(row, decoded.data());
+  LOCKSTEP_SIMD static StreamSums multiply(StreamRows rows, size_t size, const float* x) {
+    constexpr size_t chains = 2;
+    std::array<std::array<Vec, chains>, row_streams> sums{};
+    size_t at = 0;
+    for (; size >= values; size -= values, at += bytes, x += values) {
+      for (size_t stream = 0; stream < row_streams; ++stream) {
+        for (size_t line = 0; line < bytes; line += 64)
+          __builtin_prefetch(rows[stream] + at + line + 1024);
+        std::array<float, values> decoded;
+        decode_group<Type>(rows[stream] + at, decoded.data());
 #pragma GCC unroll 16
-      for (size_t i = 0; i < values / lanes; ++i) {
-        sums[i % chains] = fma(load(&decoded[i * lanes]), load(x + i * lanes), sums[i % chains]);
+        for (size_t i = 0; i < values / lanes; ++i) {
+          Vec& sum = sums[stream][i % chains];
+          sum = fma(load(&decoded[i * lanes]), load(x + i * lanes), sum);
+        }
       }
     }
-    for (size_t i = 1; i < chains; ++i) sums[0] += sums[i];
-    if (size == 0) return sum(sums[0]);
-    std::array<float, values> tail{};
-    decode(row, size, tail.data());
-    return sum(sums[0]) + dot(tail.data(), x, size);
+    StreamSums totals;
+    for (size_t stream = 0; stream < row_streams; ++stream)
+      totals[stream] = sum(sums[stream][0] + sums[stream][1]);
+    for (size_t stream = 0; size > 0 && stream < row_streams; ++stream) {
+      std::array<float, values> tail{};
+      decode(rows[stream] + at, size, tail.data());
+      totals[stream] += dot(tail.data(), x, size);
+    }
+    return totals;
   }
 };
 
 struct RowFunctions {
   void (*decode)(const std::byte* row, size_t size, float* out);
-  float (*multiply)(const std::byte* row, size_t size, const float* x);
+  StreamSums (*multiply)(StreamRows rows, size_t size, const float* x);
 };
 
 template <size_t... Index>
