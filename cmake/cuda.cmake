@@ -1,7 +1,7 @@
 # Enables CUDA if a usable nvcc is found, and sets LOCKSTEP_HAS_CUDA.
 option(LOCKSTEP_CUDA "Build the CUDA backend where nvcc is found" ON)
 # Code for sm_80 also runs on sm_86 to sm_89. Later GPUs compile the PTX.
-set(LOCKSTEP_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to compile for; 90 alone is quicker")
+set(LOCKSTEP_CUDA_ARCHITECTURES "75-real;80-real;90" CACHE STRING "GPUs to compile for; 90 alone is quicker")
 
 set(LOCKSTEP_HAS_CUDA OFF)
 if(NOT LOCKSTEP_CUDA)

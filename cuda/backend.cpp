@@ -14,20 +14,13 @@ namespace {
 
 using engine::Rows;
 
-// What cuBLAS multiplies in.
-struct Operands {
-  WeightType type;
-  cudaDataType data_type;
-  cublasComputeType_t arithmetic;
-};
+constexpr int ampere = 80;  // brought bf16, tf32, and the tensor cores that attention uses
+constexpr int hopper = 90;  // brought kernels that start early
 
-Operands operands_of(Precision precision) {
-  switch (precision) {
-    case Precision::F16: return {WeightType::F16, CUDA_R_16F, CUBLAS_COMPUTE_32F};
-    case Precision::Bf16: return {WeightType::BF16, CUDA_R_16BF, CUBLAS_COMPUTE_32F};
-    case Precision::Tf32: return {WeightType::F32, CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_TF32};
-    default: return {WeightType::F32, CUDA_R_32F, CUBLAS_COMPUTE_32F};
-  }
+// In which cuBLAS is given a product's operands.
+WeightType operand_type(Precision precision) {
+  if (precision == Precision::F16) return WeightType::F16;
+  return precision == Precision::Bf16 ? WeightType::BF16 : WeightType::F32;
 }
 
 Stored stored(const engine::CachePage& page) {
@@ -38,8 +31,8 @@ Stored stored(const engine::CachePage& page) {
 class CudaBackend final : public engine::Backend {
  public:
   explicit CudaBackend(const engine::BackendOptions& options)
-      : launcher_{stream_.get(), options.precision, kernels_can_start_early()},
-        operands_(operands_of(options.precision)),
+      : launcher_{stream_.get(), options.precision, kernel_architecture() >= hopper},
+        operand_type_(operand_type(options.precision)),
         weights_(launcher_, options.threads) {}
 
   std::string device() const override {
@@ -62,14 +55,12 @@ class CudaBackend final : public engine::Backend {
 
   std::span<const float> read(Rows rows) override {
     auto* values = read_back_.reserve<float>(rows.size());
-    copy(values, rows.data, rows.size() * sizeof(float), stream_.get());
-    wait_for(stream_.get());
+    copy_and_wait(values, rows.data, rows.size() * sizeof(float), stream_.get());
     return {values, rows.size()};
   }
 
   void write(Rows rows, std::span<const float> values) override {
-    copy(rows.data, values.data(), values.size_bytes(), stream_.get());
-    wait_for(stream_.get());
+    copy_and_wait(rows.data, values.data(), values.size_bytes(), stream_.get());
   }
 
   void show(Site site, Rows rows, engine::Observer& observer) override {
@@ -102,34 +93,34 @@ class CudaBackend final : public engine::Backend {
       return multiply_directly(launcher_, op.in, weight, finish, op.out);
 
     multiply_with_cublas(op.in, weight, op.out);
-    if (finish.bias != nullptr || finish.cap != 0 || operands_.type != WeightType::F32)
+    if (finish.bias != nullptr || finish.cap != 0 || operand_type_ != WeightType::F32)
       finish_product(launcher_, finish, op.out);
   }
 
   // Weights of another type are decoded afresh, a part at a time, so that they are held only once.
   void multiply_with_cublas(Rows in, const Stored& weight, Rows out) {
-    if (!cublas_) cublas_.emplace(stream_.get());
+    if (!cublas_) cublas_.emplace(stream_.get(), launcher_.precision);
     Cublas::Operand x{in.data, in.count, in.width};
-    if (operands_.type != WeightType::F32) {
+    if (operand_type_ != WeightType::F32) {
       auto* halves = narrowed_.reserve<uint16_t>(in.size());
       narrow(launcher_, in, halves);
       x.data = halves;
     }
-    constexpr size_t most_decoded_bytes = size_t{256} << 20;
+    constexpr size_t most_decoded_bytes = scratch_bytes / 2;
     constexpr size_t tile_rows = 256;
-    const size_t pitch = device_pitch(operands_.type, weight.cols);
-    const size_t most_rows = weight.type == operands_.type
+    const size_t pitch = device_pitch(operand_type_, weight.cols);
+    const size_t most_rows = weight.type == operand_type_
                                  ? weight.rows
                                  : rounded_up(most_decoded_bytes / pitch + 1, tile_rows);
     for (size_t first = 0; first < weight.rows; first += most_rows) {
       const Stored part = weight.slice(first, std::min(most_rows, weight.rows - first));
       Stored usable = part;
-      if (weight.type != operands_.type) {
-        usable = {operands_.type, decoded_.reserve(part.rows * pitch), part.rows, part.cols, pitch};
+      if (weight.type != operand_type_) {
+        usable = {operand_type_, decoded_.reserve(part.rows * pitch), part.rows, part.cols, pitch};
         decode(launcher_, part, usable);
       }
       cublas_->multiply(x, {usable.data, usable.rows, rounded_up(weight.cols, octet)}, weight.cols,
-                        operands_.data_type, operands_.arithmetic, out.data + first, out.width);
+                        out.data + first, out.width);
     }
   }
 
@@ -152,8 +143,7 @@ class CudaBackend final : public engine::Backend {
   }
 
   void compute(const engine::Attention& op) {
-    const AttentionPlan plan =
-        plan_attention(op, launcher_.precision, cuda::device().multiprocessors, heads_);
+    const AttentionPlan plan = plan_attention(op, launcher_.precision, limits_, heads_);
     const AttentionJob job{.queries = op.queries.data,
                            .out = op.out.data,
                            .rows = static_cast<unsigned>(op.out.count),
@@ -173,7 +163,9 @@ class CudaBackend final : public engine::Backend {
 
   Stream stream_ = make_stream();
   Launcher launcher_;
-  Operands operands_;
+  WeightType operand_type_;
+  DeviceLimits limits_{cuda::device().multiprocessors, cuda::device().shared_bytes,
+                       kernel_architecture() >= ampere};
   WeightStore weights_;
   TableCache tables_{stream_.get()};
   SiteQueue sites_{stream_.get()};
@@ -186,11 +178,14 @@ class CudaBackend final : public engine::Backend {
   std::vector<Page> pages_;
 };
 
+// Starts all that a run starts, so that `auto` does not choose a GPU that then fails.
 std::string find_obstacle() {
   try {
     device();
-    kernels_can_start_early();
-    Cublas::load();
+    kernel_architecture();
+    free_bytes();
+    const Stream stream = make_stream();
+    const Cublas cublas(stream.get(), Precision::F32);
     return "";
   } catch (const Error& error) {
     return error.what();
@@ -204,7 +199,21 @@ const std::string& why_unavailable() {
   return reason;
 }
 
-bool has_room_for(size_t bytes) { return available() && free_bytes() >= bytes; }
+bool sees_a_gpu() { return is_any_gpu_visible(); }
+
+size_t free_memory() { return available() ? free_bytes() : 0; }
+
+bool has_fast_f64() {
+  constexpr int most_f32_per_f64 = 4;  // data-centre cards have 2, and others 32 or 64
+  return available() && device().f32_per_f64 <= most_f32_per_f64;
+}
+
+std::string why_not_in(Precision precision) {
+  if (device().architecture >= ampere || precision == Precision::F32 || precision == Precision::F16)
+    return "";
+  return fmt::format("the {} is sm_{}, and {} needs sm_{} or later; use f32 or f16", device().name,
+                     device().architecture, info(precision).name, ampere);
+}
 
 std::unique_ptr<engine::Backend> make_backend(const engine::BackendOptions& options) {
   if (!computes_in(options.precision)) {
@@ -212,6 +221,7 @@ std::unique_ptr<engine::Backend> make_backend(const engine::BackendOptions& opti
                 info(options.precision).name);
   }
   if (!available()) throw Error("the cuda backend is not available: {}", why_unavailable());
+  if (const std::string why = why_not_in(options.precision); !why.empty()) throw Error("{}", why);
   return std::make_unique<CudaBackend>(options);
 }
 

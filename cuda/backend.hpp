@@ -8,12 +8,22 @@ namespace lockstep::cuda {
 const std::string& why_unavailable();
 inline bool available() { return why_unavailable().empty(); }
 
-// Whether it is available, with this much free memory.
-bool has_room_for(size_t bytes);
+// Whether this machine shows a GPU at all. If so, its owner wants to hear why it was not used.
+bool sees_a_gpu();
 
+// 0 and false unless it is available.
+size_t free_memory();
+bool has_fast_f64();
+
+// What the backend takes beside the weights and what it is asked to allocate.
+inline constexpr size_t scratch_bytes = size_t{512} << 20;
+
+// On a recent GPU.
 constexpr bool computes_in(Precision precision) {
   return precision != Precision::F64 && precision != Precision::Q8;
 }
+// For such a precision and an available GPU: empty unless that is too old for it.
+std::string why_not_in(Precision precision);
 
 // Throws, saying why, unless available().
 std::unique_ptr<engine::Backend> make_backend(const engine::BackendOptions& options);

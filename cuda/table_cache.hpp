@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <span>
-#include <vector>
 
 #include "cuda/runtime/device.hpp"
 
@@ -23,9 +22,7 @@ class TableCache {
         slots_, [&](const Slot& one) { return std::ranges::equal(one.contents, bytes); });
     if (slot == slots_.end()) {
       slot = std::ranges::min_element(slots_, {}, &Slot::last_use);
-      copy(slot->memory.reserve(std::max(bytes.size(), least_bytes)), bytes.data(), bytes.size(),
-           stream_);
-      slot->contents.assign(bytes.begin(), bytes.end());
+      refill(*slot, bytes);
     }
     slot->last_use = ++uses_;
     return slot->memory.template reserve<Value>(values.size());
@@ -35,10 +32,24 @@ class TableCache {
   static constexpr size_t least_bytes = 16 << 10;
 
   struct Slot {
-    std::vector<std::byte> contents;
+    std::span<std::byte> contents;  // in `staged`
+    Buffer staged{Buffer::Pinned};
     Buffer memory;
+    Event copied;
     size_t last_use = 0;
   };
+
+  // The op's own table may change before the copy is made, so that reads from the slot's.
+  void refill(Slot& slot, std::span<const std::byte> bytes) {
+    if (slot.copied) wait_for(slot.copied.get());
+    slot.contents = {};
+    const size_t room = std::max(bytes.size(), least_bytes);
+    const std::span staged(slot.staged.reserve(room), bytes.size());
+    std::ranges::copy(bytes, staged.begin());
+    copy(slot.memory.reserve(room), staged.data(), staged.size(), stream_);
+    slot.copied = mark(stream_);
+    slot.contents = staged;
+  }
 
   cudaStream_t stream_;
   std::array<Slot, 16> slots_;

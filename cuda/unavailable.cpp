@@ -8,7 +8,10 @@ const std::string& why_unavailable() {
   return reason;
 }
 
-bool has_room_for(size_t /*bytes*/) { return false; }
+bool sees_a_gpu() { return false; }
+size_t free_memory() { return 0; }
+bool has_fast_f64() { return false; }
+std::string why_not_in(Precision /*precision*/) { return why_unavailable(); }
 
 std::unique_ptr<engine::Backend> make_backend(const engine::BackendOptions& /*options*/) {
   throw Error("the cuda backend is not available: {}", why_unavailable());

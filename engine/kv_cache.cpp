@@ -19,6 +19,13 @@ KvCache::KvCache(const ModelConfig& config, const SessionLimits& limits, Backend
   }
 }
 
+double KvCache::most_bytes(const ModelConfig& config, const SessionLimits& limits) {
+  const size_t slots = limits.context + (limits.cache.mixed ? limits.cache.mixed->group : 0);
+  const size_t tracks = 2 * config.layers * limits.sequences;
+  return static_cast<double>(tracks) * static_cast<double>(slots) *
+         static_cast<double>(bytes_for(limits.cache.type, config.kv_width()));
+}
+
 std::span<const CachePage> KvCache::pages(size_t sequence, int layer, Side side) const {
   return sequences_[sequence].tracks[2 * static_cast<size_t>(layer) + side].pages;
 }

@@ -31,6 +31,9 @@ class KvCache {
 
   KvCache(const ModelConfig& config, const SessionLimits& limits, Backend& backend);
 
+  // When every sequence is full, and in a mixed cache no token is cold yet.
+  static double most_bytes(const ModelConfig& config, const SessionLimits& limits);
+
   size_t length(size_t sequence) const { return sequences_[sequence].length; }
   std::span<const CachePage> pages(size_t sequence, int layer, Side side) const;
 

@@ -12,6 +12,8 @@ namespace lockstep::engine {
 struct Workspace {
   Workspace(const ModelConfig& config, const SessionLimits& limits, Backend& backend);
 
+  static double arena_bytes(const ModelConfig& config, const SessionLimits& limits);
+
   Arena arena;
   KvCache cache;
   Rows stream;   // step_rows x hidden: the residual stream

@@ -74,6 +74,7 @@ add_library(lockstep_harness_cold OBJECT
   judge/diff.cpp
   judge/invariants.cpp
   judge/verify.cpp
+  run/backend_choice.cpp
   run/effect.cpp
   run/external.cpp
   run/record.cpp
@@ -85,20 +86,21 @@ target_compile_options(lockstep_harness_cold PRIVATE ${LOCKSTEP_COLD_CODE})
 target_sources(lockstep_harness PRIVATE $<TARGET_OBJECTS:lockstep_harness_cold>)
 foreach(part lockstep_harness lockstep_harness_cold)
   target_link_libraries(${part}
-    PUBLIC lockstep_avx lockstep_cuda lockstep_reference lockstep_reports
+    PUBLIC lockstep_avx lockstep_cublas lockstep_cuda lockstep_reference lockstep_reports
     PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash
       tomlplusplus::tomlplusplus)
 endforeach()
 
 if(LOCKSTEP_HAS_CUDA)
   lockstep_add_kernels(lockstep_cublas_kernels cublas/dequantize.cu)
-  target_sources(lockstep_harness PRIVATE cublas/products.cpp)
-  target_link_libraries(lockstep_harness PRIVATE lockstep_cublas_kernels)
+  add_library(lockstep_cublas cublas/products.cpp)
+  target_link_libraries(lockstep_cublas PRIVATE lockstep_cublas_kernels)
 else()
-  target_sources(lockstep_harness PRIVATE cublas/unavailable.cpp)
+  add_library(lockstep_cublas cublas/unavailable.cpp)
 endif()
+target_link_libraries(lockstep_cublas PUBLIC lockstep_cuda lockstep_reference)
 
-add_executable(lockstep
+add_library(lockstep_cli OBJECT
   cli/arguments.cpp
   cli/export_command.cpp
   cli/faults_command.cpp
@@ -111,11 +113,13 @@ add_executable(lockstep
   cli/resolve.cpp
   cli/run_commands.cpp
   cli/show_command.cpp)
-target_link_libraries(lockstep PRIVATE lockstep_harness CLI11::CLI11 OpenMP::OpenMP_CXX)
+target_link_libraries(lockstep_cli PUBLIC lockstep_harness PRIVATE CLI11::CLI11 OpenMP::OpenMP_CXX)
+add_executable(lockstep)
+target_link_libraries(lockstep PRIVATE lockstep_cli)
 
-target_compile_options(lockstep PRIVATE ${LOCKSTEP_COLD_CODE})
-lockstep_compile_as_one(lockstep lockstep_harness lockstep_harness_cold)
-foreach(part lockstep lockstep_harness_cold)
+target_compile_options(lockstep_cli PRIVATE ${LOCKSTEP_COLD_CODE})
+lockstep_compile_as_one(lockstep_cli lockstep_harness lockstep_harness_cold)
+foreach(part lockstep_cli lockstep_harness_cold)
   target_compile_definitions(${part} PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 endforeach()
 

@@ -11,6 +11,7 @@
 
 #include "reference/dense_math.hpp"
 #include "reference/dequantize.hpp"
+#include "reference/spot_check.hpp"
 
 namespace lockstep::reference {
 namespace {
@@ -38,6 +39,10 @@ void multiply_openblas(const Matrix& x, const Matrix& weights, Matrix& out) {
               static_cast<blasint>(weights.rows.size()), inputs, 1, x[out.rows.begin].data(),
               inputs, weights.values.data(), inputs, 0, &out.values[weights.rows.begin],
               static_cast<blasint>(out.cols));
+  spot_check(
+      "OpenBLAS", out.rows, weights.rows, [&](size_t row) { return x[row]; },
+      [&](size_t output) { return weights[output]; },
+      [&](size_t row, size_t output) { return out[row][output]; });
 }
 
 // Returns the largest of the values (or of their squares), and writes each one's share of it. A
@@ -73,6 +78,9 @@ struct RoughRows {
     scales[row - rows.begin] = to_shares(values, squares, &shares[(row - rows.begin) * cols]);
   }
 
+  // Counting from the first of these rows.
+  std::span<const float> shares_of(size_t index) const { return {&shares[index * cols], cols}; }
+
   RowRange rows;
   size_t cols;
   std::unique_ptr<float[]> shares;
@@ -87,6 +95,10 @@ void multiply_roughly(const RoughRows& x, const RoughRows& weights, Matrix& out)
   cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, static_cast<blasint>(x.rows.size()),
               static_cast<blasint>(outputs), inputs, 1, x.shares.get(), inputs,
               weights.shares.get(), inputs, 0, sums.get(), static_cast<blasint>(outputs));
+  spot_check(
+      "OpenBLAS", {0, x.rows.size()}, {0, outputs}, [&](size_t row) { return x.shares_of(row); },
+      [&](size_t output) { return weights.shares_of(output); },
+      [&](size_t row, size_t output) { return sums[row * outputs + output]; });
   for (size_t row = 0; row < x.rows.size(); ++row) {
     double* own = &out[x.rows.begin + row][weights.rows.begin];
     for (size_t i = 0; i < outputs; ++i)

@@ -13,7 +13,7 @@ if(LOCKSTEP_FUZZ)
   target_link_libraries(lockstep_fuzzer PRIVATE lockstep_fuzz_targets -fsanitize=fuzzer)
 endif()
 
-add_executable(lockstep_tests
+add_library(lockstep_test_cases OBJECT
   cuda/attention_plan_test.cpp
   cuda/backend_test.cpp
   engine/kernels_test.cpp
@@ -32,20 +32,33 @@ add_executable(lockstep_tests
   harness/tally_test.cpp
   reference/reference_test.cpp
   reports/reports_test.cpp)
-target_link_libraries(lockstep_tests PRIVATE lockstep_fuzz_targets lockstep::testing)
+target_link_libraries(lockstep_test_cases PUBLIC lockstep_fuzz_targets lockstep::testing GTest::gtest_main)
 if(LOCKSTEP_HAS_CUDA)
-  target_sources(lockstep_tests PRIVATE cuda/blocks_test.cpp)
-  target_link_libraries(lockstep_tests PRIVATE CUDA::cudart_static)
+  target_sources(lockstep_test_cases PRIVATE cuda/blocks_test.cpp)
+  target_link_libraries(lockstep_test_cases PRIVATE CUDA::cudart_static)
 endif()
+lockstep_compile_as_one(lockstep_test_cases)
+add_executable(lockstep_tests)
+target_link_libraries(lockstep_tests PRIVATE lockstep_test_cases)
+
 # This one replaces malloc, so it is a program of its own.
 add_executable(lockstep_allocation_tests engine/allocation_test.cpp)
+target_link_libraries(lockstep_allocation_tests PRIVATE lockstep_harness GTest::gtest_main)
 
+foreach(target lockstep_test_cases lockstep_allocation_tests)
+  target_compile_options(${target} PRIVATE ${LOCKSTEP_COLD_CODE})  # halves the time that they take to build
+endforeach()
 foreach(program lockstep_tests lockstep_allocation_tests)
-  target_link_libraries(${program} PRIVATE lockstep_harness GTest::gtest_main)
-  target_compile_options(${program} PRIVATE ${LOCKSTEP_COLD_CODE})  # halves the time that they take to build
   gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endforeach()
-lockstep_compile_as_one(lockstep_tests)
+
+add_subdirectory(cuda/on_cpu)
+
+# For LD_PRELOAD.
+add_library(wrong_blas MODULE support/wrong_blas.cpp)
+target_link_libraries(wrong_blas PRIVATE lockstep_flags ${CMAKE_DL_LIBS})
+target_include_directories(wrong_blas PRIVATE ${OpenBLAS_INCLUDE_DIRS})
+set_target_properties(wrong_blas PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 lockstep_add_gate(gate MANIFEST ../goldens/gate.toml SHARDS 2)
 

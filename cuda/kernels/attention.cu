@@ -6,10 +6,9 @@ namespace {
 
 constexpr unsigned warps = attention_threads / warp_lanes;
 constexpr unsigned chunk_keys = AttentionPlan::chunk_keys;
-constexpr unsigned slab_columns = 4 * warp_lanes;  // of a head, that are held at a time
-// The padding puts the same column of neighbouring keys in different banks.
-constexpr unsigned slab_stride = slab_columns / 4 + 1;
-static_assert(chunk_keys == warp_lanes);
+constexpr unsigned slab_columns = AttentionPlan::slab_columns;
+constexpr unsigned slab_stride = AttentionPlan::slab_stride;
+static_assert(chunk_keys == warp_lanes && slab_columns == 4 * warp_lanes);
 
 __device__ float dot_plus(float4 a, float4 b, float sum) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
@@ -18,11 +17,6 @@ __device__ float dot_plus(float4 a, float4 b, float sum) {
 __device__ float4 scaled_plus(float factor, float4 a, float4 b) {
   return {fmaf(factor, a.x, b.x), fmaf(factor, a.y, b.y), fmaf(factor, a.z, b.z),
           fmaf(factor, a.w, b.w)};
-}
-
-size_t shared_bytes(unsigned queries, unsigned head_dim) {
-  return sizeof(float4) * (chunk_keys * slab_stride + 2 * queries * parts_of(head_dim, 4)) +
-         sizeof(float) * queries * chunk_keys;
 }
 
 // A warp takes `Own` queries. For their scores a lane takes one key, and for their sums of values
@@ -140,7 +134,7 @@ class WarpOfQueries {
   const Tile& tile_;
   const AttentionJob& job_;
   unsigned quads_;
-  // In shared memory. All but the slab are this warp's.
+  // In shared memory, whose size plan_attention works out. All but the slab are this warp's.
   float4* slab_;     // chunk_keys x slab_stride
   float4* queries_;  // Own x quads
   float4* sums_;     // Own x quads
@@ -153,17 +147,16 @@ class WarpOfQueries {
 template <unsigned Queries>
 __global__ __launch_bounds__(attention_threads) void attend_in_tiles(AttentionJob job,
                                                                      Precision precision) {
-  extern __shared__ float4 shared[];
   await_earlier_kernels();
   const Tile tile(job);
-  WarpOfQueries<Queries / warps> queries(tile, shared);
+  WarpOfQueries<Queries / warps> queries(tile, dynamic_shared_memory<float4>());
   for (unsigned key = tile.begin; key < tile.end; key += chunk_keys) queries.take_chunk(key);
   queries.finish(precision);
 }
 
 // A block for each query.
 __global__ void join_splits(AttentionJob job, Precision precision) {
-  extern __shared__ float shares[];
+  float* shares = dynamic_shared_memory<float>();
   await_earlier_kernels();
   const unsigned size = job.head_dim;
   const unsigned splits = job.plan.splits;
@@ -234,11 +227,11 @@ __global__ void expose(AttentionJob job, engine::Rows all_scores, engine::Rows a
 
 void attend(const Launcher& launcher, const AttentionJob& job) {
   const AttentionPlan& plan = job.plan;
-  launch(
-      launcher, {blocks_of(plan), attention_threads, shared_bytes(plan.tile_queries, job.head_dim)},
-      plan.tile_queries == AttentionPlan::wide_tile ? attend_in_tiles<AttentionPlan::wide_tile>
-                                                    : attend_in_tiles<AttentionPlan::narrow_tile>,
-      job, launcher.precision);
+  launch(launcher, {blocks_of(plan), attention_threads, plan.shared_bytes},
+         plan.tile_queries == AttentionPlan::wide_tile
+             ? attend_in_tiles<AttentionPlan::wide_tile>
+             : attend_in_tiles<AttentionPlan::narrow_tile>,
+         job, launcher.precision);
   if (plan.splits == 1) return;
   launch(launcher, {job.rows * job.heads, attention_threads, plan.splits * sizeof(float)},
          join_splits, job, launcher.precision);

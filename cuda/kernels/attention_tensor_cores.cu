@@ -14,35 +14,6 @@ struct Piece {
   float values[4];  // two of the upper row, then two of the lower
 };
 
-template <Precision Type>
-__device__ void multiply_add(uint4 left, uint32_t right_top, uint32_t right_bottom, Piece& sum) {
-#define LOCKSTEP_MMA(type)                                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
-      ".f32 "                                                                              \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
-      : "+f"(sum.values[0]), "+f"(sum.values[1]), "+f"(sum.values[2]), "+f"(sum.values[3]) \
-      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_top), "r"(right_bottom))
-  if constexpr (Type == Precision::F16) LOCKSTEP_MMA("f16");
-  if constexpr (Type == Precision::Bf16) LOCKSTEP_MMA("bf16");
-#undef LOCKSTEP_MMA
-}
-
-// Four 8 x 8 matrices from shared memory. Each lane names one of their 32 rows.
-template <bool Transposed>
-__device__ uint4 load_matrices(const uint16_t* row) {
-  uint4 out;
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
-#define LOCKSTEP_LDMATRIX(mode)                                                           \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w)                       \
-               : "r"(address)                                                             \
-               : "memory")
-  if constexpr (Transposed) LOCKSTEP_LDMATRIX(".trans");
-  if constexpr (!Transposed) LOCKSTEP_LDMATRIX("");
-#undef LOCKSTEP_LDMATRIX
-  return out;
-}
-
 template <Precision Type, unsigned HeadDim>
 class WarpOfQueries {
  public:
@@ -73,8 +44,8 @@ class WarpOfQueries {
 #pragma unroll
       for (unsigned i = 0; i < HeadDim / 32; ++i) {
         const uint4 k = load_matrices<false>(&keys[8 * j + lane() % 8][32 * i + lane() / 8 * 8]);
-        multiply_add<Type>(queries_[2 * i], k.x, k.y, weights[j]);
-        multiply_add<Type>(queries_[2 * i + 1], k.z, k.w, weights[j]);
+        multiply_add<Type>(queries_[2 * i], k.x, k.y, weights[j].values);
+        multiply_add<Type>(queries_[2 * i + 1], k.z, k.w, weights[j].values);
       }
     }
     weigh<0>(weights, first_key);
@@ -89,8 +60,8 @@ class WarpOfQueries {
       for (unsigned i = 0; i < HeadDim / 16; ++i) {
         const uint4 v =
             load_matrices<true>(&values[16 * j + lane() % 16][16 * i + lane() / 16 * 8]);
-        multiply_add<Type>(left, v.x, v.y, sums_[2 * i]);
-        multiply_add<Type>(left, v.z, v.w, sums_[2 * i + 1]);
+        multiply_add<Type>(left, v.x, v.y, sums_[2 * i].values);
+        multiply_add<Type>(left, v.z, v.w, sums_[2 * i + 1].values);
       }
     }
   }
@@ -155,7 +126,7 @@ class WarpOfQueries {
 template <Precision Type, unsigned HeadDim>
 __global__ __launch_bounds__(attention_threads) void attend_in_pieces(AttentionJob job) {
   using Warp = WarpOfQueries<Type, HeadDim>;
-  alignas(16) __shared__ typename Warp::Chunk chunks[2];  // keys, then values
+  auto& chunks = shared_memory<typename Warp::Chunk[2]>();  // keys, then values
   await_earlier_kernels();
   const Tile tile(job);
   Warp queries(tile);

@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include "cuda/kernels/instructions.cuh"
 #include "cuda/kernels/kernels.hpp"
 
 namespace lockstep::cuda {
@@ -33,16 +34,6 @@ void launch(const Launcher& launcher, Shape shape, void (*kernel)(Parameters...)
   const cudaLaunchConfig_t config{shape.blocks,    shape.threads, shape.shared_bytes,
                                   launcher.stream, &early,        launcher.starts_early ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
-}
-
-// Every thread of every kernel calls this before it touches memory. On Hopper and later the next
-// kernel then starts at once and waits here, which hides the gaps between a decode step's launches.
-// For the same reason no pointer is __restrict__: its loads could be moved above the wait.
-__device__ inline void await_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
 }
 
 __device__ inline uint16_t bits_in(Precision precision, float value) {
@@ -89,7 +80,7 @@ __device__ float over_lanes(float value) {
 // In a fixed order, so that results repeat. All threads get the result.
 template <typename Combine>
 __device__ float over_block(float value) {
-  __shared__ float by_warp[warp_lanes];
+  auto& by_warp = shared_memory<float[warp_lanes]>();
   const unsigned lane = threadIdx.x % warp_lanes;
   value = over_lanes<Combine>(value);
   __syncthreads();

@@ -14,8 +14,9 @@ struct Launcher {
   bool starts_early;    // a kernel may start while the one before it is still running
 };
 
-// Throws if this build holds no code for the device.
-bool kernels_can_start_early();
+// What the kernels that run on this device were compiled for, such as 80. They lack the features
+// of later GPUs even on one of those. Throws if this build holds no code for the device.
+int kernel_architecture();
 
 // Rows of any type, `pitch` bytes apart.
 struct Stored {

@@ -178,11 +178,10 @@ Shape by_row(size_t rows, size_t threads_per_row) {
 
 }  // namespace
 
-// A kernel that was compiled for an older GPU does not wait, even if it runs on a newer one.
-bool kernels_can_start_early() {
+int kernel_architecture() {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, normalize), "looking for this build's kernels");
-  return attributes.ptxVersion >= 90;
+  return attributes.ptxVersion;
 }
 
 void finish_product(const Launcher& launcher, Finish finish, Rows out) {

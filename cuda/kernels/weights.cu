@@ -70,8 +70,7 @@ __device__ Octet last_inputs(const float* x, unsigned count) {
 // No weight depends on the kernel before, so memory can be busy while that one ends.
 __device__ void prefetch_start_of(const std::byte* row, size_t bytes) {
   constexpr unsigned sector_pair = 64;
-  if (threadIdx.x * sector_pair < bytes)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + threadIdx.x * sector_pair));
+  if (threadIdx.x * sector_pair < bytes) prefetch_to_l2(row + threadIdx.x * sector_pair);
 }
 
 // A block takes one row and two outputs. Blocks that share weights are neighbours.
@@ -103,7 +102,7 @@ __global__ __launch_bounds__(product_threads) void multiply_rows(Rows in, Stored
     }
   };
   constexpr unsigned step = product_threads * octet;
-  constexpr int unrolled = blocks::block_values<Type> == 1 ? 4 : 1;
+  [[maybe_unused]] constexpr int unrolled = blocks::block_values<Type> == 1 ? 4 : 1;
   const bool is_aligned = reinterpret_cast<uintptr_t>(x) % sizeof(float4) == 0;
   const unsigned whole = is_aligned ? cols - cols % octet : 0;
   unsigned column = threadIdx.x * octet;
@@ -112,7 +111,7 @@ __global__ __launch_bounds__(product_threads) void multiply_rows(Rows in, Stored
 #pragma unroll 1
   for (; column < cols; column += step) accumulate(column, last_inputs(x + column, cols - column));
 
-  __shared__ float by_warp[outputs_per_block][product_warps];
+  auto& by_warp = shared_memory<float[outputs_per_block][product_warps]>();
 #pragma unroll
   for (unsigned o = 0; o < outputs_per_block; ++o) {
     const float sum = over_lanes<Sum>(sums[o]);

@@ -5,7 +5,7 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int oldest_architecture = 80;
+constexpr int oldest_architecture = 75;
 
 void require_driver_and_device() {
   int driver = 0;
@@ -26,7 +26,10 @@ Device find_device() {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, 0), "asking about the GPU");
   Device found{properties.name, 10 * properties.major + properties.minor,
-               static_cast<size_t>(properties.multiProcessorCount)};
+               static_cast<size_t>(properties.multiProcessorCount),
+               properties.sharedMemPerBlockOptin};
+  check(cudaDeviceGetAttribute(&found.f32_per_f64, cudaDevAttrSingleToDoublePrecisionPerfRatio, 0),
+        "asking about the GPU");
   if (found.architecture < oldest_architecture) {
     throw Error("the {} is sm_{}, and sm_{} or later is needed", found.name, found.architecture,
                 oldest_architecture);
@@ -46,6 +49,15 @@ void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that it is reported once
   throw Error("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
+}
+
+bool is_any_gpu_visible() {
+  int driver = 0;
+  int count = 0;
+  const bool is_visible = cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0 &&
+                          cudaGetDeviceCount(&count) != cudaErrorNoDevice;
+  cudaGetLastError();  // device() says what is wrong
+  return is_visible;
 }
 
 const Device& device() {
@@ -83,6 +95,11 @@ void wait_for(cudaEvent_t event) { check(cudaEventSynchronize(event), "computing
 
 void copy(void* to, const void* from, size_t bytes, cudaStream_t stream) {
   if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copying");
+}
+
+void copy_and_wait(void* to, const void* from, size_t bytes, cudaStream_t stream) {
+  copy(to, from, bytes, stream);
+  wait_for(stream);
 }
 
 void* allocate_on_device(size_t bytes) {

@@ -15,7 +15,12 @@ struct Device {
   std::string name;
   int architecture = 0;  // 90 for sm_90
   size_t multiprocessors = 0;
+  size_t shared_bytes = 0;  // the most that one block may have
+  int f32_per_f64 = 0;      // how many times faster f32 is
 };
+
+// Whether there is a driver that shows a GPU, usable or not.
+bool is_any_gpu_visible();
 
 // Throws, saying why, if there is none that can be used.
 const Device& device();
@@ -35,9 +40,11 @@ Event mark(cudaStream_t stream);
 void wait_for(cudaStream_t stream);
 void wait_for(cudaEvent_t event);
 
-// In the stream's order, between any two kinds of memory. Host memory that is not pinned may be
-// reused as soon as this returns.
+// In the stream's order, and perhaps long after this returns. So both sides must stay as they are
+// until the stream has got there, whatever kind of memory they are in.
 void copy(void* to, const void* from, size_t bytes, cudaStream_t stream);
+// For memory that the caller goes on to use.
+void copy_and_wait(void* to, const void* from, size_t bytes, cudaStream_t stream);
 
 void* allocate_on_device(size_t bytes);
 // Waits until nothing on the device can be using it.

@@ -29,17 +29,22 @@ fs::path write_builtin_model(const fs::path& folder) {
 
 // Judges a run of the model that was named, or of the built-in one.
 template <typename Judge>
-int judge_run(const Arguments& arguments, const Judge& judge) {
+int judge_run(const Arguments& arguments, const Judge& judge,
+              decltype(session_limits) limits_of = session_limits) {
   const JudgeOptions options = judge_options_of(arguments);
   const ScratchFolder scratch;
   const Model model(arguments.model
                         ? fs::path(*arguments.model)
                         : write_builtin_model(arguments.output.value_or(scratch.path())));
-  const RunSpec spec = run_spec_of(arguments, model);
+  RunSpec spec = run_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
+  const auto note =
+      settle_backend(spec, arguments, model,
+                     limits_of(spec, job, options.filter.records_attention_weights(job.rows())));
   warn_past_context(model.config(), job.rows());
   reports::Verdict verdict = judge(model, spec, job, options);
   if (!arguments.model) verdict.model = "built-in";
+  if (note) verdict.notes.push_back(*note);
   return publish(arguments, verdict);
 }
 
@@ -78,7 +83,7 @@ int bisect_command(const Arguments& arguments) {
 }
 
 int invariants_command(const Arguments& arguments) {
-  return judge_run(arguments, check_invariants);
+  return judge_run(arguments, check_invariants, invariant_limits);
 }
 
 int check_command(const Arguments& arguments) {

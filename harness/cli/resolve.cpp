@@ -6,6 +6,7 @@
 
 #include "engine/model/named.hpp"
 #include "harness/cublas/products.hpp"
+#include "harness/run/backend_choice.hpp"
 
 namespace lockstep::cli {
 namespace {
@@ -85,7 +86,7 @@ RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
   RunSpec spec;
   spec.options = {parse_precision(arguments.precision.value_or("f32")), threads_of(arguments),
                   arguments.isa};
-  if (!arguments.command) spec.backend = choose_backend(arguments.backend, model, spec.options);
+  spec.backend = parse_backend(arguments.backend).value_or(spec.backend);
   if (spec.backend == BackendKind::Reference && spec.options.precision > Precision::F32) {
     throw Error("the reference computes in f64, not {}", info(spec.options.precision).name);
   }
@@ -97,6 +98,11 @@ RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
   for (const std::string& text : arguments.injections)
     spec.injections.push_back(parse_injection(text, model.config()));
   return spec;
+}
+
+std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& arguments,
+                                          const Model& model, const engine::SessionLimits& limits) {
+  return spec.external ? std::nullopt : choose_backend(spec, arguments.backend, model, limits);
 }
 
 JudgeOptions judge_options_of(const Arguments& arguments) {

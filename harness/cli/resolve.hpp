@@ -18,7 +18,13 @@ Job job_of(const Arguments& arguments, const Model& model, const RunSpec& spec);
 // With the --kv-* options, if it is mixed.
 CacheSpec cache_of(const Arguments& arguments, std::string_view name);
 
+// With --backend auto it holds avx, until the size of the run is known and settle_backend is
+// called.
 RunSpec run_spec_of(const Arguments& arguments, const Model& model);
+// Returns a note if a GPU was passed over.
+std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& arguments,
+                                          const Model& model, const engine::SessionLimits& limits);
+
 JudgeOptions judge_options_of(const Arguments& arguments);
 
 }  // namespace lockstep::cli

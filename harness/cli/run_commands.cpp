@@ -25,6 +25,12 @@ RunSpec fastest_spec_of(const Arguments& arguments, const Model& model) {
   return spec;
 }
 
+// These commands have no verdict to carry the note.
+void settle_backend_aloud(RunSpec& spec, const Arguments& arguments, const Model& model,
+                          const engine::SessionLimits& limits) {
+  if (const auto note = settle_backend(spec, arguments, model, limits)) complain("note: " + *note);
+}
+
 void print_ids(std::span<const Token> tokens) { fmt::print("{}\n", fmt::join(tokens, ",")); }
 
 }  // namespace
@@ -37,8 +43,10 @@ int trace_command(const Arguments& arguments) {
   const Model model(arguments.model.value());
   const SiteFilter filter(arguments.layers, arguments.sites);
   filter.require_layers_within(model.config().layers);
-  const RunSpec spec = run_spec_of(arguments, model);
+  RunSpec spec = run_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
+  settle_backend_aloud(spec, arguments, model,
+                       session_limits(spec, job, filter.records_attention_weights(job.rows())));
   require_runnable(model, spec, job);
   warn_past_context(model.config(), job.rows());
 
@@ -58,8 +66,9 @@ int trace_command(const Arguments& arguments) {
 int generate_command(const Arguments& arguments) {
   const Model model(arguments.model.value());
   require_input(arguments);
-  const RunSpec spec = fastest_spec_of(arguments, model);
+  RunSpec spec = fastest_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
+  settle_backend_aloud(spec, arguments, model, session_limits(spec, job, false));
   const Tokenizer* tokenizer = arguments.ids ? nullptr : &model.tokenizer();
   require_runnable(model, spec, job);
   warn_past_context(model.config(), job.rows());
@@ -85,7 +94,10 @@ int cache_report_command(const Arguments& arguments) {
   Arguments one_cache = arguments;
   one_cache.cache = names.find("mixed") == std::string::npos ? "f32" : "mixed";
   warn_past_context(model.config(), job.rows());
-  return publish(arguments, measure_cache_costs(model, run_spec_of(one_cache, model), job, caches));
+  RunSpec spec = run_spec_of(one_cache, model);
+  spec.cache = {};  // the exact one, which is always run too, is the largest
+  settle_backend_aloud(spec, arguments, model, session_limits(spec, job, false));
+  return publish(arguments, measure_cache_costs(model, spec, job, caches));
 }
 
 int bench_command(const Arguments& arguments) {
@@ -95,7 +107,9 @@ int bench_command(const Arguments& arguments) {
       arguments.prefill.value_or(usual.prefill), arguments.decode.value_or(usual.decode),
       arguments.depth.value_or(usual.depth), arguments.repeats.value_or(usual.repeats)};
   warn_past_context(model.config(), plan.context());
-  return publish(arguments, bench(model, fastest_spec_of(arguments, model), plan));
+  RunSpec spec = fastest_spec_of(arguments, model);
+  settle_backend_aloud(spec, arguments, model, plan.limits(spec.cache));
+  return publish(arguments, bench(model, spec, plan));
 }
 
 int tokenize_command(const Arguments& arguments) {

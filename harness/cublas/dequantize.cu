@@ -19,9 +19,13 @@ __global__ void dequantize(WeightTypeInfo type, const std::byte* blocks, unsigne
 void dequantize_on_device(WeightType type, const std::byte* blocks, size_t values, bool squares,
                           double* out, cudaStream_t stream) {
   constexpr unsigned threads = 256;
-  dequantize<<<parts_of(values, threads), threads, 0, stream>>>(info(type), blocks, values, squares,
-                                                                out);
-  cuda::check(cudaGetLastError(), "launching a kernel");
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(parts_of(values, threads));
+  config.blockDim = threads;
+  config.stream = stream;
+  cuda::check(cudaLaunchKernelEx(&config, dequantize, info(type), blocks,
+                                 static_cast<unsigned>(values), squares, out),
+              "launching a kernel");
 }
 
 }  // namespace lockstep

@@ -7,6 +7,8 @@
 #include "cuda/runtime/uploader.hpp"
 #include "engine/model/error.hpp"
 #include "harness/cublas/dequantize.hpp"
+#include "reference/dequantize.hpp"
+#include "reference/spot_check.hpp"
 
 namespace lockstep {
 namespace {
@@ -24,10 +26,10 @@ class DeviceProducts {
       const size_t rows = std::min(most_rows, out.rows.end - first);
       auto* inputs = inputs_.reserve<double>(rows * x.cols);
       auto* results = results_.reserve<double>(rows * out.cols);
-      cuda::copy(inputs, x[first].data(), rows * x.cols * sizeof(double), stream_.get());
+      cuda::copy_and_wait(inputs, x[first].data(), rows * x.cols * sizeof(double), stream_.get());
       multiply({inputs, rows, x.cols}, weight, form, threads, results);
-      cuda::copy(out[first].data(), results, rows * out.cols * sizeof(double), stream_.get());
-      cuda::wait_for(stream_.get());
+      cuda::copy_and_wait(out[first].data(), results, rows * out.cols * sizeof(double),
+                          stream_.get());
     }
   }
 
@@ -45,14 +47,13 @@ class DeviceProducts {
       uploader_.upload(part, stored, part.row_bytes(), threads);
       dequantize_on_device(part.type, stored, part.rows * part.cols, form == Weights::Squared,
                            values, stream_.get());
-      cublas_.multiply(x, {values, part.rows, part.cols}, part.cols, CUDA_R_64F, CUBLAS_COMPUTE_64F,
-                       results + first, weight.rows);
+      cublas_.multiply(x, {values, part.rows, part.cols}, part.cols, results + first, weight.rows);
     }
   }
 
   std::mutex in_use_;
   cuda::Stream stream_ = cuda::make_stream();
-  cuda::Cublas cublas_{stream_.get()};
+  cuda::Cublas cublas_{stream_.get(), Precision::F64};
   cuda::Uploader uploader_{stream_.get()};
   cuda::Buffer inputs_;
   cuda::Buffer stored_;
@@ -64,6 +65,14 @@ void project(const Matrix& x, const Weight& weight, Weights form, size_t threads
   // Never destroyed: CUDA may have shut down before a static destructor runs.
   static auto* const device = new DeviceProducts;
   device->project(x, weight, form, threads, out);
+  const auto weights_of = [&](size_t output) {
+    std::vector<double> values = reference::dequantize_row(weight, output);
+    for (double& value : values) value *= form == Weights::Squared ? value : 1;
+    return values;
+  };
+  reference::spot_check(
+      "cuBLAS", out.rows, {0, weight.rows}, [&](size_t row) { return x[row]; }, weights_of,
+      [&](size_t row, size_t output) { return out[row][output]; });
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "harness/judge/conclude.hpp"
 #include "harness/judge/diff.hpp"
 #include "harness/judge/verify.hpp"
+#include "harness/run/backend_choice.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/record.hpp"
 #include "harness/support/files.hpp"
@@ -17,14 +18,11 @@ namespace {
 namespace fs = std::filesystem;
 using reports::Verdict;
 
-RunSpec spec_of(const Case& one, const Model& model, const fs::path& folder) {
+RunSpec spec_of(const Case& one, const fs::path& folder) {
   RunSpec spec;
   spec.options = {*one.judging.precision, one.judging.threads};
   spec.cache = parse_cache(*one.judging.cache);
-  if (!one.command) {
-    spec.backend = choose_backend(one.backend, model, spec.options);
-    return spec;
-  }
+  if (!one.command) return spec;
   spec.external = {*one.command};
   spec.external->folder = folder;
   if (one.timeout) spec.external->time_limit = std::chrono::seconds(*one.timeout);
@@ -139,12 +137,16 @@ Job job_of(const Case& one, const Model& model) {
 
 Verdict run_case(const Case& one, const Model& model, const fs::path& folder) {
   const Job job = job_of(one, model);
-  const RunSpec spec = spec_of(one, model, folder);
+  RunSpec spec = spec_of(one, folder);
+  const auto limits =
+      session_limits(spec, job, one.judging.filter.records_attention_weights(job.rows()));
+  const auto note = one.command ? std::nullopt : choose_backend(spec, one.backend, model, limits);
   std::vector<std::string> warnings;
   const auto golden = one.golden ? open_golden(one, model, job, warnings) : nullptr;
   Verdict verdict = golden ? judge_with_golden(one, model, spec, job, *golden)
                            : verify(model, spec, job, one.judging, {});
   verdict.model = one.model.name;
+  if (note) verdict.notes.push_back(*note);
   verdict.warnings.insert(verdict.warnings.end(), warnings.begin(), warnings.end());
   if (verdict.outcome == reports::Outcome::Pass) hold_logits_to_limits(one, verdict);
   if (verdict.outcome == reports::Outcome::Pass && !one.allows.missing_sites)

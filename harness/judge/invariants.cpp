@@ -178,6 +178,16 @@ class Checker {
 
 }  // namespace
 
+engine::SessionLimits invariant_limits(const RunSpec& spec, const Job& job,
+                                       bool attention_weights) {
+  Job crowded = among_others(job.forced(std::vector<Token>(job.rows())), 1);
+  crowded.poisons_cache = true;
+  engine::SessionLimits limits = session_limits(spec, crowded, attention_weights);
+  limits.step_rows =
+      std::max(limits.step_rows, job.rows() + 1);  // the wrong turn before a rollback
+  return limits;
+}
+
 Verdict check_invariants(const Model& model, const RunSpec& spec, const Job& job,
                          const JudgeOptions& options) {
   if (spec.backend == BackendKind::Reference)

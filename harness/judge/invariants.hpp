@@ -9,4 +9,7 @@ namespace lockstep {
 reports::Verdict check_invariants(const Model& model, const RunSpec& spec, const Job& job,
                                   const JudgeOptions& options);
 
+// As session_limits, for all of those runs.
+engine::SessionLimits invariant_limits(const RunSpec& spec, const Job& job, bool attention_weights);
+
 }  // namespace lockstep

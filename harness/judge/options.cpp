@@ -39,8 +39,9 @@ reference::Compute JudgeOptions::compute_for(const Model& model, size_t rows) co
   size_t weights = 0;
   for (const TensorSpec& spec : tensor_specs(model.config())) weights += spec.rows() * spec.cols();
   if (weights <= long_job / rows) return {threads, &reference::scalar_products};
-  const bool has_gpu = !leaves_gpu_alone && cuda::has_room_for(cublas_products_bytes);
-  return {threads, has_gpu ? &cublas_products() : &reference::openblas_products, true};
+  const bool gpu_is_faster =
+      !leaves_gpu_alone && cuda::has_fast_f64() && cuda::free_memory() >= cublas_products_bytes;
+  return {threads, gpu_is_faster ? &cublas_products() : &reference::openblas_products, true};
 }
 
 ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated) {

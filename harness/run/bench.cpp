@@ -22,17 +22,19 @@ size_t bytes_read_by_a_step(const Model& model) {
 
 }  // namespace
 
+engine::SessionLimits BenchPlan::limits(const CacheSpec& cache) const {
+  return {.context = context(),
+          .step_rows = std::max<size_t>({prefill, std::min(depth, most_step_rows), 1}),
+          .cache = cache};
+}
+
 reports::Benchmark bench(const Model& model, const RunSpec& spec, const BenchPlan& plan) {
   if (spec.backend == BackendKind::Reference)
     throw Error("bench times an optimised backend; choose avx, cuda or auto");
   if (plan.repeats == 0 || plan.prefill + plan.decode == 0)
     throw Error("there is nothing to time: --repeats, and --prefill or --decode, must be above 0");
   const auto backend = spec.make_backend(model);
-  engine::Session session(
-      model, *backend,
-      {.context = plan.context(),
-       .step_rows = std::max<size_t>({plan.prefill, std::min(plan.depth, most_step_rows), 1}),
-       .cache = spec.cache});
+  engine::Session session(model, *backend, plan.limits(spec.cache));
   const std::vector<Token> tokens = seeded_tokens(model.config().vocab, plan.context());
   if (plan.depth > 0) session.feed(std::span(tokens).first(plan.depth));
 

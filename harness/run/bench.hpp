@@ -12,6 +12,7 @@ struct BenchPlan {
   size_t repeats = 5;
 
   size_t context() const { return depth + std::max(prefill, decode); }
+  engine::SessionLimits limits(const CacheSpec& cache) const;
 };
 
 // Times an optimised backend on seeded tokens, with nothing recorded, after a run to warm up.

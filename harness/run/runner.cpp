@@ -82,7 +82,8 @@ class Driver {
 
   RunResult run_engine() {
     const auto backend = spec_.make_backend(model_);
-    engine::Session session(model_, *backend, limits());
+    engine::Session session(model_, *backend,
+                            session_limits(spec_, job_, records_attention_weights()));
     if (job_.follows_reset) {
       session.feed(seeded_tokens(model_.config().vocab, job_.longest(), 2));
       session.reset();
@@ -168,24 +169,13 @@ class Driver {
     return static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
   }
 
-  engine::SessionLimits limits() const {
-    constexpr size_t poisoned_slots = 32;
-    engine::SessionLimits limits{
-        .context = job_.longest() + (job_.poisons_cache ? poisoned_slots : 0),
-        .step_rows = std::ranges::max(job_.steps),
-        .cache = spec_.cache,
-        .poisons_cache = job_.poisons_cache};
-    for (const int32_t sequence : job_.sequences)
-      limits.sequences = std::max(limits.sequences, static_cast<size_t>(sequence) + 1);
-    for (const Injection& injection : spec_.injections)
-      limits.context += injection.spare_slots(job_.rows());
+  bool records_attention_weights() const {
     for (int layer = 0; sink_ != nullptr && layer < static_cast<int>(model_.config().layers);
          ++layer) {
-      limits.attention_weights = limits.attention_weights ||
-                                 sink_->wants({SiteKind::AttnScores, layer}) ||
-                                 sink_->wants({SiteKind::AttnProbs, layer});
+      if (sink_->wants({SiteKind::AttnScores, layer}) || sink_->wants({SiteKind::AttnProbs, layer}))
+        return true;
     }
-    return limits;
+    return false;
   }
 
   const Model& model_;
@@ -218,14 +208,18 @@ std::optional<BackendKind> parse_backend(std::string_view name) {
   return require_named(backends, name, "backend").value;
 }
 
-BackendKind choose_backend(std::string_view name, const Model& model,
-                           const engine::BackendOptions& options) {
-  if (const auto named = parse_backend(name)) return *named;
-  size_t bytes = size_t{4} << 30;  // for activations, the cache and the reference's products
-  for (const TensorSpec& spec : tensor_specs(model.config()))
-    bytes += model.weight(spec.id).bytes().size();
-  const bool suits_gpu = options.isa == "auto" && cuda::computes_in(options.precision);
-  return suits_gpu && cuda::has_room_for(bytes) ? BackendKind::Cuda : BackendKind::Avx;
+engine::SessionLimits session_limits(const RunSpec& spec, const Job& job, bool attention_weights) {
+  constexpr size_t poisoned_slots = 32;
+  engine::SessionLimits limits{.context = job.longest() + (job.poisons_cache ? poisoned_slots : 0),
+                               .step_rows = std::ranges::max(job.steps),
+                               .attention_weights = attention_weights,
+                               .cache = spec.cache,
+                               .poisons_cache = job.poisons_cache};
+  for (const int32_t sequence : job.sequences)
+    limits.sequences = std::max(limits.sequences, static_cast<size_t>(sequence) + 1);
+  for (const Injection& injection : spec.injections)
+    limits.context += injection.spare_slots(job.rows());
+  return limits;
 }
 
 Numerics RunSpec::numerics() const {

@@ -14,9 +14,6 @@ enum class BackendKind { Reference, Avx, Cuda };
 std::string_view name_of(BackendKind kind);
 // Nothing for "auto".
 std::optional<BackendKind> parse_backend(std::string_view name);
-// "auto" is cuda if a GPU can hold the model and honour the options, and else avx.
-BackendKind choose_backend(std::string_view name, const Model& model,
-                           const engine::BackendOptions& options);
 
 // Who computes, and how.
 struct RunSpec {
@@ -40,6 +37,9 @@ struct RunSpec {
   Numerics numerics() const;
   std::unique_ptr<engine::Backend> make_backend(const Model& model) const;
 };
+
+// The size of session in which an optimised backend runs the job.
+engine::SessionLimits session_limits(const RunSpec& spec, const Job& job, bool attention_weights);
 
 // Receives the sites of a run from any backend.
 class Sink {

@@ -38,6 +38,10 @@ bool SiteFilter::omits_attention_weights(size_t tokens) const {
   return tokens > attention_weights_limit && kinds_.empty() && !all_sites_;
 }
 
+bool SiteFilter::records_attention_weights(size_t tokens) const {
+  return records({SiteKind::AttnScores}, tokens) || records({SiteKind::AttnProbs}, tokens);
+}
+
 bool SiteFilter::records(Site site, size_t tokens) const {
   if (site.layout() == SiteLayout::Keys && omits_attention_weights(tokens)) return false;
   return chooses_kind(site.kind) && (site.layer == no_layer || chooses_layer(site.layer));

@@ -38,6 +38,7 @@ class SiteFilter {
   // chosen layers from outside. So a site that --sites passes over cannot hide a fault.
   bool trusts(Site site) const;
 
+  bool records_attention_weights(size_t tokens) const;
   // Whether scores or probabilities are chosen but left out for their size.
   bool omits_attention_weights(size_t tokens) const;
 

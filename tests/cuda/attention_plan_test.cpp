@@ -17,6 +17,7 @@ struct PlanCase {
   Precision precision = Precision::Bf16;
   WeightType cache = WeightType::F32;
   size_t window = SIZE_MAX;
+  cuda::DeviceLimits device = {132, 227 << 10, true};
   std::vector<cuda::HeadPair> heads = {};
 
   AttentionPlan plan() {
@@ -30,7 +31,7 @@ struct PlanCase {
     op.kv_head_of = kv_head_of;
     op.visible = visible;
     op.out.count = rows;
-    return cuda::plan_attention(op, precision, 132, heads);
+    return cuda::plan_attention(op, precision, device, heads);
   }
 };
 
@@ -73,6 +74,15 @@ TEST(AttentionPlan, TensorCoresTakeOnlyKeysThatNeedNoRounding) {
   EXPECT_FALSE((PlanCase{.rows = 16, .cache = WeightType::F16}.plan().uses_tensor_cores()));
   EXPECT_FALSE((PlanCase{.rows = 16, .cache = WeightType::Q8_0}.plan().uses_tensor_cores()));
   EXPECT_FALSE((PlanCase{.rows = 16, .precision = Precision::Tf32}.plan().uses_tensor_cores()));
+}
+
+TEST(AttentionPlan, KeepsToWhatATuringCardHas) {
+  const cuda::DeviceLimits turing{40, 64 << 10, false};
+  const auto tile_for = [&](size_t head_dim) {
+    return PlanCase{.rows = 16, .head_dim = head_dim, .device = turing}.plan().tile_queries;
+  };
+  EXPECT_EQ(tile_for(128), AttentionPlan::wide_tile);
+  EXPECT_EQ(tile_for(256), AttentionPlan::narrow_tile);
 }
 
 }  // namespace

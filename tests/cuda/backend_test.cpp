@@ -37,7 +37,10 @@ JudgeOptions quickly() {
 
 class CudaPrecision : public ::testing::TestWithParam<Precision> {
  protected:
-  void SetUp() override { SKIP_WITHOUT_A_GPU(); }
+  void SetUp() override {
+    SKIP_WITHOUT_A_GPU();
+    if (const std::string why = cuda::why_not_in(GetParam()); !why.empty()) GTEST_SKIP() << why;
+  }
 };
 
 // The steps reach tensor cores, both sizes of tile, cuBLAS and direct products.
@@ -47,6 +50,28 @@ TEST_P(CudaPrecision, VerifiesAtAnyHeadSize) {
     expect_pass(verify(awkward_model(head_dim), on_gpu(GetParam()),
                        plan_job(some_tokens(131), 0, "70,37,12,6,4,1"), quickly(), {}));
   }
+}
+
+void expect_pass_and_placed_fault(const Model& model, RunSpec spec, int layer) {
+  const Job job = plan_job(some_tokens(40), 0, "");
+  expect_pass(verify(model, spec, job, quickly(), {}));
+  spec.injections = {parse_injection(fmt::format("rope-pairing@{}", layer), model.config())};
+  const reports::Verdict verdict = verify(model, spec, job, quickly(), {});
+  ASSERT_FALSE(verdict.findings.empty());
+  for (const reports::Finding& finding : verdict.findings) EXPECT_EQ(finding.place.layer, layer);
+  EXPECT_EQ(verdict.findings[0].place.site, "q_rope");
+  EXPECT_EQ(verdict.findings[0].cause.value().name, "rope-pairing");
+}
+
+TEST_P(CudaPrecision, PlacesAPlantedFault) {
+  expect_pass_and_placed_fault(awkward_model(64), on_gpu(GetParam()), 1);
+}
+
+TEST_P(CudaPrecision, PlacesAPlantedFaultInStories) {
+  const char* folder = std::getenv("LOCKSTEP_STORIES260K");
+  if (folder == nullptr || *folder == '\0') GTEST_SKIP() << "set LOCKSTEP_STORIES260K to run this";
+  expect_pass_and_placed_fault(Model(std::filesystem::path(folder) / "stories260K.gguf"),
+                               on_gpu(GetParam()), 2);
 }
 
 TEST_P(CudaPrecision, VerifiesWithAnyCache) {
