@@ -39,7 +39,9 @@ std::optional<std::string> choose_backend(RunSpec& spec, std::string_view name, 
   const bool asks_for_cpu =
       spec.options.isa != "auto" || !cuda::computes_in(spec.options.precision);
   if (named || asks_for_cpu || !cuda::sees_a_gpu()) return std::nullopt;
-  if (const std::string why = why_not_on_gpu(spec, model, limits); !why.empty())
+  // The CPU has no tf32, so there the GPU's own refusal is the better message.
+  if (const std::string why = why_not_on_gpu(spec, model, limits);
+      !why.empty() && spec.options.precision != Precision::Tf32)
     return "the avx backend is used in place of cuda: " + why;
   spec.backend = BackendKind::Cuda;
   return std::nullopt;

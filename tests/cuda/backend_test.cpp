@@ -82,6 +82,39 @@ TEST_P(CudaPrecision, VerifiesWithAnyCache) {
   }
 }
 
+// Every buffer has its exact size here, so a sanitizer sees a kernel that leaves one.
+TEST_P(CudaPrecision, AttendsWithinItsBuffers) {
+  constexpr size_t rows = 23;  // with three heads to a group, a whole tile and a part of one
+  constexpr size_t slots = 131;
+  Random random{13};
+  for (const size_t head_dim : {64, 128}) {
+    SCOPED_TRACE(head_dim);
+    Floats q = normal_values(random, rows * 3 * head_dim, 1, GetParam());
+    Floats k = normal_values(random, slots * head_dim, 1, GetParam());
+    Floats v = normal_values(random, slots * head_dim, 1, GetParam());
+    Floats out(q.size(), NAN);
+    std::vector<engine::KeyRange> visible(rows);
+    for (size_t row = 0; row < rows; ++row) visible[row].end = slots - rows + row + 1;
+    OnDevice::run(engine::Attention{.queries = rows_of(q, 3 * head_dim),
+                                    .keys = std::array{page_of(k, head_dim)},
+                                    .values = std::array{page_of(v, head_dim)},
+                                    .head_dim = head_dim,
+                                    .kv_head_of = std::array<size_t, 3>{},
+                                    .visible = visible,
+                                    .scale = 0.125F,
+                                    .out = rows_of(out, 3 * head_dim),
+                                    .scores = {},
+                                    .probs = {}},
+                  GetParam());
+    const std::array inputs = {matrix_of(q, 3 * head_dim, slots - rows), matrix_of(k, head_dim),
+                               matrix_of(v, head_dim)};
+    EXPECT_LT(score(reference::Attention{{3, 1, head_dim, 0.125}},
+                    {timeline_of(slots), inputs[0].rows, {&inputs[0], &inputs[1], &inputs[2]}}, out,
+                    on_gpu(GetParam()).numerics()),
+              4);
+  }
+}
+
 TEST_P(CudaPrecision, KeepsEveryInvariant) {
   for (const auto* cache : {"f32", "f16", "q4_0", "mixed"}) {
     SCOPED_TRACE(cache);

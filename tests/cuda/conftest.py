@@ -1,26 +1,46 @@
-import functools
 import os
 
 import pytest
 
-from tests.support.program import VISIBLE_GPUS, run
+from scripts import fault_matrix
+from tests.support import program
+from tests.support.gpus import require_precision
+from tests.support.program import BUILT, VISIBLE_GPUS
 
-
-@functools.cache
-def why_there_is_no_gpu():
-    result = run("verify", "--backend", "cuda", "--tokens", 1)
-    return result.stderr.strip() if "is not available" in result.stderr else None
+ON_CPU = BUILT.with_name("lockstep_cuda_on_cpu")
 
 
 @pytest.fixture
-def gpu(monkeypatch):
+def real_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE_GPUS)
-    if reason := why_there_is_no_gpu():
-        pytest.skip(f"needs a GPU: {reason}")
+    require_precision("f32")
 
 
 @pytest.fixture
-def large_models(gpu):
+def emulated_gpu(monkeypatch):
+    """Runs the program that has tests/cuda/on_cpu in place of CUDA."""
+    if not ON_CPU.exists():
+        pytest.skip("needs Boost.Context, for lockstep_cuda_on_cpu")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    for module in (program, fault_matrix):
+        monkeypatch.setattr(module, "PROGRAM", str(ON_CPU))
+
+
+@pytest.fixture(params=["real_gpu", "emulated_gpu"])
+def gpu(request):
+    request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["real_gpu", "emulated_gpu"])
+def slow_gpu(request):
+    """For tests that take minutes in all on the CPU."""
+    if request.param == "emulated_gpu" and not os.environ.get("LOCKSTEP_SLOW_TESTS"):
+        pytest.skip("set LOCKSTEP_SLOW_TESTS to run this without a GPU")
+    request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def large_models(real_gpu):
     if not os.environ.get("LOCKSTEP_LARGE_MODELS"):
         pytest.skip("set LOCKSTEP_LARGE_MODELS to run this")
     return os.environ["LOCKSTEP_LARGE_MODELS"]

@@ -6,7 +6,7 @@ from tests.support.transformers_runs import DTYPES, TOKENS, load, run_recorded
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("precision", DTYPES)
-def test_no_alarm(gpu, tmp_path, precision, attention):
+def test_no_alarm(real_gpu, tmp_path, precision, attention):
     shape = ("--layers", 1, "--hidden", 1024, "--ffn", 4096, "--kv-heads", 2)
     model = load(make_model(tmp_path / "m", *shape), DTYPES[precision], attention).to("cuda")
     dump = run_recorded(model, (TOKENS * 7)[:300], tmp_path, [264, 28, 6, 1, 1])

@@ -42,15 +42,6 @@ class Output {
   engine::Rows rows_;
 };
 
-engine::Rows rows_of(Floats& values, size_t width) {
-  return {values.data(), values.size() / width, width};
-}
-
-engine::CachePage page_of(Floats& values, size_t width) {
-  return {WeightType::F32, std::as_writable_bytes(std::span(values)).data(), width, 0,
-          values.size() / width};
-}
-
 class Kernel : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
@@ -62,7 +53,7 @@ class Kernel : public ::testing::TestWithParam<std::string> {
     if (std::ranges::count(supported, GetParam(), &avx::Kernels::name) == 0)
       GTEST_SKIP() << "this CPU lacks " << GetParam();
     backend_ = avx::make_backend({Precision::F32, 2, GetParam()});
-    backend_->prepare({300, 2048, 300, 130});
+    backend_->prepare({300, 4200, 300, 130});
   }
 
   void run(const engine::Op& op) { backend_ ? backend_->run({}, op) : OnDevice::run(op); }
@@ -168,6 +159,18 @@ TEST_P(Kernel, LinearAtAwkwardWidths) {
       for (const size_t rows : {1, 5}) test_linear(type.type, rows, inputs, 13);
     }
   }
+}
+
+// Wider than a GPU's block of threads covers at once.
+TEST_P(Kernel, WideRows) {
+  for (const size_t inputs : {1024, 1025, 2055}) test_linear(WeightType::F16, 2, inputs, 3);
+  test_linear(WeightType::Q4_K, 2, 1280, 3);
+  constexpr size_t width = 4099;
+  const OwnedWeight gain(normal_values(random, width), width);
+  Floats x = normal_values(random, 2 * width);
+  const Output out(2, width);
+  run(engine::RmsNorm{rows_of(x, width), *gain, 1e-5F, out.rows()});
+  expect_matches(reference::RmsNorm{*gain, 1e-5F}, {matrix_of(x, width)}, out);
 }
 
 TEST_P(Kernel, LinearAtAwkwardRowAndOutputCounts) {

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "engine/model/model.hpp"
+#include "engine/ops.hpp"
 #include "harness/judge/noise.hpp"
 #include "harness/judge/tally.hpp"
 #include "harness/support/files.hpp"
@@ -25,6 +26,15 @@ inline Matrix matrix_of(const Floats& values, size_t cols, size_t first_row = 0)
   Matrix matrix({first_row, first_row + values.size() / cols}, cols);
   matrix.values.assign(values.begin(), values.end());
   return matrix;
+}
+
+inline engine::Rows rows_of(Floats& values, size_t width) {
+  return {values.data(), values.size() / width, width};
+}
+
+inline engine::CachePage page_of(Floats& values, size_t width) {
+  return {WeightType::F32, std::as_writable_bytes(std::span(values)).data(), width, 0,
+          values.size() / width};
 }
 
 inline Timeline timeline_of(size_t rows) {

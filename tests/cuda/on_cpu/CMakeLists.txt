@@ -41,10 +41,17 @@ target_include_directories(lockstep_cuda_on_cpu_tests BEFORE PRIVATE include)
 target_compile_options(lockstep_cuda_on_cpu_tests PRIVATE ${LOCKSTEP_COLD_CODE})
 target_link_libraries(lockstep_cuda_on_cpu_tests PRIVATE lockstep_on_cpu lockstep_test_cases)
 
-function(run_on_cpu name filter setting)
+function(run_on_cpu name setting)
+  list(JOIN ARGN ":" filter)
   gtest_discover_tests(lockstep_cuda_on_cpu_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
     TEST_PREFIX ${name}/ TEST_FILTER ${filter} PROPERTIES LABELS cuda-on-cpu ENVIRONMENT ${setting})
 endfunction()
-run_on_cpu(forward "*cuda*:*Cuda*" CUDA_ON_CPU_ORDER=forward)
-run_on_cpu(backward "*cuda*:*Cuda*" CUDA_ON_CPU_ORDER=backward)
-run_on_cpu(turing "*CudaPrecision.VerifiesAtAnyHeadSize/f16" CUDA_ON_CPU_CARD=turing)
+
+# The whole runs that are left out here take minutes. docs/cuda.md says how to run them too.
+set(quick *Kernel*/cuda *AttendsWithinItsBuffers* Cuda.Cublas* Cuda.TooLittle* *PlacesAPlantedFault/*)
+run_on_cpu(backward CUDA_ON_CPU_ORDER=backward ${quick} CudaOnCpu.*)
+if(NOT LOCKSTEP_SANITIZE)
+  run_on_cpu(forward CUDA_ON_CPU_ORDER=forward ${quick} Cuda.Sites* *InStories/* *AnyHeadSize/f32
+    *AnyHeadSize/bf16 *AnyCache/f16 *AllHoldWithoutABug/cuda)
+  run_on_cpu(turing CUDA_ON_CPU_CARD=turing *AttendsWithinItsBuffers/f16 *Kernel.Attention/cuda)
+endif()

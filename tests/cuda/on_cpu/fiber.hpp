@@ -4,58 +4,58 @@
 
 #include <boost/context/fiber.hpp>
 #include <boost/context/protected_fixedsize_stack.hpp>
-#include <functional>
 
 namespace cuda_on_cpu {
 
-// Runs `body` again and again on a stack of its own, until it pauses. Boost does not tell
-// AddressSanitizer when the stack changes, so this does.
+// A stack on which work can be left and taken up again. Boost does not tell AddressSanitizer when
+// the stack changes, so this does.
 class Fiber {
  public:
-  explicit Fiber(std::function<void()> body) {
+  // Stands for the stack of whoever first calls `switch_to` on it.
+  Fiber() = default;
+
+  // Runs `body` again and again. The `index` staggers the stacks, whose tops would otherwise all
+  // compete for the same few lines of the CPU's cache.
+  Fiber(void (*body)(), size_t index) {
+    constexpr size_t stack_bytes = 128 << 10;
+    const size_t unused = index % 32 * 384;
     boost::context::protected_fixedsize_stack allocator(stack_bytes);
     const boost::context::stack_context stack = allocator.allocate();
-    own_ = {static_cast<const char*>(stack.sp) - stack.size, stack.size};
-    other_side_ = {std::allocator_arg, boost::context::preallocated(stack.sp, stack.size, stack),
-                   allocator, [this, body = std::move(body)](boost::context::fiber&& caller) {
-                     other_side_ = std::move(caller);
-                     arrive(nullptr, &callers_);
-                     while (true) body();
-                     return std::move(other_side_);
-                   }};
+    char* top = static_cast<char*>(stack.sp);
+    bottom_ = top - stack.size;
+    size_ = stack.size;
+    context_ = {std::allocator_arg,
+                boost::context::preallocated(top - unused, stack.size - unused, stack), allocator,
+                [body](boost::context::fiber&& previous) {
+                  arrive(std::move(previous), nullptr);
+                  while (true) body();
+                  return boost::context::fiber();
+                }};
   }
 
-  void resume() { switch_to(own_, nullptr); }
-  void pause() { switch_to(callers_, &callers_); }
+  // This one must be running. It returns when another switches back to it.
+  void switch_to(Fiber& next) {
+    void* sanitizer_state = nullptr;
+    leaving_ = this;
+#ifdef LOCKSTEP_SANITIZE
+    __sanitizer_start_switch_fiber(&sanitizer_state, next.bottom_, next.size_);
+#endif
+    boost::context::fiber previous = std::move(next.context_).resume();
+    arrive(std::move(previous), sanitizer_state);
+  }
 
  private:
-  static constexpr size_t stack_bytes = 128 << 10;
-
-  struct Stack {
-    const void* bottom = nullptr;
-    size_t size = 0;
-  };
-
-  // On coming back, it notes in `came_from` which stack that was from.
-  void switch_to([[maybe_unused]] Stack target, Stack* came_from) {
-    void* saved = nullptr;
+  static void arrive(boost::context::fiber&& previous, [[maybe_unused]] void* sanitizer_state) {
+    leaving_->context_.swap(previous);
 #ifdef LOCKSTEP_SANITIZE
-    __sanitizer_start_switch_fiber(&saved, target.bottom, target.size);
-#endif
-    other_side_ = std::move(other_side_).resume();
-    arrive(saved, came_from);
-  }
-
-  static void arrive([[maybe_unused]] void* saved, [[maybe_unused]] Stack* came_from) {
-#ifdef LOCKSTEP_SANITIZE
-    __sanitizer_finish_switch_fiber(saved, came_from != nullptr ? &came_from->bottom : nullptr,
-                                    came_from != nullptr ? &came_from->size : nullptr);
+    __sanitizer_finish_switch_fiber(sanitizer_state, &leaving_->bottom_, &leaving_->size_);
 #endif
   }
 
-  boost::context::fiber other_side_;
-  Stack own_;
-  Stack callers_;
+  static inline Fiber* leaving_ = nullptr;
+  boost::context::fiber context_;  // empty while it runs
+  const void* bottom_ = nullptr;
+  size_t size_ = 0;
 };
 
 }  // namespace cuda_on_cpu

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
-#include <deque>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "tests/cuda/on_cpu/card.hpp"
@@ -20,9 +20,9 @@ namespace {
 enum class Stop { AtWarpBarrier, AtBlockBarrier, AtEnd };
 
 struct Thread {
-  explicit Thread(std::function<void()> body) : fiber(std::move(body)) {}
-
   Fiber fiber;
+  unsigned index = 0;
+  Thread* next = nullptr;  // whose turn follows, in the same warp
   Stop stop = Stop::AtEnd;
   int barrier_line = 0;
   unsigned warp_meetings = 0;
@@ -34,8 +34,10 @@ using SharedMemory = std::vector<std::byte>;
 
 struct Block {
   const std::function<void()>* kernel = nullptr;
-  std::deque<Thread> threads;  // kept from one block to the next
+  std::vector<Thread> threads;  // kept from one block to the next
+  Fiber scheduler;
   Thread* running = nullptr;
+  unsigned lanes_waiting = 0;  // of the running warp, for each other
   SharedMemory dynamic;
   std::map<const void*, SharedMemory> statics;
 };
@@ -47,23 +49,30 @@ unsigned in_order(unsigned turn, unsigned count) {
   return order == Order::Forward ? turn : count - 1 - turn;
 }
 
+// Without a thread, it is the scheduler's turn.
+void hand_over(Fiber& from, Thread* to) {
+  block.running = to;
+  if (to != nullptr) threadIdx.x = to->index;
+  from.switch_to(to != nullptr ? to->fiber : block.scheduler);
+}
+
 void stop_at(Stop stop) {
   block.running->stop = stop;
-  block.running->fiber.pause();
+  hand_over(block.running->fiber, block.running->next);
 }
 
 // Runs threads [first, first + count) until each has ended or waits for the whole block.
 void run_warp(unsigned first, unsigned count) {
-  for (unsigned waiting = count; waiting > 0;) {
-    waiting = 0;
-    for (unsigned turn = 0; turn < count; ++turn) {
-      threadIdx.x = first + in_order(turn, count);
-      block.running = &block.threads[threadIdx.x];
-      if (block.running->stop == Stop::AtEnd) continue;
-      block.running->fiber.resume();
-      waiting += block.running->stop == Stop::AtWarpBarrier ? 1 : 0;
-    }
-    require(waiting == 0 || waiting == warp_size, "only some lanes reach a warp-wide instruction");
+  Thread* leader = nullptr;
+  for (unsigned turn = count; turn-- > 0;) {
+    Thread& thread = block.threads[first + in_order(turn, count)];
+    if (thread.stop != Stop::AtEnd) thread.next = std::exchange(leader, &thread);
+  }
+  while (leader != nullptr) {
+    hand_over(block.scheduler, leader);
+    const unsigned waiting = std::exchange(block.lanes_waiting, 0);
+    if (waiting == 0) return;
+    require(waiting == warp_size, "only some lanes reach a warp-wide instruction");
   }
 }
 
@@ -112,7 +121,8 @@ void fail(const char* problem) {
 }
 
 void run_grid(const Grid& grid, const std::function<void()>& thread) {
-  while (block.threads.size() < grid.threads) block.threads.emplace_back(run_thread);
+  for (auto index = static_cast<unsigned>(block.threads.size()); index < grid.threads; ++index)
+    block.threads.push_back({Fiber(run_thread, index), index});
   block.kernel = &thread;
   block.dynamic = SharedMemory(grid.shared_bytes);
   blockDim = grid.threads;
@@ -131,6 +141,7 @@ void meet_block(int source_line) {
 
 void meet_warp() {
   ++block.running->warp_meetings;
+  ++block.lanes_waiting;
   stop_at(Stop::AtWarpBarrier);
 }
 
