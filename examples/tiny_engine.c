@@ -1,4 +1,4 @@
-/* A whole Llama engine, token by token, that shows where lockstep_dump.h goes. It trusts its input:
+/* A whole Llama engine that shows where lockstep_dump.h goes. It trusts its input:
  * a folder of f32 weights in one file.
  *
  *   cc -O2 -I harness/capture examples/tiny_engine.c -lm -o tiny_engine
@@ -13,6 +13,7 @@ static lockstep_dump dump;
 static char* weights;
 static size_t layers, hidden, ffn, heads, kv_heads, head_dim, vocab;
 static float eps, theta;
+static size_t cached, rows; /* tokens before this forward call, and in it */
 
 static void* need(void* found, const char* what) {
   if (found) return found;
@@ -59,17 +60,21 @@ static float dot(const float* a, const float* b, size_t size) {
 }
 
 static void keep(int layer, const char* site, const float* values, size_t size) {
-  if (lockstep_dump_f32(&dump, layer, site, values, 1, size) != 0) exit(1);
+  if (lockstep_dump_f32(&dump, layer, site, values, rows, size) != 0) exit(1);
 }
 
 static void norm(const float* x, const float* gain, float* out) {
-  const float scale = 1 / sqrtf(dot(x, x, hidden) / (float)hidden + eps);
-  for (size_t i = 0; i < hidden; ++i) out[i] = gain[i] * x[i] * scale;
+  for (size_t row = 0; row < rows; ++row, x += hidden, out += hidden) {
+    const float scale = 1 / sqrtf(dot(x, x, hidden) / (float)hidden + eps);
+    for (size_t i = 0; i < hidden; ++i) out[i] = gain[i] * x[i] * scale;
+  }
 }
 
 static void project(const float* x, size_t inputs, const float* matrix, float* out,
                     size_t outputs) {
-  for (size_t i = 0; i < outputs; ++i) out[i] = dot(x, matrix + i * inputs, inputs);
+  for (size_t row = 0; row < rows; ++row, x += inputs, out += outputs) {
+    for (size_t i = 0; i < outputs; ++i) out[i] = dot(x, matrix + i * inputs, inputs);
+  }
 }
 
 static void rotate(float* x, size_t count, size_t position) {
@@ -109,17 +114,17 @@ static void attend(const float* q, const float* keys, const float* values, size_
 }
 
 /* `keys` and `values` are this layer's cache. */
-static void run_layer(int layer, size_t position, float* x, float* keys, float* values) {
+static void run_layer(int layer, float* x, float* keys, float* values) {
   const size_t q_width = heads * head_dim;
   const size_t kv_width = kv_heads * head_dim;
-  float* normed = floats(2 * hidden + 2 * q_width + 2 * ffn);
-  float* branch = normed + hidden;
-  float* q = branch + hidden;
-  float* context = q + q_width;
-  float* gate = context + q_width;
-  float* up = gate + ffn;
-  float* k = keys + position * kv_width;
-  float* v = values + position * kv_width;
+  float* normed = floats(rows * (2 * hidden + 2 * q_width + 2 * ffn));
+  float* branch = normed + rows * hidden;
+  float* q = branch + rows * hidden;
+  float* context = q + rows * q_width;
+  float* gate = context + rows * q_width;
+  float* up = gate + rows * ffn;
+  float* k = keys + cached * kv_width;
+  float* v = values + cached * kv_width;
 
   norm(x, tensor(layer, "input_layernorm"), normed);
   keep(layer, "attn_norm", normed, hidden);
@@ -129,15 +134,18 @@ static void run_layer(int layer, size_t position, float* x, float* keys, float* 
   keep(layer, "q_proj", q, q_width);
   keep(layer, "k_proj", k, kv_width);
   keep(layer, "v_proj", v, kv_width);
-  rotate(q, heads, position);
-  rotate(k, kv_heads, position);
+  for (size_t row = 0; row < rows; ++row) {
+    rotate(q + row * q_width, heads, cached + row);
+    rotate(k + row * kv_width, kv_heads, cached + row);
+  }
   keep(layer, "q_rope", q, q_width);
   keep(layer, "k_rope", k, kv_width);
-  attend(q, keys, values, position + 1, context);
+  for (size_t row = 0; row < rows; ++row)
+    attend(q + row * q_width, keys, values, cached + row + 1, context + row * q_width);
   keep(layer, "attn_context", context, q_width);
   project(context, q_width, tensor(layer, "self_attn.o_proj"), branch, hidden);
   keep(layer, "o_proj", branch, hidden);
-  for (size_t i = 0; i < hidden; ++i) x[i] += branch[i];
+  for (size_t i = 0; i < rows * hidden; ++i) x[i] += branch[i];
   keep(layer, "attn_residual", x, hidden);
 
   norm(x, tensor(layer, "post_attention_layernorm"), normed);
@@ -146,11 +154,11 @@ static void run_layer(int layer, size_t position, float* x, float* keys, float* 
   project(normed, hidden, tensor(layer, "mlp.up_proj"), up, ffn);
   keep(layer, "ffn_gate", gate, ffn);
   keep(layer, "ffn_up", up, ffn);
-  for (size_t i = 0; i < ffn; ++i) gate[i] = gate[i] / (1 + expf(-gate[i])) * up[i];
+  for (size_t i = 0; i < rows * ffn; ++i) gate[i] = gate[i] / (1 + expf(-gate[i])) * up[i];
   keep(layer, "ffn_act", gate, ffn);
   project(gate, ffn, tensor(layer, "mlp.down_proj"), branch, hidden);
   keep(layer, "ffn_down", branch, hidden);
-  for (size_t i = 0; i < hidden; ++i) x[i] += branch[i];
+  for (size_t i = 0; i < rows * hidden; ++i) x[i] += branch[i];
   keep(layer, "layer_out", x, hidden);
   free(normed);
 }
@@ -168,28 +176,34 @@ int main(void) {
   theta = (float)number_after(config, "rope_theta");
   weights = read_file("LOCKSTEP_MODEL", "/model.safetensors");
 
-  char* ids = read_file("LOCKSTEP_TOKENS_FILE", "");
-  const size_t cache_floats = strlen(ids) * kv_heads * head_dim; /* an id takes a byte or more */
+  char* text = read_file("LOCKSTEP_TOKENS_FILE", "");
+  int32_t* ids = need(calloc(strlen(text), sizeof *ids), "memory"); /* an id takes a byte or more */
+  size_t count = 0;
+  for (char* id = strtok(text, ",\n"); id; id = strtok(NULL, ",\n")) ids[count++] = atoi(id);
+  const size_t cache_floats = count * kv_heads * head_dim;
   float* cache = floats(2 * layers * cache_floats);
-  float* x = floats(2 * hidden + vocab);
-  float* normed = x + hidden;
-  float* logits = normed + hidden;
+  float* x = floats(count * (2 * hidden + vocab));
+  float* normed = x + count * hidden;
+  float* logits = normed + count * hidden;
   if (lockstep_dump_open(&dump, getenv("LOCKSTEP_DUMP")) != 0) return 1;
 
-  size_t position = 0;
-  for (const char* id = strtok(ids, ",\n"); id; id = strtok(NULL, ",\n"), ++position) {
-    const int32_t token = atoi(id);
-    if (lockstep_dump_step(&dump, &token, 1) != 0) return 1;
-    memcpy(x, tensor(-1, "model.embed_tokens") + (size_t)token * hidden, hidden * sizeof(float));
+  char* steps = getenv("LOCKSTEP_STEPS"); /* without it, token by token */
+  for (; cached < count; cached += rows) {
+    rows = steps && *steps ? strtoul(steps + (*steps == ','), &steps, 10) : 1;
+    if (lockstep_dump_step(&dump, ids + cached, rows) != 0) return 1;
+    for (size_t row = 0; row < rows; ++row) {
+      const float* entry = tensor(-1, "model.embed_tokens") + (size_t)ids[cached + row] * hidden;
+      memcpy(x + row * hidden, entry, hidden * sizeof(float));
+    }
     keep(-1, "embed", x, hidden);
     for (size_t layer = 0; layer < layers; ++layer) {
       float* keys = cache + 2 * layer * cache_floats;
-      run_layer((int)layer, position, x, keys, keys + cache_floats);
+      run_layer((int)layer, x, keys, keys + cache_floats);
     }
     norm(x, tensor(-1, "model.norm"), normed);
     keep(-1, "final_norm", normed, hidden);
     project(normed, hidden, tensor(-1, "lm_head"), logits, vocab);
     keep(-1, "logits", logits, vocab);
   }
-  return 0;
+  return lockstep_dump_close(&dump) != 0;
 }

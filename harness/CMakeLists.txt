@@ -50,6 +50,7 @@ add_library(lockstep_harness
 add_library(lockstep_harness_cold OBJECT
   bisect/bisect.cpp
   bisect/shrink.cpp
+  bisect/sweep.cpp
   diagnosis/causes.cpp
   diagnosis/diagnoser.cpp
   diagnosis/inquiry.cpp
@@ -69,8 +70,10 @@ add_library(lockstep_harness_cold OBJECT
   gate/gate.cpp
   gate/manifest.cpp
   golden/golden.cpp
+  judge/advice.cpp
   judge/check.cpp
   judge/conclude.cpp
+  judge/coverage.cpp
   judge/diff.cpp
   judge/invariants.cpp
   judge/verify.cpp

@@ -17,7 +17,7 @@ GateCase in_error(std::string name, std::string message) {
 
 }  // namespace
 
-Verdict sum_up(Gate gate) {
+Verdict sum_up(Gate gate, bool others_judge) {
   const auto first_with = [&](Outcome outcome) {
     return std::ranges::find(gate.cases, outcome,
                              [](const GateCase& one) { return one.verdict.outcome; });
@@ -30,7 +30,7 @@ Verdict sum_up(Gate gate) {
     verdict.error = fmt::format(
         "{}: {}{}", failing->name, failing->verdict.error,
         failing->is_skipped ? "; a case may be skipped only if its block allows \"skipped\"" : "");
-  } else if (first_with(Outcome::Pass) == gate.cases.end()) {
+  } else if (first_with(Outcome::Pass) == gate.cases.end() && !others_judge) {
     verdict.error = "nothing was judged: every case was skipped";
   } else {
     verdict.outcome = Outcome::Pass;

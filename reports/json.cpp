@@ -115,7 +115,7 @@ Json json_of(const SiteResult& site) {
   Json json = {{"layer", or_null(site.place.layer)},
                {"site", site.place.site},
                {"status", status_names.at(static_cast<size_t>(site.status))},
-               {"ratio", site.status < SiteStatus::Missing ? Json(bounded(site.ratio)) : Json()},
+               {"ratio", site.is_recorded() ? Json(bounded(site.ratio)) : Json()},
                {"sensitivity", or_null(site.sensitivity)}};
   if (site.detail) json["detail"] = json_of(*site.detail);
   return json;
@@ -147,6 +147,17 @@ Json json_of(const Bisection& bisection) {
           {"blame", blame}};
 }
 
+Json json_of(const Sweep& sweep) {
+  Json failures = Json::array();
+  for (const auto& [model, rows, context] : sweep.failures)
+    failures.push_back({{"model", model}, {"rows", rows}, {"context", context}});
+  return {{"models", sweep.models},
+          {"sizes", sweep.sizes},
+          {"runs", sweep.runs},
+          {"rows", sweep.rows},
+          {"failures", failures}};
+}
+
 Json json_of(const Verdict& verdict);
 
 Json json_of(const GateCase& one) {
@@ -175,11 +186,9 @@ Json json_of(const LogitDrift& drift) {
 }
 
 Json json_of(const NumericsUsed& numerics) {
-  return {{"precision", numerics.precision},
-          {"kv", numerics.kv},
-          {"attention", numerics.attention},
-          {"profile", text_or_null(numerics.profile)},
-          {"source", numerics.source}};
+  return {{"precision", numerics.precision}, {"kv", numerics.kv},
+          {"attention", numerics.attention}, {"profile", text_or_null(numerics.profile)},
+          {"source", numerics.source},       {"declared", numerics.declared}};
 }
 
 Json json_of(const Invariant& invariant) {
@@ -214,6 +223,7 @@ Json json_of(const Verdict& verdict) {
   json["method"] = text_or_null(verdict.method);
   json["numerics"] = verdict.numerics ? json_of(*verdict.numerics) : Json::object();
   json["coverage"] = {{"judged", verdict.judged()},
+                      {"rows", or_null(verdict.judged_rows)},
                       {"missing", paths_with(verdict, SiteStatus::Missing)},
                       {"unjudged", paths_with(verdict, SiteStatus::Unjudged)},
                       {"omitted", paths_with(verdict, SiteStatus::Omitted)},
@@ -228,6 +238,7 @@ Json json_of(const Verdict& verdict) {
                  {"products", text_or_null(verdict.products)}};
   if (!verdict.invariants.empty()) json["invariants"] = json_of_each(verdict.invariants);
   if (verdict.bisection) json["bisect"] = json_of(*verdict.bisection);
+  if (verdict.sweep) json["sweep"] = json_of(*verdict.sweep);
   if (const auto& gate = verdict.gate) {
     json["gate"] = {{"manifest", text_or_null(gate->manifest)},
                     {"manifest_id", text_or_null(gate->manifest_id)},

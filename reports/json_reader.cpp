@@ -102,6 +102,13 @@ SiteDetail detail(const Parsed& json) {
   return read;
 }
 
+Sweep sweep(const Parsed& json) {
+  Sweep read{json.at("models"), json.at("sizes"), json.at("runs"), json.at("rows"), {}};
+  for (const Parsed& one : json.at("failures"))
+    read.failures.push_back({one.at("model"), one.at("rows"), one.at("context")});
+  return read;
+}
+
 void read_run(const Parsed& json, Verdict& read) {
   const Parsed& run = json.at("run");
   take(run, "model", read.model);
@@ -113,6 +120,7 @@ void read_run(const Parsed& json, Verdict& read) {
   if (const Parsed& used = json.at("numerics"); !used.empty()) {
     read.numerics = {used.at("precision"), used.at("kv"), used.at("attention"), used.at("source")};
     take(used, "profile", read.numerics->profile);
+    take(used, "declared", read.numerics->declared);
   }
   for (const Parsed& one : part(json, "tokens")) {
     read.tokens.push_back({one.at("position"), one.at("id"), {}});
@@ -236,6 +244,7 @@ struct Reader {
     take(part(json, "error"), "message", read.error);
     take(json, "method", read.method);
     take(json.at("coverage"), "reaches_logits", read.reaches_logits);
+    take(json.at("coverage"), "rows", read.judged_rows);
     take(json, "warnings", read.warnings);
     take(json, "notes", read.notes);
     read_run(json, read);
@@ -250,6 +259,7 @@ struct Reader {
       if (!one.at("first").is_null()) read.invariants.back().first = finding(one.at("first"));
     }
     if (json.contains("bisect")) read.bisection = bisection(json["bisect"]);
+    if (json.contains("sweep")) read.sweep = sweep(json["sweep"]);
     if (json.contains("gate")) read.gate = gate(json["gate"]);
     return read;
   }

@@ -33,15 +33,38 @@ std::vector<Block> describe_faults(const Verdict& verdict) {
   return blocks;
 }
 
-Block describe_pass(const Verdict& verdict) {
+std::string tokens_judged(const Verdict& verdict) {
+  const size_t judged = verdict.judged_rows.value_or(verdict.rows);
+  return (judged < verdict.rows ? fmt::format("{} of ", judged) : "") +
+         counted(verdict.rows, "token");
+}
+
+// What a pass does not cover, and what it takes on the engine's word.
+std::string caveats_of(const Verdict& verdict) {
+  std::string text = verdict.reaches_logits ? "" : ", without the logits";
+  if (!verdict.numerics || verdict.method == "exact" || verdict.method == "tolerance") return text;
+  const NumericsUsed& used = *verdict.numerics;
+  std::vector<std::string> declared = used.declared;
+  if (used.source == "trace") declared.insert(declared.begin(), used.precision);
+  if (used.source == "inferred") text += fmt::format(" (inferred: {})", used.precision);
+  if (!declared.empty()) text += fmt::format(" (declared: {})", fmt::join(declared, ", "));
+  return text;
+}
+
+std::string what_agrees(const Verdict& verdict) {
+  if (const auto& sweep = verdict.sweep)
+    return fmt::format("{} agree on {}", counted(sweep->runs, "run"),
+                       counted(sweep->rows, "token"));
   if (!verdict.invariants.empty())
-    return {"PASS", fmt::format(": all {} invariants hold", verdict.invariants.size()), {}};
-  Block block{"PASS",
-              fmt::format(": {} agree{} on {}", counted(verdict.judged(), "site"),
-                          verdict.judged() == 1 ? "s" : "", counted(verdict.rows, "token")),
-              {}};
-  // What a pass does not cover belongs beside it.
-  if (!verdict.reaches_logits) block.lines.push_back({"but", "the logits were not judged"});
+    return fmt::format("all {} invariants hold on {}", verdict.invariants.size(),
+                       tokens_judged(verdict));
+  return fmt::format("{} agree{} on {}", counted(verdict.judged(), "site"),
+                     verdict.judged() == 1 ? "s" : "", tokens_judged(verdict));
+}
+
+Block describe_pass(const Verdict& verdict) {
+  Block block{"PASS", ": " + what_agrees(verdict) + caveats_of(verdict), {}};
+  if (verdict.sweep || !verdict.invariants.empty()) return block;
   if (const size_t noisy = places_with(verdict, SiteStatus::Unjudged).size(); noisy > 0)
     block.lines.push_back({"but", fmt::format("too noisy to judge: {}", counted(noisy, "site"))});
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
@@ -67,6 +90,40 @@ Block describe_bisection(const Bisection& bisection) {
   block.lines.push_back(
       {"", fmt::format("with the reference's {}, their drift goes from {:.2g} to {:.2g}",
                        by_site(blame->replaced), blame->drift_before, blame->drift_after)});
+  return block;
+}
+
+// "1-9, 15-17"
+std::string as_ranges(const std::set<size_t>& numbers) {
+  std::string text;
+  for (const size_t number : numbers) {
+    if (!numbers.contains(number - 1)) {
+      text += fmt::format("{}{}", text.empty() ? "" : ", ", number);
+    } else if (!numbers.contains(number + 1)) {
+      text += fmt::format("-{}", number);
+    }
+  }
+  return text;
+}
+
+Block describe_sweep(const Sweep& sweep) {
+  Block block{"",
+              fmt::format("Swept {} in {}", counted(sweep.models.size(), "model"),
+                          counted(sweep.runs, "run")),
+              {{"sizes", fmt::format("steps and contexts of {}", as_ranges(sweep.sizes))}}};
+  for (const std::string& model : sweep.models) {
+    std::set<size_t> rows;
+    std::set<size_t> contexts;
+    for (const SweepFailure& failure : sweep.failures) {
+      if (failure.model != model) continue;
+      rows.insert(failure.rows);
+      contexts.insert(failure.context);
+    }
+    block.lines.push_back({rows.empty() ? "passes" : "fails", model});
+    if (rows.empty()) continue;
+    block.lines.push_back({"", "in steps of " + as_ranges(rows)});
+    block.lines.push_back({"", "that end at contexts of " + as_ranges(contexts)});
+  }
   return block;
 }
 
@@ -162,6 +219,7 @@ std::vector<Block> conclusions_of(const Verdict& verdict) {
   if (verdict.outcome == Outcome::Error) blocks = {{"NOT JUDGED", "", {{"reason", verdict.error}}}};
   for (const std::string& warning : verdict.warnings)
     blocks.front().lines.push_back({"warning", warning});
+  if (verdict.sweep) blocks.push_back(describe_sweep(*verdict.sweep));
   if (verdict.bisection) blocks.push_back(describe_bisection(*verdict.bisection));
   return blocks;
 }
@@ -201,9 +259,11 @@ std::string gist_of(const Verdict& verdict) {
   if (verdict.outcome == Outcome::Error) return verdict.error;
   if (verdict.outcome == Outcome::Diverged) return gist_of(verdict.findings.front());
   const size_t noisy = places_with(verdict, SiteStatus::Unjudged).size();
-  return fmt::format("{} judged{}{}", counted(verdict.judged(), "site"),
-                     verdict.reaches_logits ? "" : ", without the logits",
-                     noisy > 0 ? fmt::format(", {} too noisy", noisy) : "");
+  const std::string judged = verdict.sweep
+                                 ? counted(verdict.sweep->runs, "run") + " judged"
+                                 : fmt::format("{} judged on {}", counted(verdict.judged(), "site"),
+                                               tokens_judged(verdict));
+  return judged + caveats_of(verdict) + (noisy > 0 ? fmt::format(", {} too noisy", noisy) : "");
 }
 
 }  // namespace lockstep::reports

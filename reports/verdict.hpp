@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -141,6 +142,7 @@ struct SiteResult {
   std::optional<SiteDetail> detail = {};
 
   bool judged() const { return status <= SiteStatus::Inherits; }
+  bool is_recorded() const { return status < SiteStatus::Missing; }
 };
 
 // Relative figures are the largest |actual - expected| / |expected| of any row.
@@ -166,6 +168,8 @@ struct NumericsUsed {
   std::string attention;
   std::string source;  // "flags", "trace" or "inferred"
   std::string profile = {};
+  // What the trace declared, beside its precision, that widened the limits: "split_k=8".
+  std::vector<std::string> declared = {};
 };
 
 struct Invariant {
@@ -190,6 +194,21 @@ struct Bisection {
   std::vector<int32_t> tokens;
   std::vector<size_t> steps;
   std::optional<Blame> blame;
+};
+
+// A step in which a sweep's first diverging site is wrong.
+struct SweepFailure {
+  std::string model;
+  size_t rows = 0;
+  size_t context = 0;  // at the end of the step
+};
+
+struct Sweep {
+  std::vector<std::string> models;
+  std::set<size_t> sizes;  // of steps, and of contexts
+  size_t runs = 0;
+  size_t rows = 0;  // judged, in all runs
+  std::vector<SweepFailure> failures;
 };
 
 struct GateCase;
@@ -218,15 +237,17 @@ struct Verdict {
   std::string products;  // how replay multiplied: "scalar", "openblas" or "cublas"
   std::optional<NumericsUsed> numerics;
 
-  std::vector<Finding> findings;  // the first divergence comes first
-  std::vector<SiteResult> sites;  // in graph order
+  std::vector<Finding> findings;      // the first divergence comes first
+  std::vector<SiteResult> sites;      // in graph order
+  std::optional<size_t> judged_rows;  // at any site past the embedding; older verdicts do not say
   bool reaches_logits = false;
   std::optional<LogitDrift> logit_drift;
   std::vector<LayerDrift> layer_drift;
   // With these, the rest describes the run of the first that fails or, if all hold, the first run.
   std::vector<Invariant> invariants;
   std::optional<Bisection> bisection;  // the rest describes its smallest input
-  std::optional<Gate> gate;            // the rest describes its first case that diverges, if any
+  std::optional<Sweep> sweep;  // the rest describes its first failure, shrunk, or else its last run
+  std::optional<Gate> gate;    // the rest describes its first case that diverges, if any
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
 

@@ -1,7 +1,6 @@
 #include "harness/bisect/bisect.hpp"
 
 #include "engine/model/error.hpp"
-#include "harness/bisect/shrink.hpp"
 #include "harness/judge/check.hpp"
 #include "harness/judge/verify.hpp"
 #include "harness/run/record.hpp"
@@ -23,6 +22,7 @@ class Reproducer {
     if (target.place.layer && !target.after)
       options_.filter = options_.filter.within_layer(*target.place.layer);
     options_.names_causes = target.is_pooled;
+    options_.allow_partial = true;  // only the target's site matters
     options_.products = &reference::openblas_products;
   }
 
@@ -84,6 +84,11 @@ std::optional<reports::Blame> prove_blame(const Model& model, RunSpec spec, cons
 
 reports::Verdict bisect(const Model& model, const RunSpec& spec, const Job& job,
                         const JudgeOptions& options) {
+  return bisect_with(shrink, model, spec, job, options);
+}
+
+reports::Verdict bisect_with(decltype(shrink) shrinker, const Model& model, const RunSpec& spec,
+                             const Job& job, const JudgeOptions& options) {
   const RunSpec exact = RunSpec::of_reference(options.compute_for(model, job.rows()));
   const Job whole = job.generated == 0 ? job : job.forced(run(model, exact, job, nullptr).tokens);
   reports::Verdict original = verify(model, spec, whole, options, {});
@@ -95,8 +100,8 @@ reports::Verdict bisect(const Model& model, const RunSpec& spec, const Job& job,
     throw Error("the divergence at {} did not happen again; try `invariants`",
                 reports::name_of(target.place));
   Progress progress("shrinking");
-  const Job smallest =
-      shrink(whole, static_cast<size_t>(std::max(target.position, 0)) + 1, [&](const Job& smaller) {
+  const Job smallest = shrinker(
+      whole, static_cast<size_t>(std::max(target.position, 0)) + 1, [&](const Job& smaller) {
         progress.update(1 -
                         static_cast<double>(smaller.rows()) / static_cast<double>(whole.rows()));
         return reproducer(smaller);

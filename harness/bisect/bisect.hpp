@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/bisect/shrink.hpp"
 #include "harness/judge/options.hpp"
 #include "harness/run/runner.hpp"
 
@@ -10,5 +11,7 @@ namespace lockstep {
 // logits.
 reports::Verdict bisect(const Model& model, const RunSpec& spec, const Job& job,
                         const JudgeOptions& options);
+reports::Verdict bisect_with(decltype(shrink) shrinker, const Model& model, const RunSpec& spec,
+                             const Job& job, const JudgeOptions& options);
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #include "harness/bisect/shrink.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 #include <utility>
 
@@ -42,6 +43,22 @@ class Shrinker {
     return job_;
   }
 
+  Job run_on_steps(size_t useful) {
+    size_t end = 0;
+    for (size_t step = 0; end < useful && step < job_.steps.size(); ++step) end += job_.steps[step];
+    if (end < job_.rows()) adopt(without(job_, {end, job_.rows()}));
+    if (job_.steps.size() > 2) adopt(joined(job_, {0, job_.steps.size() - 1}));
+    for (size_t step = 0, begin = 0; step < job_.steps.size();) {
+      if (adopt(without(job_, {begin, begin + job_.steps[step]}))) continue;
+      for (size_t cut = std::bit_floor(job_.steps[step]); cut > 0; cut /= 2) {
+        if (cut < job_.steps[step])
+          adopt(without(job_, {begin + job_.steps[step] - cut, begin + job_.steps[step]}));
+      }
+      begin += job_.steps[step++];
+    }
+    return job_;
+  }
+
  private:
   bool adopt(const Job& smaller) {
     if (smaller.tokens.empty() || !tried_.emplace(smaller.tokens, smaller.steps).second ||
@@ -79,6 +96,10 @@ class Shrinker {
 
 Job shrink(Job job, size_t useful, const std::function<bool(const Job&)>& fails) {
   return Shrinker(std::move(job), fails).run(useful);
+}
+
+Job shrink_steps(Job job, size_t useful, const std::function<bool(const Job&)>& fails) {
+  return Shrinker(std::move(job), fails).run_on_steps(useful);
 }
 
 }  // namespace lockstep

@@ -11,4 +11,8 @@ namespace lockstep {
 // first.
 Job shrink(Job job, size_t useful, const std::function<bool(const Job&)>& fails);
 
+// The same for a fault that depends on sizes and not on ids: it only drops and shortens steps, and
+// takes some tens of trials however long the job is.
+Job shrink_steps(Job job, size_t useful, const std::function<bool(const Job&)>& fails);
+
 }  // namespace lockstep

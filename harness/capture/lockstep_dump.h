@@ -6,6 +6,7 @@
  *     lockstep_dump_step(&dump, tokens, rows);
  *     lockstep_dump_f32(&dump, layer, "q_rope", q, rows, heads * head_dim);
  *     lockstep_dump_f32(&dump, -1, "logits", logits, 1, vocab);
+ *   lockstep_dump_close(&dump);
  *   lockstep check FOLDER --model MODEL
  *
  * Every function returns 0, or -1 after printing the cause. With a null folder they do nothing, so
@@ -15,10 +16,14 @@
 #define LOCKSTEP_DUMP_H
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #ifndef LOCKSTEP_DUMP_API
 #define LOCKSTEP_DUMP_API static inline
@@ -33,8 +38,58 @@ typedef struct {
   int64_t step;
 } lockstep_dump;
 
-static inline int lockstep_dump_fail_(const char* path) {
+/* While a dump is written, its folder holds a locked file. A crash leaves that file unlocked, and
+ * Lockstep then refuses the dump. Only the dump that was opened last is guarded so. */
+typedef struct {
+  char path[8400]; /* empty if no dump is open */
+  int descriptor;
+  pid_t owner;
+  int has_exit_handler;
+} lockstep_dump_guard_;
+
+static inline lockstep_dump_guard_* lockstep_dump_the_guard_(void) {
+  static lockstep_dump_guard_ guard;
+  return &guard;
+}
+
+/* From the root, because the engine may change its working folder before it exits. */
+static inline void lockstep_dump_lock_path_(const char* folder, char path[8400]) {
+  char here[4096];
+  if (folder[0] == '/' || !getcwd(here, sizeof here)) here[0] = '\0';
+  snprintf(path, 8400, "%s%s%s/lockstep.lock", here, here[0] ? "/" : "", folder);
+}
+
+static inline void lockstep_dump_unguard_(void) {
+  lockstep_dump_guard_* guard = lockstep_dump_the_guard_();
+  if (guard->path[0] == '\0' || guard->owner != getpid()) return;
+  unlink(guard->path);
+  close(guard->descriptor);
+  guard->path[0] = '\0';
+}
+
+static inline void lockstep_dump_set_guard_(const char* folder) {
+  lockstep_dump_guard_* guard = lockstep_dump_the_guard_();
+  lockstep_dump_unguard_();
+  lockstep_dump_lock_path_(folder, guard->path);
+  guard->descriptor = open(guard->path, O_WRONLY | O_CREAT, 0666);
+  guard->owner = getpid();
+  fcntl(guard->descriptor, F_SETFD, FD_CLOEXEC);
+  flock(guard->descriptor, LOCK_EX | LOCK_NB);
+  if (!guard->has_exit_handler) guard->has_exit_handler = atexit(lockstep_dump_unguard_) == 0;
+}
+
+/* Marks the folder, so that neither a part of this run nor an older one is judged in its place. */
+static inline void lockstep_dump_spoil_(const lockstep_dump* dump) {
+  char path[4200];
+  FILE* mark;
+  snprintf(path, sizeof path, "%s/UNFINISHED", dump->folder);
+  mark = dump->folder[0] == '\0' ? NULL : fopen(path, "w");
+  if (mark) fclose(mark);
+}
+
+static inline int lockstep_dump_fail_(const lockstep_dump* dump, const char* path) {
   fprintf(stderr, "lockstep_dump: %s: %s\n", path, strerror(errno));
+  lockstep_dump_spoil_(dump);
   return -1;
 }
 
@@ -51,7 +106,7 @@ static inline int lockstep_dump_write_(const lockstep_dump* dump, int layer, con
   snprintf(path, sizeof path, "%s/step%ld/%s%.100s.%s", dump->folder, (long)dump->step, prefix,
            name, type ? "npy" : "bf16");
   file = fopen(path, "wb");
-  if (!file) return lockstep_dump_fail_(path);
+  if (!file) return lockstep_dump_fail_(dump, path);
   if (type) {
     char header[118];
     snprintf(header, sizeof header, "{'descr': '%s', 'fortran_order': False, 'shape': (%zu, %zu)}",
@@ -60,20 +115,49 @@ static inline int lockstep_dump_write_(const lockstep_dump* dump, int layer, con
     fprintf(file, "%-117s\n", header);
   }
   whole = fwrite(values, value_bytes, rows * cols, file) == rows * cols;
-  return fclose(file) == 0 && whole ? 0 : lockstep_dump_fail_(path);
+  return fclose(file) == 0 && whole ? 0 : lockstep_dump_fail_(dump, path);
 }
 
 /* The folder must hold no earlier dump. It is created if its parent exists. */
 LOCKSTEP_DUMP_API int lockstep_dump_open(lockstep_dump* dump, const char* folder) {
+  char first_step[4200];
   dump->folder[0] = '\0';
   dump->step = -1;
   if (!folder || folder[0] == '\0') return 0;
   errno = ENAMETOOLONG;
   if (strlen(folder) >= sizeof dump->folder || (mkdir(folder, 0777) != 0 && errno != EEXIST)) {
-    return lockstep_dump_fail_(folder);
+    return lockstep_dump_fail_(dump, folder);
   }
   memcpy(dump->folder, folder, strlen(folder) + 1);
+  snprintf(first_step, sizeof first_step, "%s/step0", dump->folder);
+  if (access(first_step, F_OK) == 0) lockstep_dump_spoil_(dump);
+  lockstep_dump_set_guard_(dump->folder);
   return 0;
+}
+
+/* Says that the run is whole. Returning from main or calling exit does so too; _exit, a signal and
+ * runtimes that skip C's exit handlers, such as Go's, do not. */
+LOCKSTEP_DUMP_API int lockstep_dump_close(lockstep_dump* dump) {
+  char path[8400];
+  if (dump->folder[0] == '\0') return 0;
+  lockstep_dump_lock_path_(dump->folder, path);
+  if (strcmp(path, lockstep_dump_the_guard_()->path) == 0) lockstep_dump_unguard_();
+  unlink(path); /* each source file has a guard of its own, and another may have opened the dump */
+  dump->folder[0] = '\0';
+  return 0;
+}
+
+/* Writes meta.json, such as {"precision": "bf16", "kv": "f16", "qk_order": "halves"}. */
+LOCKSTEP_DUMP_API int lockstep_dump_meta(const lockstep_dump* dump, const char* json) {
+  char path[4200];
+  FILE* file;
+  int whole;
+  if (dump->folder[0] == '\0') return 0;
+  snprintf(path, sizeof path, "%s/meta.json", dump->folder);
+  file = fopen(path, "w");
+  if (!file) return lockstep_dump_fail_(dump, path);
+  whole = fputs(json, file) >= 0;
+  return fclose(file) == 0 && whole ? 0 : lockstep_dump_fail_(dump, path);
 }
 
 /* For "positions", "sequences", "rewind", "sampled" and lists such as "logits.rows". */
@@ -88,8 +172,9 @@ LOCKSTEP_DUMP_API int lockstep_dump_step(lockstep_dump* dump, const int32_t* tok
   if (dump->folder[0] == '\0') return 0;
   snprintf(path, sizeof path, "%s/step%ld", dump->folder, (long)++dump->step);
   if (mkdir(path, 0777) != 0) {
+    lockstep_dump_fail_(dump, path);
     dump->folder[0] = '\0';
-    return lockstep_dump_fail_(path);
+    return -1;
   }
   return lockstep_dump_i32(dump, -1, "tokens", tokens, rows);
 }

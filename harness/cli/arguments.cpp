@@ -105,6 +105,16 @@ class Options {
     judging();
   }
 
+  void sweep() {
+    text("MODEL", a_.model,
+         "GGUF file, or Hugging Face folder or cached id (default: several built-in ones)");
+    count("--max-tokens", a_.max_tokens,
+          "The longest context (default: 520, or past the model's window)");
+    computer();
+    external_engine();
+    judging();
+  }
+
   void cache_report() {
     model();
     input();
@@ -252,6 +262,10 @@ class Options {
 
   void engine() {
     plan();
+    computer();
+  }
+
+  void computer() {
     backend();
     command_
         .add_option("--inject", a_.injections,
@@ -267,6 +281,8 @@ class Options {
                      "COMMAND")
                     ->excludes("--backend");
     count("--timeout", a_.timeout, "Seconds that it may take (default: 3600)")->needs(run);
+    qk_order()->needs(run);
+    partial();
   }
 
   void mixed_cache() {
@@ -290,6 +306,12 @@ class Options {
   void profile() {
     text("--profile", a_.profile, "Hold it to a named set of numerics: " + list_names(profiles()),
          "NAME");
+    command_
+        .add_option("--numerics", a_.numerics,
+                    "Allow for one more way of rounding, such as flush_to_zero or split_k=8; may "
+                    "be repeated")
+        ->type_name("SETTING[=VALUE]")
+        ->allow_extra_args(false);
   }
 
   void judging() {
@@ -317,9 +339,16 @@ class Options {
 
   void compression() { command_.add_flag("--compress", a_.compressed, "Store values with gzip"); }
 
-  void foreign_trace() {
-    text("--qk-order", a_.qk_order, "Of the judged trace: interleaved or halves", "NAME");
+  CLI::Option* qk_order() {
+    return text("--qk-order", a_.qk_order, "Of the judged trace: interleaved or halves", "NAME");
+  }
+  void partial() {
     command_.add_flag("--allow-partial", a_.allow_partial, "Excuse missing sites and rows");
+  }
+
+  void foreign_trace() {
+    qk_order();
+    partial();
   }
 
   // Through a callback, because CLI11 reads an empty value as "not given", and "010" as eight.
@@ -385,6 +414,8 @@ constexpr auto commands = std::to_array<CommandInfo>({
      "Compare a converted model with its source", "source-folder model.gguf"},
     {"invariants", invariants_command, &Options::invariants,
      "Check that batching, resets, threads and recording change no result", "model.gguf --kv q8_0"},
+    {"sweep", sweep_command, &Options::sweep, "Verify at many step sizes and context lengths",
+     "model.gguf --run ./engine --max-tokens 130"},
     {"cache-report", cache_report_command, &Options::cache_report,
      "Measure what each kind of KV cache saves and costs", "model.gguf --prompt-file book.txt"},
     {"bench", bench_command, &Options::bench, "Time a backend's prefill and decode",

@@ -49,6 +49,7 @@ struct Arguments {
   std::optional<std::string> prompt, prompt_file, tokens, tokens_file;
   size_t generated = 0;
   std::string steps;
+  std::optional<size_t> max_tokens;
   std::optional<size_t> prefill, decode, depth, repeats;
 
   std::string backend = "auto";
@@ -57,6 +58,7 @@ struct Arguments {
   std::optional<size_t> threads;
   std::optional<std::string> precision;
   std::optional<std::string> profile;
+  std::vector<std::string> numerics;
   std::optional<std::string> command;
   std::optional<size_t> timeout;
   std::optional<std::string> cache;

@@ -16,6 +16,7 @@ int report_command(const Arguments& arguments);
 int diff_command(const Arguments& arguments);
 int diff_models_command(const Arguments& arguments);
 int invariants_command(const Arguments& arguments);
+int sweep_command(const Arguments& arguments);
 int cache_report_command(const Arguments& arguments);
 int bench_command(const Arguments& arguments);
 int trace_command(const Arguments& arguments);
@@ -28,5 +29,8 @@ int make_model_command(const Arguments& arguments);
 
 // Writes the model without a word, and returns its recipe and format.
 std::pair<ModelRecipe, ModelFormat> make_model(const Arguments& arguments);
+// The same in `folder`, from words of make-model's command line. Returns its path.
+std::filesystem::path make_seeded_model(std::vector<std::string> words,
+                                        const std::filesystem::path& folder);
 
 }  // namespace lockstep::cli

@@ -26,17 +26,6 @@ void read_shard(const std::string& text, gate::Options& options) {
                 options.shard);
 }
 
-fs::path make_seeded_model(std::vector<std::string> words, const fs::path& folder) {
-  const bool is_folder = std::ranges::count(words, "--format=hf") > 0;
-  fs::path path = folder / (is_folder ? "model" : "model.gguf");
-  words.insert(words.begin(), {"make-model", fmt::format("--output={}", path.string())});
-  Arguments arguments;
-  if (std::ranges::count(words, "--help") > 0) throw Error("'help' is no setting of a model");
-  parse_command_line(words, arguments);
-  make_model(arguments);
-  return path;
-}
-
 }  // namespace
 
 int golden_command(const Arguments& arguments) {

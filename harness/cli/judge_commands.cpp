@@ -1,5 +1,7 @@
 #include "engine/model/error.hpp"
+#include "engine/model/text.hpp"
 #include "harness/bisect/bisect.hpp"
+#include "harness/bisect/sweep.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"
@@ -84,6 +86,40 @@ int bisect_command(const Arguments& arguments) {
 
 int invariants_command(const Arguments& arguments) {
   return judge_run(arguments, check_invariants, invariant_limits);
+}
+
+int sweep_command(const Arguments& arguments) {
+  Sweep sweep(judge_options_of(arguments));
+  const auto run_on = [&](const Model& model, const std::string& name, RunSpec spec) {
+    const SweepPlan plan(model.config(), arguments.max_tokens);
+    warn_past_context(model.config(), plan.jobs.back().rows());
+    if (const auto note = settle_backend(spec, arguments, model, plan.limits(spec)))
+      sweep.add_note(*note);
+    sweep.run(model, name, spec, plan);
+  };
+  const ScratchFolder scratch;
+  const Model first(arguments.model ? fs::path(*arguments.model)
+                                    : write_builtin_model(scratch.path()));
+  run_on(first, arguments.model ? first.path().string() : "built-in",
+         run_spec_of(arguments, first));
+  for (const std::string_view recipe :
+       arguments.model ? std::span<const std::string_view>() : sweep_recipes()) {
+    const std::vector<std::string_view> words = split(recipe, " ");
+    const Model model(make_seeded_model({words.begin(), words.end()}, scratch.path()));
+    const std::string name = fmt::format("make-model {}", recipe);
+    // The options suit the first model, but may need blocks or layers that this one lacks.
+    std::optional<RunSpec> spec;
+    try {
+      judge_options_of(arguments).filter.require_layers_within(model.config().layers);
+      spec = run_spec_of(arguments, model);
+      spec->cache.validate(model.config());
+    } catch (const Error& error) {
+      sweep.add_note(fmt::format("not swept: {}: {}", name, error.what()));
+      continue;
+    }
+    run_on(model, name, *spec);
+  }
+  return publish(arguments, std::move(sweep).finish());
 }
 
 int check_command(const Arguments& arguments) {

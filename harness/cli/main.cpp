@@ -1,4 +1,6 @@
+#include <fcntl.h>
 #include <malloc.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -30,6 +32,15 @@ void keep_freed_memory() {
 #endif
 }
 
+// Otherwise the next file to be opened would take a closed stream's number, and get its messages.
+// Writing the result to a closed standard output must still fail.
+void fill_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0)
+      open("/dev/null", stream == STDERR_FILENO ? O_WRONLY : O_RDONLY);
+  }
+}
+
 int run(const std::vector<std::string>& words) {
   using namespace lockstep;
   cli::Arguments arguments;
@@ -46,6 +57,7 @@ int run(const std::vector<std::string>& words) {
   } catch (const std::bad_alloc&) {
     return cli::publish_error(arguments, "out of memory; try fewer tokens or smaller --steps");
   } catch (const std::exception& error) {
+    end_if_pipe_closed();
     return cli::publish_error(arguments, error.what());
   }
 }
@@ -53,6 +65,7 @@ int run(const std::vector<std::string>& words) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  fill_closed_streams();
   keep_freed_memory();
   constexpr int git_skips_commit = 125;
   const std::vector<std::string> words(argv + 1, argv + argc);

@@ -92,6 +92,18 @@ std::pair<ModelRecipe, ModelFormat> make_model(const Arguments& arguments) {
   return {recipe, format};
 }
 
+std::filesystem::path make_seeded_model(std::vector<std::string> words,
+                                        const std::filesystem::path& folder) {
+  const bool is_folder = std::ranges::count(words, "--format=hf") > 0;
+  std::filesystem::path path = folder / (is_folder ? "model" : "model.gguf");
+  words.insert(words.begin(), {"make-model", fmt::format("--output={}", path.string())});
+  Arguments arguments;
+  if (std::ranges::count(words, "--help") > 0) throw Error("'help' is no setting of a model");
+  parse_command_line(words, arguments);
+  make_model(arguments);
+  return path;
+}
+
 int make_model_command(const Arguments& arguments) {
   const auto [recipe, format] = make_model(arguments);
   const std::string_view type = info(recipe.type).name;

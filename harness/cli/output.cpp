@@ -65,7 +65,8 @@ std::span<const ReportFormat> report_formats() {
 }
 
 void complain(std::string_view message) {
-  fmt::print(stderr, "lockstep: {}\n", reports::printable(message));
+  // Unlike fmt::print, this does not throw if standard error is closed or full.
+  std::fputs(fmt::format("lockstep: {}\n", reports::printable(message)).c_str(), stderr);
 }
 
 void warn_past_context(const ModelConfig& config, size_t positions) {

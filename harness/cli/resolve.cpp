@@ -112,6 +112,8 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
   if (arguments.cache) options.cache = parse_cache(*arguments.cache).name();
   if (arguments.profile)
     options.profile = &require_named(profiles(), *arguments.profile, "profile");
+  options.numerics =
+      concerning("--numerics", [&] { return numerics_from_words(arguments.numerics); });
   if (arguments.qk_order) options.qk_order = parse_qk_order(*arguments.qk_order);
   options.products = products_of(arguments);
   options.leaves_gpu_alone = arguments.command.has_value();

@@ -2,6 +2,7 @@
 
 #include "engine/model/error.hpp"
 #include "engine/model/mapped_file.hpp"
+#include "harness/bisect/sweep.hpp"
 #include "harness/judge/check.hpp"
 #include "harness/judge/conclude.hpp"
 #include "harness/judge/diff.hpp"
@@ -25,6 +26,7 @@ RunSpec spec_of(const Case& one, const fs::path& folder) {
   if (!one.command) return spec;
   spec.external = {*one.command};
   spec.external->folder = folder;
+  spec.external->must_keep_steps = !one.input.steps.empty();
   if (one.timeout) spec.external->time_limit = std::chrono::seconds(*one.timeout);
   return spec;
 }
@@ -61,16 +63,19 @@ Verdict judge_with_golden(const Case& one, const Model& model, const RunSpec& sp
 
   DiffOptions by_limits{one.judging, {}};
   by_limits.judge.filter = {};
-  by_limits.judge.qk_order = resolve_qk_order(*actual, {}, model.qk_order());
+  by_limits.judge.qk_order = resolve_qk_order(*actual, one.judging.qk_order, model.qk_order());
   by_limits.model = &model;
   by_limits.replays = false;
   const std::optional<Verdict> replayed =
       one.replays ? std::optional(check(*actual, model, one.judging, tokens)) : std::nullopt;
   // A divergence is better news than a site that is missing.
-  by_limits.judge.allow_partial =
-      one.allows.missing_sites || (replayed && !replayed->findings.empty());
+  if (replayed) {
+    by_limits.judge.allow_partial = one.allows.missing_sites || !replayed->findings.empty();
+    by_limits.judge.names_causes = false;  // replay's advice is the one that is shown
+  }
   Verdict verdict = diff(golden, *actual, by_limits);
-  if (!replayed && verdict.findings.empty() && actual->timeline.size() < tokens.size())
+  if (!replayed && !one.allows.partial && verdict.findings.empty() &&
+      actual->timeline.size() < tokens.size())
     throw Error("the engine recorded only {} of the {} tokens", actual->timeline.size(),
                 tokens.size());
   if (replayed && (verdict.findings.empty() || !replayed->findings.empty())) {
@@ -85,6 +90,16 @@ Verdict judge_with_golden(const Case& one, const Model& model, const RunSpec& sp
         "replay passes, so the model or the reference may have changed since the golden was made");
   }
   verdict.candidate = describe_backend(*actual);
+  if (const auto other = find_other_steps(*actual, job)) verdict.warnings.push_back(*other);
+  return verdict;
+}
+
+Verdict judge_job(const Case& one, const Model& model, const RunSpec& spec, const Job& job) {
+  std::vector<std::string> warnings;
+  const auto golden = one.golden ? open_golden(one, model, job, warnings) : nullptr;
+  Verdict verdict = golden ? judge_with_golden(one, model, spec, job, *golden)
+                           : verify(model, spec, job, one.judging, {});
+  verdict.warnings.insert(verdict.warnings.end(), warnings.begin(), warnings.end());
   return verdict;
 }
 
@@ -136,18 +151,25 @@ Job job_of(const Case& one, const Model& model) {
 }
 
 Verdict run_case(const Case& one, const Model& model, const fs::path& folder) {
-  const Job job = job_of(one, model);
   RunSpec spec = spec_of(one, folder);
-  const auto limits =
-      session_limits(spec, job, one.judging.filter.records_attention_weights(job.rows()));
-  const auto note = one.command ? std::nullopt : choose_backend(spec, one.backend, model, limits);
-  std::vector<std::string> warnings;
-  const auto golden = one.golden ? open_golden(one, model, job, warnings) : nullptr;
-  Verdict verdict = golden ? judge_with_golden(one, model, spec, job, *golden)
-                           : verify(model, spec, job, one.judging, {});
+  std::optional<std::string> note;
+  const auto choose_for = [&](const engine::SessionLimits& limits) {
+    if (!one.command) note = choose_backend(spec, one.backend, model, limits);
+  };
+  Verdict verdict;
+  if (one.input.is_sweep) {
+    const SweepPlan plan(model.config(), one.input.max_tokens);
+    choose_for(plan.limits(spec));
+    Sweep sweep(one.judging);
+    sweep.run(model, one.model.name, spec, plan);
+    verdict = std::move(sweep).finish();
+  } else {
+    const Job job = job_of(one, model);
+    choose_for(session_limits(spec, job, one.judging.filter.records_attention_weights(job.rows())));
+    verdict = judge_job(one, model, spec, job);
+  }
   verdict.model = one.model.name;
   if (note) verdict.notes.push_back(*note);
-  verdict.warnings.insert(verdict.warnings.end(), warnings.begin(), warnings.end());
   if (verdict.outcome == reports::Outcome::Pass) hold_logits_to_limits(one, verdict);
   if (verdict.outcome == reports::Outcome::Pass && !one.allows.missing_sites)
     require_every_site(verdict);

@@ -57,6 +57,8 @@ class Runner {
     return result;
   }
 
+  bool skips(const Case& one) const { return !why_skipped(one).empty(); }
+
  private:
   // None if the model is absent, or seeded.
   std::optional<fs::path> path_of(const ModelSource& source) const {
@@ -111,7 +113,10 @@ reports::Verdict run(const Manifest& manifest, const Options& options) {
     progress.update(static_cast<double>(gate.cases.size()) / static_cast<double>(own.size()));
     gate.cases.push_back(runner.run(manifest.cases[index], gate.updates));
   }
-  return reports::sum_up(std::move(gate));
+  const bool others_judge =
+      options.shards > 1 &&
+      std::ranges::any_of(manifest.cases, [&](const Case& one) { return !runner.skips(one); });
+  return reports::sum_up(std::move(gate), others_judge);
 }
 
 }  // namespace lockstep::gate

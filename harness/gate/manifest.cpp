@@ -5,6 +5,7 @@
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
 #include "harness/gate/toml_table.hpp"
+#include "harness/gate/toml_text.hpp"
 #include "harness/run/runner.hpp"
 #include "harness/support/checksum.hpp"
 
@@ -22,12 +23,20 @@ using Choices = std::array<std::string, axes.size()>;
 
 constexpr auto allowances =
     std::to_array<Choice<bool Allowances::*>>({{"missing-sites", &Allowances::missing_sites},
+                                               {"partial", &Allowances::partial},
+                                               {"unknown-settings", &Allowances::unknown_settings},
                                                {"stale-golden", &Allowances::stale_golden},
                                                {"skipped", &Allowances::skipped}});
 
 template <typename Work>
 auto at_line_of(const toml::node& node, const Work& work) {
   return concerning(fmt::format("line {}", Table::line_of(node)), work);
+}
+
+std::string as_json(const toml::table& table) {
+  std::ostringstream text;
+  text << toml::json_formatter(table);
+  return text.str();
 }
 
 class Reader {
@@ -91,16 +100,22 @@ class Reader {
                 table.get<std::string>("prompt"),
                 {},
                 table.get<size_t>("generate").value_or(0),
-                table.joined("steps")};
+                table.joined("steps"),
+                table.get<bool>("sweep").value_or(false),
+                table.get<size_t>("max_tokens")};
     const std::string tokens = table.joined("tokens");
     const auto prompt_file = table.get<std::string>("prompt_file");
     const auto tokens_file = table.get<std::string>("tokens_file");
     table.require_no_other_keys();
     at_line_of(node, [&] {
-      if (std::ranges::count(std::array{input.prompt.has_value(), !tokens.empty(),
-                                        prompt_file.has_value(), tokens_file.has_value()},
-                             true) != 1)
-        throw Error("an input needs one of prompt, prompt_file, tokens and tokens_file");
+      if (std::ranges::count(
+              std::array{input.prompt.has_value(), !tokens.empty(), prompt_file.has_value(),
+                         tokens_file.has_value(), input.is_sweep},
+              true) != 1)
+        throw Error("an input needs one of prompt, prompt_file, tokens, tokens_file and sweep");
+      if (input.is_sweep && (input.generated > 0 || !input.steps.empty()))
+        throw Error("a sweep chooses its own tokens and steps");
+      if (input.max_tokens && !input.is_sweep) throw Error("max_tokens is for a sweep");
       const std::string file = prompt_file.value_or(tokens_file.value_or(""));
       if (prompt_file)
         input.prompt = concerning(file, [&] { return read_text_file(folder_ / file); });
@@ -141,11 +156,19 @@ class Reader {
     shared.max_mean_kl = table.get<double>("max_mean_kl");
     shared.min_top1 = table.get<double>("min_top1");
     const auto profile = table.get<std::string>("profile");
+    const auto order = table.get<std::string>("qk_order");
+    if (const toml::node* numerics = table.node("numerics"))
+      shared.judging.numerics = as_json(*Table(*numerics));
     const std::vector<std::string> allowed = table.words("allow");
     at_line_of(*table, [&] {
       if (profile) shared.judging.profile = &require_named(profiles(), *profile, "profile");
       for (const std::string& name : allowed)
         shared.allows.*require_named(allowances, name, "allowance").value = true;
+      shared.judging.allow_partial = shared.allows.partial;
+      shared.judging.allows_missing_sites = shared.allows.missing_sites |= shared.allows.partial;
+      shared.judging.excuse_for_gaps = R"(allowing "partial" excuses that)";
+      if (order) shared.judging.qk_order = parse_qk_order(*order);
+      validate_settings(shared.judging.numerics);
       if (!shared.replays && !shared.golden) throw Error("without replay, a case needs a golden");
       if (!(shared.max_kl.value_or(0) >= 0 && shared.max_mean_kl.value_or(0) >= 0))
         throw Error("a limit on KL cannot be negative");
@@ -208,6 +231,9 @@ class Reader {
     if (engines_.contains(backend)) one.command = engines_.at(backend);
     if (!one.command && parse_backend(backend) == BackendKind::Reference)
       throw Error("a gate holds other backends to the reference");
+    if (one.input.is_sweep && (one.golden || one.max_kl || one.max_mean_kl || one.min_top1))
+      throw Error("a sweep is judged by replay alone, with no golden or limit on the logits");
+    if (!one.command) one.judging.qk_order.reset();  // it describes the user's engines
     one.judging.leaves_gpu_alone = one.command.has_value();
     one.judging.precision = parse_precision(precision);
     one.judging.cache = parse_cache(cache).name();
@@ -260,18 +286,14 @@ Manifest read_manifest(const fs::path& file) {
     const std::string text = read_text_file(file);
     Checksum id;
     id.add(std::as_bytes(std::span(text)));
-    try {
-      return Manifest{file, id.hex(), Reader(file, toml::parse(text)).read()};
-    } catch (const toml::parse_error& error) {
-      throw Error("line {}: {}", error.source().begin.line, error.description());
-    }
+    return Manifest{file, id.hex(), Reader(file, parse_toml(text)).read()};
   });
 }
 
 std::vector<fs::path> input_files(const fs::path& manifest) {
   toml::table root;
   try {
-    root = toml::parse(read_text_file(manifest));
+    root = parse_toml(read_text_file(manifest));
   } catch (const std::runtime_error&) {
     return {};  // read_manifest() says why
   }

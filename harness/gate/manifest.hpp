@@ -22,6 +22,8 @@ struct Input {
   std::vector<Token> tokens;
   size_t generated = 0;
   std::string steps;
+  bool is_sweep = false;  // in place of all the above
+  std::optional<size_t> max_tokens = {};
 };
 
 struct Golden {
@@ -31,6 +33,8 @@ struct Golden {
 
 struct Allowances {
   bool missing_sites = false;
+  bool partial = false;
+  bool unknown_settings = false;
   bool stale_golden = false;
   bool skipped = false;
 };

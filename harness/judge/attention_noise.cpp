@@ -182,7 +182,7 @@ class BlockNoise {
   // What f16 may lose of a subnormal probability. Behind a sink these all err the same way.
   double underflow_of(double probability) const {
     if (!may_underflow_ || probability >= smallest_normal_f16) return 0;
-    return subject_.numerics.flush_to_zero ? probability : std::min(probability, 0x1p-25);
+    return subject_.numerics.flush_to_zero ? probability : std::min(probability, f16_underflow);
   }
 
   // One column, summed key by key in f16 and rescaled at each new highest score. An addition loses
@@ -205,8 +205,8 @@ class BlockNoise {
           std::abs(addend) < f16_roundoff * highest * power_of_two_in(sum / highest);
       (is_swamped ? swamped : sum) += addend;
       most_swamped = std::max(most_swamped, std::abs(swamped));
-      const double error =
-          std::min(std::abs(addend), std::max(f16_roundoff * std::abs(sum), 0x1p-25 * highest));
+      const double error = std::min(
+          std::abs(addend), std::max(f16_roundoff * std::abs(sum), f16_underflow * highest));
       variance += square(error);
       one_way += is_swamped ? 0 : std::copysign(error, addend);
     }

@@ -1,7 +1,9 @@
 #include "harness/judge/check.hpp"
 
 #include "engine/model/error.hpp"
+#include "harness/judge/advice.hpp"
 #include "harness/judge/conclude.hpp"
+#include "harness/judge/coverage.hpp"
 #include "harness/judge/pairing.hpp"
 #include "harness/judge/sampling.hpp"
 #include "harness/trace/identity.hpp"
@@ -115,10 +117,13 @@ reports::Verdict check(const Trace& trace, const Model& model, const JudgeOption
   const auto wrong_sample = find_wrong_sample(trace, model.config().vocab, verdict.notes);
   conclude(verdict, &model, sites, wrong_sample ? wrong_sample : pairing.token_difference);
   if (pairing.only_expected > 0 && verdict.findings.empty() && !options.allow_partial) {
-    throw Error(
-        "trace '{}' lacks the last {} of the input's {} tokens; --allow-partial excuses that",
-        trace.name, pairing.only_expected, input.size());
+    throw Error("trace '{}' lacks the last {} of the input's {} tokens; {}", trace.name,
+                pairing.only_expected, input.size(), options.excuse_for_gaps);
   }
+  require_coverage(verdict, trace, &model, options);
+  suggest_option(verdict, trace, resolve_qk_order(trace, options.qk_order, model.qk_order()),
+                 options,
+                 [&](const JudgeOptions& other) { return check(trace, model, other, input); });
   return verdict;
 }
 

@@ -26,6 +26,20 @@ bool has_status(const reports::Verdict& verdict, SiteStatus status) {
   return std::ranges::count(verdict.sites, status, &reports::SiteResult::status) > 0;
 }
 
+// A row whose embedding alone was compared has been through no kernel, so it counts only if that is
+// all there is.
+size_t count_judged_rows(const std::vector<SiteJudgement>& sites, size_t rows) {
+  const auto judged =
+      std::ranges::count_if(sites, [](const SiteJudgement& site) { return site.result.judged(); });
+  std::vector<bool> is_judged(rows);
+  for (const SiteJudgement& site : sites) {
+    if (site.result.judged() &&
+        (judged == 1 || site.result.place.site != info(SiteKind::Embed).name))
+      site.rows.mark_in(is_judged);
+  }
+  return static_cast<size_t>(std::ranges::count(is_judged, true));
+}
+
 }  // namespace
 
 std::string describe_backend(const Trace& trace) {
@@ -78,6 +92,7 @@ void conclude(reports::Verdict& verdict, const Model* model,
       verdict.findings.push_back(*site.finding);
     }
   }
+  verdict.judged_rows = count_judged_rows(sites, verdict.rows);
   if (token_difference) verdict.findings.push_back(*token_difference);
   if (model != nullptr && !verdict.findings.empty()) name_tokens(verdict, *model);
 

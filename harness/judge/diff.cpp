@@ -2,8 +2,10 @@
 
 #include "engine/model/error.hpp"
 #include "harness/golden/drift_limits.hpp"
+#include "harness/judge/advice.hpp"
 #include "harness/judge/check.hpp"
 #include "harness/judge/conclude.hpp"
+#include "harness/judge/coverage.hpp"
 #include "harness/judge/drift.hpp"
 #include "harness/judge/sampling.hpp"
 #include "harness/trace/identity.hpp"
@@ -77,6 +79,7 @@ void require_sound(const Trace& expected, const Model& model, JudgeOptions optio
   options.precision.reset();
   options.cache.reset();
   options.profile = nullptr;
+  options.numerics.clear();
   options.names_causes = false;
   options.qk_order.reset();
   reports::Verdict unused;
@@ -92,7 +95,12 @@ void require_sound(const Trace& expected, const Model& model, JudgeOptions optio
 
 std::vector<SiteJudgement> judge_by_limits(reports::Verdict& verdict, const TracePair& traces,
                                            const DiffOptions& options) {
-  const ResolvedNumerics numerics = resolve_numerics(*traces.actual, options.judge);
+  // Replay reproduces a declared cache's rounding, and so tests the claim. Here it would only widen
+  // the limits, which a stated precision forbids.
+  JudgeOptions stated = options.judge;
+  if (stated.precision && !stated.cache && !options.limits)
+    stated.cache = stated.profile != nullptr ? stated.profile->numerics.cache.name() : "f32";
+  const ResolvedNumerics numerics = resolve_numerics(*traces.actual, stated);
   Limits limits = Limits::general_drift(numerics.numerics);
   if (options.limits) {
     limits = *options.limits;
@@ -128,7 +136,7 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
       options.model == nullptr ? find_recorded_model(expected, actual, why_no_model) : nullptr;
   const Model* model = options.model != nullptr ? options.model : recorded.get();
   const Pairing pairing(expected.timeline, actual.timeline, model);
-  if (!options.judge.allow_partial)
+  if (!options.judge.allow_partial && !options.judge.allows_missing_sites)
     require_complete(expected, actual, pairing, options.judge.filter);
   if (options.model != nullptr && !other_weights) {
     require_made_by(expected, *model);
@@ -179,6 +187,13 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
                            : setting_of(expected.info.config, "vocab").value_or(SIZE_MAX);
   const auto wrong_sample = find_wrong_sample(actual, vocab, verdict.notes);
   conclude(verdict, model, sites, wrong_sample ? wrong_sample : pairing.token_difference);
+  require_coverage(verdict, actual, model, options.judge);
+  if (options.limits) return verdict;
+  suggest_option(verdict, actual, actual_order, options.judge, [&](const JudgeOptions& other) {
+    DiffOptions again = options;
+    again.judge = other;
+    return diff(expected, actual, again);
+  });
   return verdict;
 }
 

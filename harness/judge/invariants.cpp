@@ -198,7 +198,9 @@ Verdict check_invariants(const Model& model, const RunSpec& spec, const Job& job
   Job fresh = job;
   fresh.follows_reset = false;
   const RunSpec chooser = spec.external ? RunSpec{} : spec;
-  return Checker(model, spec, fresh.forced(run(model, chooser, fresh, nullptr).tokens), options)
+  RunSpec strict = spec;
+  if (strict.external) strict.external->must_keep_steps = true;
+  return Checker(model, strict, fresh.forced(run(model, chooser, fresh, nullptr).tokens), options)
       .run();
 }
 

@@ -1,7 +1,10 @@
 #include "harness/judge/noise.hpp"
 
+#include <numeric>
+
 #include "harness/judge/noise_terms.hpp"
 #include "reference/dense_math.hpp"
+#include "reference/dequantize.hpp"
 
 namespace lockstep {
 namespace {
@@ -67,8 +70,18 @@ class NoiseModel {
     predict_for(op, {call_, y_, numerics_, leeway_}, noise_);
   }
 
-  void predict(const Embed& /*op*/) {
-    for_each_element([&](size_t row, size_t i) { return u_ * std::abs(y_[row][i]); });
+  // How far a value moves that is too small for f16's full precision, if the engine casts it.
+  double underflow_of(double value) const {
+    if (numerics_.precision != Precision::F16 || !(std::abs(value) < smallest_normal_f16)) return 0;
+    return numerics_.flush_to_zero
+               ? std::abs(value)
+               : std::abs(round_to(Precision::F16, static_cast<float>(value)) - value);
+  }
+
+  void predict(const Embed& op) {
+    for_each_element([&](size_t row, size_t i) {
+      return combined(u_ * y_[row][i], op.scale * underflow_of(y_[row][i] / op.scale));
+    });
   }
 
   void predict(const RmsNorm& op) {
@@ -79,7 +92,9 @@ class NoiseModel {
         const double lost = swamped_share(call_.input(0)[row].subspan(start, width));
         const double relative = combined(u_, 2 * e, e * std::sqrt(width) / 4, lost / 4);
         for (size_t i = 0; i < width; ++i) {
-          noise_[row][start + i] = combined(relative * y_[row][start + i], t_ * gain[i]);
+          const double y = y_[row][start + i];
+          const double of_gain = gain[i] == 0 ? 0 : y * underflow_of(gain[i]) / gain[i];
+          noise_[row][start + i] = combined(relative * y, t_ * gain[i], of_gain);
         }
       }
     });
@@ -98,7 +113,7 @@ class NoiseModel {
     const auto width = static_cast<double>(op.weight.cols);
     const double summing =
         e * (std::sqrt(width) + (numerics_.truncating_accumulator ? width / 16 : 0));
-    const double parts = std::max(1.0, static_cast<double>(numerics_.split_k) / 2);
+    const double parts = std::max(1.0, std::min(static_cast<double>(numerics_.split_k), width) / 2);
     const double relative = combined(product_roundoff(numerics_), summing) * std::sqrt(parts);
     const Matrix* ties = leeway_.ties_of(0);
     Matrix squares(y_.rows, op.weight.cols);
@@ -107,11 +122,34 @@ class NoiseModel {
       // A tie falls a whole step away or not at all, so half of it is noise enough.
       for (size_t i = 0; ties != nullptr && i < squares.cols; ++i)
         squares[row][i] += square((*ties)[row][i] / 2 / relative);
+      for (size_t i = 0; numerics_.precision == Precision::F16 && i < squares.cols; ++i)
+        squares[row][i] += square(underflow_of(call_.input(0)[row][i]) / relative);
     });
     call_.compute.project(squares, op.weight, Weights::Squared, noise_);
+    if (numerics_.precision == Precision::F16)
+      add_underflow_of_weights(op.weight, squares, relative);
     const std::vector<double> bias = op.biases();
     call_.compute.for_each(y_.rows, [&](size_t row) {
       from_squared_terms(noise_[row], bias.data(), y_[row].data(), relative, op.cap, u_);
+    });
+  }
+
+  // Adds to a product's squared terms, which are later multiplied by the square of `relative`.
+  void add_underflow_of_weights(const Weight& weight, const Matrix& squared_inputs,
+                                double relative) {
+    if (weight.type == WeightType::F16 && !numerics_.flush_to_zero) return;
+    // Rounding moves a weight by little, so a bound will do. Flushing loses it, so those are
+    // summed.
+    std::vector<double> mean_squares(weight.rows, square(f16_underflow));
+    call_.compute.for_each({0, numerics_.flush_to_zero ? weight.rows : 0}, [&](size_t output) {
+      double sum = 0;
+      for (const double value : dequantize_row(weight, output)) sum += square(underflow_of(value));
+      mean_squares[output] = sum / static_cast<double>(weight.cols);
+    });
+    call_.compute.for_each(y_.rows, [&](size_t row) {
+      const double inputs =
+          std::reduce(squared_inputs[row].begin(), squared_inputs[row].end()) / square(relative);
+      for (size_t i = 0; i < y_.cols; ++i) noise_[row][i] += inputs * mean_squares[i];
     });
   }
 
@@ -143,8 +181,8 @@ class NoiseModel {
     for_each_element([&](size_t row, size_t i) {
       const double gate = call_.input(0)[row][i];
       const double up = call_.input(1)[row][i];
-      // GELU computes 1 + erf or 1 + tanh, which cancels at negative inputs.
-      const double cancelled = op.kind == Activation::Silu ? 0 : 4 * e * gate * up;
+      // GELU computes 1 + erf or 1 + tanh, and SiLU may too. That cancels at negative inputs.
+      const double cancelled = (op.kind == Activation::Silu ? 1 : 4) * e * gate * up;
       return combined(y_[row][i] * combined(u_, e * (2 + std::abs(gate))),
                       t_ * up * (1 + std::abs(gate)), cancelled,
                       numerics_.f16_activation_table ? up * table_error(op.kind, gate) : 0);
@@ -154,7 +192,7 @@ class NoiseModel {
   // A look-up table takes the gate as an f16 and holds f16 results.
   static double table_error(Activation kind, double gate) {
     const double looked_up = activate(kind, round_to(Precision::F16, static_cast<float>(gate)));
-    return combined(looked_up - activate(kind, gate), f16_roundoff * looked_up, 0x1p-25);
+    return combined(looked_up - activate(kind, gate), f16_roundoff * looked_up, f16_underflow);
   }
 
   const Call& call_;

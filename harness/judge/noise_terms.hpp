@@ -11,6 +11,7 @@ namespace lockstep::noise {
 inline constexpr double e = 0x1p-24;  // the roundoff of f32, in which every engine accumulates
 inline constexpr double f16_roundoff = 0x1p-11;
 inline constexpr double smallest_normal_f16 = 0x1p-14;
+inline constexpr double f16_underflow = 0x1p-25;  // the most that rounding moves a smaller value
 
 inline double square(double x) { return x * x; }
 

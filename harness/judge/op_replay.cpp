@@ -75,7 +75,8 @@ class Attempt {
     const WeightType type = values ? op_.numerics.value_type() : op_.numerics.cache.type;
     // ggml rotates keys by the largest power of two that divides a head, and values by 64.
     const size_t rotation = values ? 64 : size_t{1} << std::countr_zero(shape.head_dim);
-    return {.grid = input == 0 ? rounding_.input : grid_of(type),
+    const Grid cached = grid_of(type) == Grid::Exact ? rounding_.unrounded_cache : grid_of(type);
+    return {.grid = input == 0 ? rounding_.input : cached,
             .heads = values ? HeadLayout() : op_.keys,
             .rotation = rounding_.rotates && info(type).block_values > 1 ? rotation : 0,
             .scale = input == 0 && rounding_.scales_query_first ? shape.scale : 1,
@@ -182,11 +183,31 @@ Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
   return best;
 }
 
+// An engine may record Q, K and V in f32, and cast them to its 16 bits only as attention starts, as
+// PyTorch's autocast does.
+std::optional<Rounding> cast_before_attention(const OpReplay& op) {
+  const Precision type = op.numerics.precision;
+  if ((type != Precision::F16 && type != Precision::Bf16) || !op.inputs_are_recorded ||
+      !reference::reads_history(op.node.op, 1))
+    return std::nullopt;
+  const auto is_cast = [&](const SpanValues* input) {
+    return std::ranges::all_of(input->exact.values, [&](double value) {
+      return round_to(type, static_cast<float>(value)) == value || std::isnan(value);
+    });
+  };
+  if (std::ranges::all_of(op.inputs, is_cast)) return std::nullopt;
+  const Grid grid = type == Precision::F16 ? Grid::F16 : Grid::Bf16;
+  return Rounding{.input = grid, .unrounded_cache = grid};
+}
+
 // Joins the results of replay(ways, rows) for each stretch of rows that may round in the same ways.
 template <typename Replay>
 Replayed by_roundings(const OpReplay& op, RowRange rows, const Replay& replay) {
+  const std::optional<Rounding> cast = cast_before_attention(op);
   const auto ways_of = [&](size_t row) {
-    return roundings_of(op.node, op.numerics, op.timeline, row);
+    std::vector<Rounding> ways = roundings_of(op.node, op.numerics, op.timeline, row);
+    if (cast) ways.insert(ways.begin(), *cast);
+    return ways;
   };
   Replayed whole;
   for (RowRange alike{0, rows.begin}; alike.end < rows.end;) {

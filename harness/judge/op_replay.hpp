@@ -16,6 +16,7 @@ struct OpReplay {
   reference::Compute compute;
   Alteration alteration = {};  // a supposed fault
   bool with_noise = true;
+  bool inputs_are_recorded = false;  // none is computed across missing sites
 
   // For a site in the trace: each row as rounded in the way that explains it best. The noise
   // includes that of any span, pooled over `width` values.

@@ -54,7 +54,7 @@ ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated
   const Numerics declared = concerning(fmt::format("trace '{}'", trace.name), [&] {
     return parse_numerics(recorded.precision.empty() || precision ? "f32" : recorded.precision,
                           stated.cache.value_or(recorded.kv.empty() ? usual_cache : recorded.kv),
-                          recorded.numerics);
+                          overridden(recorded.numerics, stated.numerics));
   });
 
   Numerics numerics = declared;
@@ -67,6 +67,16 @@ ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated
   }
   const bool is_coarser = info(declared.value_type()).bits < info(declared.cache.type).bits;
   numerics.value_cache = stated.cache && is_coarser ? std::nullopt : declared.value_cache;
+  numerics = parse_numerics(info(numerics.precision).name, numerics.cache.name(),
+                            overridden(numerics_details(numerics), stated.numerics));
+  concerning(fmt::format("trace '{}'", trace.name), [&] { require_plausible(numerics); });
+
+  std::vector<std::string> taken_on_trust;
+  if (!stated.cache && numerics.cache.name() != usual_cache)
+    taken_on_trust.push_back(fmt::format("kv={}", numerics.cache.name()));
+  if (!precision && profile == nullptr)
+    std::ranges::copy(widening_settings(recorded.numerics, stated.numerics),
+                      std::back_inserter(taken_on_trust));
   std::string source = precision ? "flags" : "trace";
   if (!precision && recorded.precision.empty()) {
     numerics.precision = infer_precision(trace);
@@ -76,7 +86,7 @@ ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated
   return {numerics,
           {std::string(info(numerics.precision).name), std::string(numerics.cache.name()),
            numerics.eager_attention ? "eager" : "fused", source,
-           std::string(numerics.ggml_kernels ? "llama.cpp" : profile_name)}};
+           std::string(numerics.ggml_kernels ? "llama.cpp" : profile_name), taken_on_trust}};
 }
 
 QkOrder resolve_qk_order(const Trace& trace, std::optional<QkOrder> stated, QkOrder fallback) {

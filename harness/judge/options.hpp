@@ -15,11 +15,14 @@ struct JudgeOptions {
   std::optional<Precision> precision;
   std::optional<std::string> cache;
   const Profile* profile = nullptr;
+  std::string numerics;  // single settings as JSON, which override the trace's and the profile's
   std::optional<QkOrder> qk_order;
   const reference::Products* products = nullptr;
   bool leaves_gpu_alone = false;  // for the sake of the user's engine, which may need all of it
   size_t threads = 1;
   bool allow_partial = false;
+  bool allows_missing_sites = false;  // but not missing rows, as allow_partial does
+  std::string_view excuse_for_gaps = "--allow-partial excuses that";
   bool names_causes = true;
 
   // Scalar products for a short job and cuBLAS or else OpenBLAS for a long one, unless the user

@@ -23,8 +23,9 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, const Model& of_model, const
 }
 
 size_t ReplayPlan::index_of(Site site) const {
-  return static_cast<size_t>(std::ranges::find(graph, site, &reference::Node::site) -
-                             graph.begin());
+  const auto found = std::ranges::lower_bound(graph, site, std::less(), &reference::Node::site);
+  return found != graph.end() && found->site == site ? static_cast<size_t>(found - graph.begin())
+                                                     : graph.size();
 }
 
 RowSet ReplayPlan::rows_to_judge(size_t index) const {
@@ -76,6 +77,7 @@ auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alterati
                         plan_.trace.wanted_order()};
   OpReplay op{node, plan_.timeline, {},         plan_.options.numerics,
               keys, compute,        alteration, with_noise_};
+  op.inputs_are_recorded = !plan_.span_start(index);
   std::vector<Held> inputs;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     const size_t input = node.inputs[i];

@@ -7,6 +7,8 @@
 namespace lockstep {
 namespace {
 
+constexpr double least_gain = 1e-4;  // that is worth a warning
+
 class Replayer {
  public:
   explicit Replayer(const ReplayPlan& plan)
@@ -24,6 +26,7 @@ class Replayer {
         if (last_readers[input] == index) recomputer_.release(input);
       }
     }
+    warn_of_truncation();
     diagnoser_.share_causes(result_.sites);
     return std::move(result_);
   }
@@ -83,13 +86,32 @@ class Replayer {
     return tally.finish("replay");
   }
 
-  // Only a warning: an engine that truncates where it should round shows a gain too.
+  // Cutting bits off makes a value 0.7 roundoffs too small on average. A rounded constant could do
+  // the same to one site, but products have none, so it is sought in all of them together.
+  void warn_of_truncation() {
+    const Numerics& numerics = plan_.options.numerics;
+    const double least_bias = storage_roundoff(numerics) / 3;
+    if (least_bias < least_gain || products_.excess() > 0 ||
+        !products_.is_significant(least_bias, 1))
+      return;
+    result_.warnings.insert(
+        result_.warnings.begin(),
+        fmt::format("products are within the noise but {:.2g}% too small on average, as if they "
+                    "were truncated to {} instead of rounded",
+                    -100 * products_.excess(), info(numerics.precision).name));
+  }
+
+  // Only a warning: a correct engine may round a constant badly.
   void warn_of_gain(size_t index, const std::vector<GainFit>& gains) {
     const reference::Node& node = plan_.graph[index];
+    if (std::holds_alternative<reference::Linear>(node.op)) {
+      for (const GainFit& head : gains) products_.add(head);
+    }
     const Numerics& numerics = plan_.options.numerics;
     const double correlated =
         node.site.kind == SiteKind::AttnContext ? static_cast<double>(node.shape.width) : 1;
-    const double roundoff = std::max(storage_roundoff(numerics), info(numerics.precision).roundoff);
+    const double roundoff =
+        std::max({storage_roundoff(numerics), info(numerics.precision).roundoff, least_gain});
     const auto head = std::ranges::find_if(
         gains, [&](const GainFit& fit) { return fit.is_significant(roundoff, correlated); });
     if (head == gains.end()) return;
@@ -103,6 +125,7 @@ class Replayer {
   Recomputer recomputer_;
   Diagnoser diagnoser_;
   ReplayResult result_;
+  GainFit products_;
 };
 
 }  // namespace

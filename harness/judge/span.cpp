@@ -1,6 +1,7 @@
 #include "harness/judge/span.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "harness/support/random.hpp"
@@ -10,15 +11,25 @@ namespace {
 
 constexpr size_t noisy_runs = 4;
 
+// Equal values round alike, so their errors do not average out where attention sums many of them,
+// as over a repeated token. Values of a column that agree in their leading bits therefore share a
+// draw.
+uint64_t leading_bits(double value) {
+  constexpr int dropped = 52 - 10;  // of the significand
+  return (std::bit_cast<uint64_t>(value) + (uint64_t{1} << (dropped - 1))) >> dropped;
+}
+
 }  // namespace
 
 SpanValues continue_span(Replayed replayed, uint64_t seed) {
   SpanValues values = std::move(replayed.values);
   values.noisy.resize(noisy_runs, Matrix(values.run(0)));
-  Random random({seed});
-  for (Matrix& run : values.noisy) {
-    for (size_t i = 0; i < run.values.size(); ++i) {
-      run.values[i] += std::max(0.0, replayed.noise.values[i]) * random.uniform();
+  const Matrix& exact = values.exact;
+  for (size_t row = exact.rows.begin; row < exact.rows.end; ++row) {
+    for (size_t column = 0; column < exact.cols; ++column) {
+      Random random({seed, column, leading_bits(exact[row][column])});
+      const double noise = std::max(0.0, replayed.noise[row][column]);
+      for (Matrix& run : values.noisy) run[row][column] += noise * random.uniform();
     }
   }
   return values;

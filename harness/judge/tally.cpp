@@ -71,7 +71,7 @@ void Tally::add_attention(size_t row, std::span<const double> expected,
 }
 
 void Tally::add_row(size_t row, std::span<const Cell> cells) {
-  ++rows_;
+  rows_.add(row);
   double squares = 0;
   size_t values = 0;
   for (size_t head = 0; head < cells.size(); ++head) {
@@ -119,7 +119,7 @@ reports::Finding Tally::describe(const Failure& failure, std::string_view method
   finding.limit = failure.cell.limit;
   finding.ratio = failure.cell.ratio;
   finding.wrong_rows = wrong_rows_;
-  finding.rows = rows_;
+  finding.rows = rows_.size();
   return finding;
 }
 
@@ -128,6 +128,7 @@ SiteJudgement Tally::finish(std::string_view method) {
   SiteJudgement judgement{{place_of(site_), SiteStatus::Agrees, worst_}, {}};
   judgement.result.detail = detail_.finish();
   judgement.gains = gains_;
+  judgement.rows = rows_;
   if (!sensitivities_.empty()) {
     const auto middle = sensitivities_.begin() + std::ssize(sensitivities_) / 2;
     std::ranges::nth_element(sensitivities_, middle);
@@ -140,7 +141,8 @@ SiteJudgement Tally::finish(std::string_view method) {
     judgement.finding_row = first_->row;
     return judgement;
   }
-  if (2 * std::ranges::max(blind_rows_) > rows_) judgement.result.status = SiteStatus::Unjudged;
+  if (2 * std::ranges::max(blind_rows_) > rows_.size())
+    judgement.result.status = SiteStatus::Unjudged;
   if (loudest_) {
     judgement.loudest = describe(*loudest_, method);
     judgement.loudest->ratio = loudness_;

@@ -6,6 +6,7 @@
 #include "harness/judge/cell.hpp"
 #include "harness/judge/detail.hpp"
 #include "harness/judge/pattern.hpp"
+#include "harness/trace/row_set.hpp"
 #include "reference/graph.hpp"
 #include "reports/verdict.hpp"
 
@@ -25,6 +26,7 @@ struct SiteJudgement {
   // that rounding gives.
   std::optional<reports::Finding> loudest = {};
   std::vector<GainFit> gains = {};  // by head
+  RowSet rows = {};                 // that were compared
 };
 
 // For a site that was chosen but is not in the trace.
@@ -75,7 +77,7 @@ class Tally {
   std::vector<GainFit> gains_;  // by head
   std::vector<bool> wrong_heads_;
   std::vector<size_t> blind_rows_;  // by head
-  size_t rows_ = 0;
+  RowSet rows_;
   size_t wrong_rows_ = 0;
   bool fails_on_finite_inputs_ = false;
   double worst_ = 0;

@@ -54,6 +54,7 @@ reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job&
   reports::Verdict verdict = check(*actual, model, options, forced.tokens);
   explain_after_reset(verdict, model, candidate, forced, options);
   verdict.candidate = describe_backend(*actual);
+  if (const auto other = find_other_steps(*actual, forced)) verdict.warnings.push_back(*other);
   const QkOrder order = model.qk_order();
   // Drift needs sites of the right shapes, which a verdict on the positions has not checked.
   if (!verdict.sites.empty())
@@ -63,10 +64,8 @@ reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job&
                    {options.threads}},
                   verdict);
 
-  if (!candidate.injections.empty() && verdict.findings.empty()) {
-    verdict.warnings.emplace_back(
-        "the planted fault is within the rounding noise or outside the chosen sites");
-  }
+  if (!candidate.injections.empty() && verdict.findings.empty())
+    verdict.warnings.emplace_back(planted_fault_unseen);
   if (out) {
     for (const char* file : {reference_file, candidate_file})
       std::filesystem::rename(scratch.path() / file, *out / file);

@@ -7,6 +7,8 @@ namespace lockstep {
 
 inline constexpr const char* reference_file = "reference.h5";
 inline constexpr const char* candidate_file = "candidate.h5";
+inline constexpr const char* planted_fault_unseen =
+    "the planted fault is within the rounding noise or outside the chosen sites";
 
 // What came before a job's reset is in no trace, so no cause can be read from it. This runs the job
 // again with those rows recorded, and gives the findings any cause that then shows at their sites.

@@ -12,6 +12,7 @@
 #include "engine/model/error.hpp"
 #include "harness/support/files.hpp"
 #include "harness/support/progress.hpp"
+#include "reports/wording.hpp"
 
 namespace lockstep {
 namespace {
@@ -90,9 +91,22 @@ std::unique_ptr<Trace> ExternalEngine::run(const Model& model, const Job& job,
          fmt::format("LOCKSTEP_DUMP={}", dump.string())},
         folder)
       .require_success(time_limit);
+  // Its exit status has told that it finished, even if it left without running its exit handlers.
+  fs::remove(dump / writer_lock_file);
   if (fs::is_empty(dump)) throw Error("the --run command wrote nothing into LOCKSTEP_DUMP");
-  return concerning("the dump of the --run command",
-                    [&] { return open_dump_folder(dump, shapes_of(model)); });
+  auto trace = concerning("the dump of the --run command",
+                          [&] { return open_dump_folder(dump, shapes_of(model)); });
+  if (const auto other = find_other_steps(*trace, job); other && must_keep_steps)
+    throw Error("{}", *other);
+  return trace;
+}
+
+std::optional<std::string> find_other_steps(const Trace& trace, const Job& job) {
+  const std::vector<size_t> made = trace.timeline.step_sizes();
+  const auto [own, asked] = std::ranges::mismatch(made, job.steps);
+  if (own == made.end() || asked == job.steps.end()) return std::nullopt;
+  return fmt::format("the engine ran steps of {} where LOCKSTEP_STEPS asked for {}",
+                     reports::step_sizes(made), reports::step_sizes(job.steps));
 }
 
 }  // namespace lockstep

@@ -13,10 +13,14 @@ struct ExternalEngine {
   std::string command;
   std::chrono::seconds time_limit{3600};
   std::filesystem::path folder = ".";  // in which it runs
+  bool must_keep_steps = false;        // else other steps than the job's draw only a warning
 
   // `work` is an empty folder that must outlive the trace. All of the job's tokens must be given.
   std::unique_ptr<Trace> run(const Model& model, const Job& job, const Numerics& numerics,
                              const std::filesystem::path& work) const;
 };
+
+// Says so if the trace's forward calls are not the job's. It may stop early.
+std::optional<std::string> find_other_steps(const Trace& trace, const Job& job);
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #include "harness/support/files.hpp"
 
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -49,6 +50,10 @@ void InputFile::read(size_t offset, std::span<std::byte> out) const {
     offset += static_cast<size_t>(count);
     out = out.subspan(static_cast<size_t>(count));
   }
+}
+
+bool InputFile::is_locked() const {
+  return flock(fileno(file_.get()), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
 }
 
 ScratchFolder::ScratchFolder(const fs::path& parent) {

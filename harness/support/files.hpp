@@ -16,6 +16,8 @@ class InputFile {
 
   // Throws unless it fills `out`.
   void read(size_t offset, std::span<std::byte> out) const;
+  // Whether anyone holds it with an exclusive flock.
+  bool is_locked() const;
 
  private:
   std::unique_ptr<FILE, int (*)(FILE*)> file_;

@@ -14,13 +14,31 @@ using Clock = std::chrono::steady_clock;
 
 volatile std::sig_atomic_t interrupted = 0;
 
+// A signal that the caller ignores, as under nohup, stays ignored.
+void handle(int signal, void (*handler)(int), int flags = 0) {
+  struct sigaction action {};
+  if (sigaction(signal, nullptr, &action) != 0 || action.sa_handler == SIG_IGN) return;
+  action.sa_handler = handler;
+  action.sa_flags = SA_RESTART | flags;
+  sigaction(signal, &action, nullptr);
+}
+
 }  // namespace
 
 void unwind_on_interrupt() {
-  struct sigaction action {};
-  action.sa_handler = [](int) { interrupted = 1; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;  // a second signal ends the process at once
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+  const auto note = [](int signal) { interrupted = signal; };
+  // A second one of these ends the process at once.
+  for (const int signal : {SIGINT, SIGTERM}) handle(signal, note, SA_RESETHAND);
+  for (const int signal : {SIGHUP, SIGPIPE, SIGXCPU}) handle(signal, note);
+  // The write then fails with an error. Ignoring the signal would also ignore it in a --run
+  // command.
+  handle(SIGXFSZ, [](int) {});
+}
+
+void end_if_pipe_closed() {
+  if (interrupted != SIGPIPE) return;
+  std::signal(SIGPIPE, SIG_DFL);
+  std::raise(SIGPIPE);
 }
 
 void throw_if_interrupted() {
@@ -42,7 +60,8 @@ void Progress::update(double fraction_done) {
   if (Clock::now() < next_report_) return;
   next_report_ = Clock::now() + (on_terminal_ ? 100ms : 10s);
   shown_ = true;
-  fmt::print(stderr, "{}: {:.0f}%{}", task_, 100 * fraction_done, on_terminal_ ? "\033[K\r" : "\n");
+  std::fprintf(stderr, "%s: %.0f%%%s", task_.c_str(), 100 * fraction_done,
+               on_terminal_ ? "\033[K\r" : "\n");
 }
 
 }  // namespace lockstep

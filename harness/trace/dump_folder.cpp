@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "engine/model/json_file.hpp"
+#include "harness/support/files.hpp"
 #include "harness/trace/array_file.hpp"
 #include "harness/trace/dump_shape.hpp"
 #include "harness/trace/trace.hpp"
@@ -55,13 +56,27 @@ TraceInfo read_meta(const fs::path& file) {
   return info;
 }
 
+void require_finished(const fs::path& folder) {
+  if (fs::exists(folder / "UNFINISHED")) {
+    throw Error(
+        "its writer did not finish, or found an older dump there; delete the file UNFINISHED to "
+        "judge what is there");
+  }
+  // A writer that is still alive may be the one that asks for the verdict.
+  if (fs::exists(folder / writer_lock_file) && !InputFile(folder / writer_lock_file).is_locked()) {
+    throw Error(
+        "its writer did not finish: it ended without lockstep_dump_close or a normal exit; delete "
+        "the file {} to judge what is there",
+        writer_lock_file);
+  }
+}
+
 class DumpFolder final : public Trace {
  public:
   DumpFolder(const fs::path& folder, KnownShapes known)
       : folder_(folder), known_(std::move(known)) {
     name = folder.string();
-    if (fs::exists(folder / "UNFINISHED"))
-      throw Error("its writer did not finish; delete the file UNFINISHED to judge what is there");
+    require_finished(folder);
     if (fs::exists(folder / "meta.json"))
       info = concerning("meta.json", [&] { return read_meta(folder / "meta.json"); });
     if (known_.empty() && !info.model.empty() && fs::exists(info.model))

@@ -1,5 +1,7 @@
 #include "harness/trace/filter.hpp"
 
+#include <algorithm>
+
 #include "engine/model/config.hpp"
 #include "engine/model/error.hpp"
 #include "engine/model/text.hpp"
@@ -26,6 +28,10 @@ SiteFilter::SiteFilter(std::string_view layers, std::string_view sites)
     }
   }
   if (all_sites_) kinds_.clear();
+}
+
+bool SiteFilter::chooses_a_layer_site() const {
+  return kinds_.empty() || std::ranges::any_of(kinds_, is_layer_site);
 }
 
 void SiteFilter::require_layers_within(size_t layers) const {

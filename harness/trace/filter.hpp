@@ -27,6 +27,11 @@ class SiteFilter {
   }
   bool operator==(const SiteFilter&) const = default;
 
+  // Both are empty if the user named none.
+  const std::set<int>& named_layers() const { return layers_; }
+  const std::set<SiteKind>& named_kinds() const { return kinds_; }
+  bool chooses_a_layer_site() const;
+
   // Throws if a chosen layer is not below `layers`.
   void require_layers_within(size_t layers) const;
 

@@ -1,9 +1,15 @@
 #include "harness/trace/numerics.hpp"
 
+#include <ranges>
+
 #include "engine/model/json_file.hpp"
 
 namespace lockstep {
 namespace {
+
+Json settings_in(std::string_view details) {
+  return parse_json_object(details.empty() ? "{}" : details);
+}
 
 Json details_of(const Numerics& numerics) {
   Json json = {{"attention", numerics.eager_attention ? "eager" : "fused"},
@@ -50,12 +56,13 @@ std::string numerics_details(const Numerics& numerics) { return details_of(numer
 
 Numerics parse_numerics(std::string_view precision, std::string_view cache,
                         std::string_view details) {
-  const Json json = parse_json_object(details.empty() ? "{}" : details);
+  const Json json = settings_in(details);
+  const Json known = details_of(
+      {.ggml_kernels = true, .cache = parse_cache("mixed"), .value_cache = WeightType::F16});
   for (const auto& [key, value] : json.items()) {
-    if (!details_of(
-             {.ggml_kernels = true, .cache = parse_cache("mixed"), .value_cache = WeightType::F16})
-             .contains(key))
-      throw Error("unknown numerics setting '{}'", key);
+    if (known.contains(key)) continue;
+    throw Error("unknown numerics setting '{}' (known: {})", key,
+                fmt::join(known.get<std::map<std::string, Json>>() | std::views::keys, ", "));
   }
   const auto attention = field<std::string>(json, "attention", "eager");
   if (attention != "eager" && attention != "fused") {
@@ -74,6 +81,53 @@ Numerics parse_numerics(std::string_view precision, std::string_view cache,
       .value_cache = has_field(json, "kv_values") && cache != "mixed"
                          ? std::optional(parse_cache(field<std::string>(json, "kv_values")).type)
                          : std::nullopt};
+}
+
+void require_plausible(const Numerics& numerics) {
+  constexpr size_t most_parts = 1024;
+  if (numerics.split_k > most_parts)
+    throw Error("split_k is {}; a product is summed from at most {} parts", numerics.split_k,
+                most_parts);
+}
+
+std::string overridden(std::string_view details, std::string_view by) {
+  Json json = settings_in(details);
+  json.update(settings_in(by));
+  return json.dump();
+}
+
+void validate_settings(std::string_view details) {
+  const std::string complete =
+      overridden(numerics_details({.cache = parse_cache("mixed")}), details);
+  for (const char* cache : {"f32", "mixed"})
+    require_plausible(parse_numerics("f32", cache, complete));
+}
+
+std::string numerics_from_words(const std::vector<std::string>& words, std::string_view details) {
+  Json json = settings_in(details);
+  for (const std::string& word : words) {
+    const size_t equals = word.find('=');
+    const std::string value = equals == std::string::npos ? "true" : word.substr(equals + 1);
+    json[replace_all(word.substr(0, equals), "-", "_")] =
+        Json::accept(value) ? Json::parse(value) : Json(value);
+  }
+  const std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace);
+  validate_settings(text);
+  return text;
+}
+
+std::vector<std::string> widening_settings(std::string_view details, std::string_view except) {
+  const Json json = settings_in(details);
+  const Json stated = settings_in(except);
+  std::vector<std::string> words;
+  for (const auto& [key, value] : json.items()) {
+    if (stated.contains(key)) continue;
+    if (value == true) words.push_back(key);
+    if (key == "split_k" && value > 1) words.push_back(fmt::format("{}={}", key, value.dump()));
+    if (key == "kv_values" && value.is_string())
+      words.push_back(fmt::format("{}={}", key, value.get<std::string>()));
+  }
+  return words;
 }
 
 }  // namespace lockstep

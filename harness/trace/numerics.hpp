@@ -37,5 +37,18 @@ const std::vector<Profile>& profiles();
 std::string numerics_details(const Numerics& numerics);
 Numerics parse_numerics(std::string_view precision, std::string_view cache,
                         std::string_view details);
+// Throws on settings that no engine has, and that would let anything pass.
+void require_plausible(const Numerics& numerics);
+
+// The rest works on such JSON. Empty text holds no settings.
+
+std::string overridden(std::string_view details, std::string_view by);
+// Throws on a setting that is unknown or has an impossible value.
+void validate_settings(std::string_view details);
+// Adds words such as "flush_to_zero" and "split_k=8" to `details`, and validates them.
+std::string numerics_from_words(const std::vector<std::string>& words,
+                                std::string_view details = "");
+// As such words, the settings that allow more error than the defaults and are not among `except`.
+std::vector<std::string> widening_settings(std::string_view details, std::string_view except = "");
 
 }  // namespace lockstep

@@ -37,6 +37,12 @@ class RowSet {
   bool contains(size_t row) const { return contains({row, row + 1}); }
   bool contains(const RowSet& other) const { return intersect(other).size() == other.size(); }
 
+  void mark_in(std::vector<bool>& flags) const {
+    for (const RowRange run : runs_) {
+      for (size_t row = run.begin; row < run.end; ++row) flags[row] = true;
+    }
+  }
+
   RowSet intersect(const RowSet& other) const {
     RowSet common;
     for (const RowRange mine : runs_) {

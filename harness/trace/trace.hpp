@@ -96,6 +96,9 @@ KnownShapes shapes_of(const Trace& trace);
 // An HDF5 trace or a dump folder.
 std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const KnownShapes& known = {});
 
+// lockstep_dump.h keeps this file locked, and removes it when the engine ends normally.
+inline constexpr const char* writer_lock_file = "lockstep.lock";
+
 std::unique_ptr<Trace> open_hdf5_trace(const std::filesystem::path& file);
 std::unique_ptr<Trace> open_dump_folder(const std::filesystem::path& folder,
                                         const KnownShapes& known);
