@@ -1,6 +1,7 @@
 #include "harness/run/job.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -29,7 +30,22 @@ std::vector<size_t> default_sizes(size_t input, size_t generated) {
   return sizes;
 }
 
+// An empty cell is a value that was lost. A comma may still end a list, as in Python's `(1,)`.
+void refuse_empty_cells(std::string_view text, std::string_view what) {
+  size_t commas = 0;
+  char previous = ',';
+  for (const char next : text) {
+    if (next == ',') {
+      ++commas;
+      if (previous == ',' || previous == '[' || previous == '(')
+        throw Error("a {} is missing before comma {} of the list", what, commas);
+    }
+    if (std::isspace(static_cast<unsigned char>(next)) == 0) previous = next;
+  }
+}
+
 std::vector<size_t> parse_sizes(std::string_view text) {
+  refuse_empty_cells(text, "step size");
   std::vector<size_t> sizes;
   for (const std::string_view size : split(text, ", "))
     sizes.push_back(parse_count(size, "step size"));
@@ -80,6 +96,7 @@ Job plan_job(std::vector<Token> tokens, size_t generated, std::string_view steps
 }
 
 std::vector<Token> parse_tokens(std::string_view text) {
+  refuse_empty_cells(text, "token id");
   std::vector<Token> tokens;
   for (const std::string_view id : split(text, ", \t\r\n[]()")) {
     if (id == "...") throw Error("'...' stands for ids that Python left out; print ids.tolist()");

@@ -110,6 +110,12 @@ def test_a_failed_download_is_named(tmp_path, content, message):
     assert message in refusal("verify", tmp_path / "m.gguf")
 
 
+@pytest.mark.parametrize("option", ["--tokens", "--steps"])
+def test_an_empty_cell_in_a_list_is_named(gguf, option):
+    assert "missing before comma 2" in refusal("verify", gguf, option, "1,,2")
+    assert run("verify", gguf, option, "1,2,").returncode == 0
+
+
 def test_missing_parts_are_named(tmp_path):
     assert "no such file or folder" in refusal("verify", tmp_path / "absent.gguf")
     assert "config.json: no such file" in refusal("verify", tmp_path)

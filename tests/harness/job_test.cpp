@@ -39,11 +39,13 @@ TEST(Job, DefaultHasPrefillChunkAndDecode) {
 TEST(Job, ReadsIdsAsPeopleWriteThem) {
   for (const auto* text :
        {"1,20,3", "1 20 3", "[1, 20, 3]", "[[1, 20, 3]]", "1\r\n20\r\n3\r\n", "1,020,3,",
+        "(1, 20, 3,)", "1,\n20,\n3,\n",
         "tensor([[ 1, 20,\n  3]], device='cuda:0', dtype=torch.int32)",
         "array([ 1, 20,  3], dtype=uint32)", "[np.int64(1), np.int64(20), np.int64(3)]"}) {
     EXPECT_EQ(parse_tokens(text), (std::vector{1, 20, 3})) << text;
   }
-  for (const auto* text : {"1,x", "1.5", "-1", "4294967297", "tensor([1, ..., 3])"})
+  for (const auto* text : {"1,x", "1.5", "-1", "4294967297", "tensor([1, ..., 3])", "1,,2", "1, ,2",
+                           ",1", "[,1]", "1,2,,"})
     EXPECT_THROW(parse_tokens(text), Error) << text;
 }
 
