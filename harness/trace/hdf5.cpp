@@ -1,5 +1,6 @@
 #include "harness/trace/hdf5.hpp"
 
+#include <array>
 #include <cerrno>
 #include <cstring>
 
@@ -9,7 +10,15 @@
 namespace lockstep::hdf5 {
 namespace {
 
-[[noreturn]] void throw_latest_error() {
+std::string library_version() {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  H5get_libversion(&major, &minor, &release);
+  return fmt::format("{}.{}.{}", major, minor, release);
+}
+
+std::string latest_error() {
   const int system_error = errno;
   std::string innermost = "unknown error";
   const auto keep = [](unsigned, const H5E_error2_t* error, void* text) -> herr_t {
@@ -18,9 +27,15 @@ namespace {
   };
   H5Ewalk2(H5E_DEFAULT, H5E_WALK_DOWNWARD, keep, &innermost);
   // For a failed system call the library's own text is several lines of internals.
-  const bool from_system = innermost.find("errno = ") != std::string::npos;
-  throw Error("{}", from_system ? std::strerror(system_error) : innermost);
+  if (innermost.find("errno = ") != std::string::npos) return std::strerror(system_error);
+  // Each of the library's structures has a version, and it knows only those up to its own.
+  if (innermost.find("version") == std::string::npos) return innermost;
+  return fmt::format(
+      R"(it is in a newer format than HDF5 {} reads, or is damaged ({}); in h5py, write it with libver="v108")",
+      library_version(), innermost);
 }
+
+[[noreturn]] void throw_latest_error() { throw Error("{}", latest_error()); }
 
 herr_t checked(herr_t status) {
   if (status < 0) throw_latest_error();
@@ -93,6 +108,18 @@ void compress(hid_t creation, hid_t type, std::vector<hsize_t> chunk) {
   checked(H5Pset_chunk(creation, static_cast<int>(chunk.size()), chunk.data()));
   checked(H5Pset_shuffle(creation));
   checked(H5Pset_deflate(creation, 6));
+}
+
+// The name of a filter that the dataset uses and the library lacks.
+std::optional<std::string> missing_filter(hid_t dataset) {
+  const Handle creation(H5Dget_create_plist(dataset));
+  for (int index = 0; index < H5Pget_nfilters(creation); ++index) {
+    std::array<char, 64> name{};
+    const H5Z_filter_t filter = H5Pget_filter2(creation, static_cast<unsigned>(index), nullptr,
+                                               nullptr, nullptr, name.size(), name.data(), nullptr);
+    if (H5Zfilter_avail(filter) <= 0) return fmt::format("'{}' (filter {})", name.data(), filter);
+  }
+  return std::nullopt;
 }
 
 Handle create_dataset(hid_t file, const std::string& path, hid_t type,
@@ -238,7 +265,15 @@ std::pair<Handle, Handle> Dataset::select(RowRange rows) const {
 
 void Dataset::read(RowRange rows, hid_t memory_type, void* out) const {
   const auto [memory, stored] = select(rows);
-  checked(H5Dread(handle_, memory_type, memory, stored, H5P_DEFAULT, out));
+  if (H5Dread(handle_, memory_type, memory, stored, H5P_DEFAULT, out) >= 0) return;
+  // Asked only now, since a writer skips a filter on values that it does not shrink.
+  const std::string error = latest_error();
+  if (const auto filter = missing_filter(handle_))
+    throw Error(
+        "it is compressed with {}, which this HDF5 library lacks; write it with gzip or "
+        "uncompressed",
+        *filter);
+  throw Error("{}", error);
 }
 
 void Dataset::write(RowRange rows, hid_t memory_type, const void* values) const {

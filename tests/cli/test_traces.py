@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.support import traces
-from tests.support.program import PROGRAM, ids, make_model, output, passes, record, refusal
+from tests.support.program import PROGRAM, ids, make_model, output, passes, record, refusal, run
 
 RELEASED = Path(__file__).parents[2] / "goldens" / "format-1.h5"
 
@@ -154,6 +154,29 @@ def test_files_that_are_not_whole_traces(actual, gguf, tmp_path):
     )
     actual.write_bytes(actual.read_bytes()[:100_000])
     assert "truncated" in refusal("check", actual)
+
+
+def compressed_copy(trace, compression, libver=None):
+    target = trace.with_name("copy.h5")
+    with h5py.File(target, "w", libver=libver) as file:
+        file.attrs.update(traces.attributes(trace))
+        for name, values in traces.read(trace).items():
+            file.create_dataset(name, data=values, compression=compression)
+    return target
+
+
+def test_a_compression_that_needs_a_plug_in_is_named(actual):
+    passes("diff", actual, compressed_copy(actual, "gzip", "v108"), "--exact")
+    without_plug_ins = os.environ | {"HDF5_PLUGIN_PRELOAD": "::"}
+    message = refusal("check", compressed_copy(actual, "lzf"), env=without_plug_ins)
+    assert "compressed with 'lzf'" in message
+
+
+def test_a_newer_layout_is_named(actual):
+    copy = compressed_copy(actual, "gzip", "latest")
+    if run("check", copy).returncode == 0:
+        pytest.skip("needs an h5py with a newer HDF5 than the program's")
+    assert "newer format than HDF5 1." in refusal("check", copy)
 
 
 def test_a_failed_write_leaves_the_old_trace(gguf, actual):
