@@ -4,6 +4,7 @@
 #include "engine/model/safetensors.hpp"
 #include "engine/model/text.hpp"
 #include "engine/model/tokenizer/readers.hpp"
+#include "engine/model/tokenizer/tokenizer_config.hpp"
 
 namespace lockstep {
 namespace {
@@ -35,9 +36,12 @@ ModelFiles read_hf_model(const std::filesystem::path& folder) {
   files.config = concerning("config.json", [&] { return read_hf_config(folder / "config.json"); });
   files.store = read_safetensors_folder(folder);
   keep_language_model(files.store);
-  files.read_tokenizer = [folder] {
-    return concerning("tokenizer.json",
-                      [&] { return read_tokenizer_json(folder / "tokenizer.json"); });
+  files.read_tokenizer = [folder, family = files.config.family] {
+    TokenizerSpec spec = concerning("tokenizer.json",
+                                    [&] { return read_tokenizer_json(folder / "tokenizer.json"); });
+    // For the others, such as Mistral and Phi-3, transformers takes tokenizer.json as it is.
+    if (family == "llama" && !spec.byte_level) TokenizerConfig(folder).apply_legacy(spec);
+    return spec;
   };
   return files;
 }

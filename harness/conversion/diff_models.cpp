@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/model/error.hpp"
+#include "engine/model/tokenizer/tokenizer_config.hpp"
 #include "harness/conversion/vocabulary.hpp"
 #include "harness/conversion/weights.hpp"
 #include "harness/support/progress.hpp"
@@ -13,9 +14,28 @@ namespace {
 
 using reports::ModelComparison;
 
+// Converters let tokenizer_config.json overrule tokenizer.json here, though transformers 5 does
+// not.
+void follow_tokenizer_config(const std::filesystem::path& folder, TokenizerSpec& spec,
+                             ModelComparison& comparison) {
+  const TokenizerConfig config(folder);
+  for (const auto& [role, ids] : {std::pair{"bos", &spec.prefix}, {"eos", &spec.suffix}}) {
+    const auto stated = config.ids_to_add(role, spec);
+    if (!stated || *stated == *ids) continue;
+    comparison.notes.push_back(
+        fmt::format("{}: add_{}_token in tokenizer_config.json gives [{}], which was compared; "
+                    "tokenizer.json gives [{}]",
+                    folder.string(), role, fmt::join(*stated, ","), fmt::join(*ids, ",")));
+    *ids = *stated;
+  }
+}
+
 std::unique_ptr<Tokenizer> tokenizer_of(const ModelFiles& model, ModelComparison& comparison) {
   try {
-    return std::make_unique<Tokenizer>(model.read_tokenizer());
+    TokenizerSpec spec = model.read_tokenizer();
+    if (model.format == ModelFormat::HuggingFace)
+      follow_tokenizer_config(model.path, spec, comparison);
+    return std::make_unique<Tokenizer>(std::move(spec));
   } catch (const std::exception& error) {
     comparison.notes.push_back(
         fmt::format("the vocabulary was not compared: {}: {}", model.path.string(), error.what()));

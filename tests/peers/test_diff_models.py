@@ -1,5 +1,7 @@
 """Bad conversions, made with the gguf package."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -103,6 +105,26 @@ def test_names_what_is_missing_or_extra(tmp_path, name, tensors, expected):
 )
 def test_names_the_setting_or_token(tmp_path, name, settings, expected):
     assert findings(tmp_path, name, settings) == [(*expected, None)]
+
+
+@pytest.mark.parametrize(
+    ("role", "adds", "token", "where"),
+    [
+        ("bos", False, "<s>", "ids before a prompt"),
+        ("eos", True, "</s>", "ids after a prompt"),
+        ("eos", True, {"content": "</s>"}, "ids after a prompt"),
+    ],
+)
+def test_tokenizer_config_overrules_tokenizer_json(gguf, tmp_path, role, adds, token, where):
+    folder = make_model(tmp_path / "m")
+    settings = {f"add_{role}_token": adds, f"{role}_token": token}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    converted = gguf_package.SpecialVocab(folder).add_special_token[role]
+    faithful = rewrite(gguf, tmp_path / "m.gguf", {f"tokenizer.ggml.add_{role}_token": converted})
+    verdict = judge("diff-models", folder, faithful)
+    assert (verdict["findings"], verdict["coverage"]["vocabulary"]) == ([], True)
+    assert f"add_{role}_token in tokenizer_config.json" in verdict["notes"][0]
+    assert [found["name"] for found in judge("diff-models", folder, gguf)["findings"]] == [where]
 
 
 def test_text_and_errors(folder, gguf, tmp_path):

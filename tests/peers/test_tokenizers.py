@@ -1,6 +1,7 @@
 """Holds the tokenizers to the `tokenizers` and `sentencepiece` packages."""
 
 import io
+import json
 import random
 import shutil
 from pathlib import Path
@@ -175,6 +176,25 @@ def test_the_random_models_own_tokenizer(gguf, folder):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     for model in (gguf, folder):
         assert_same_ids(model, lambda text: tokenizer.encode(text).ids)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"add_prefix_space": False}),
+        ("llama", {"add_bos_token": False}),
+        ("llama", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("mistral", {}),
+        ("phi3", {}),
+    ],
+)
+def test_legacy_false_counts_where_transformers_reads_it(tmp_path, family, settings):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    model = make_model(tmp_path / "m", "--family", family)
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False} | settings
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    assert_same_ids(model, transformers.AutoTokenizer.from_pretrained(model).encode)
 
 
 def test_smollm2(smollm2, tmp_path):
