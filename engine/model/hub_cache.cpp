@@ -1,5 +1,8 @@
 #include "engine/model/hub_cache.hpp"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -14,6 +17,33 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// "~" or "~user" at the start. No shell has expanded it if it came from a .env or a Dockerfile.
+std::string with_home_expanded(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t end = std::min(path.find('/'), path.size());
+  const std::string user = path.substr(1, end - 1);
+  const char* home = user.empty() ? std::getenv("HOME") : nullptr;
+  if (home == nullptr) {
+    const passwd* account = user.empty() ? getpwuid(getuid()) : getpwnam(user.c_str());
+    if (account == nullptr) return path;
+    home = account->pw_dir;
+  }
+  return home + path.substr(end);
+}
+
+// "$NAME" or "${NAME}". One that is not set stays as it is.
+std::string with_variables_expanded(const std::string& path) {
+  if (path.find('$') == std::string::npos) return path;
+  std::string expanded;
+  const char* done = path.data();
+  for (const std::string_view use : Regex(R"(\$(\w+|\{\w+\}))").matches(path)) {
+    const char* value = std::getenv(std::string(split(use, "${}").front()).c_str());
+    expanded.append(done, use.data()).append(value == nullptr ? use : value);
+    done = use.data() + use.size();
+  }
+  return expanded + done;
+}
+
 fs::path cache_folder() {
   // In the order that huggingface_hub looks.
   constexpr auto places = std::to_array<std::pair<const char*, const char*>>({
@@ -21,13 +51,13 @@ fs::path cache_folder() {
       {"HUGGINGFACE_HUB_CACHE", ""},
       {"HF_HOME", "hub"},
       {"XDG_CACHE_HOME", "huggingface/hub"},
-      {"HOME", ".cache/huggingface/hub"},
   });
   for (const auto& [variable, below] : places) {
     const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return fs::path(value) / below;
+    if (value != nullptr && *value != '\0')
+      return fs::path(with_variables_expanded(with_home_expanded(value))) / below;
   }
-  return {};
+  return with_home_expanded("~/.cache/huggingface/hub");
 }
 
 // These characters mean nothing to a shell, so the command in the error is safe to paste.
