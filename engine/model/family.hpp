@@ -34,6 +34,11 @@ struct Family {
   // GGUF omits the attention scale; the model with this many layers uses 1 / sqrt(hidden / heads).
   size_t layers_with_hidden_scale = 0;
 
+  // What llama.cpp assumes where a GGUF file states nothing.
+  size_t gguf_window = 0;
+  float gguf_score_cap = 0;
+  float gguf_logit_cap = 0;
+
   // Gemma reads only hidden_activation; some of its files also hold a hidden_act that is wrong.
   const char* hf_activation_key() const {
     return activation == Activation::GeluTanh ? "hidden_activation" : "hidden_act";

@@ -169,6 +169,12 @@ std::vector<std::string_view> GgufMetadata::texts(std::string_view key) const {
   return texts;
 }
 
+bool GgufMetadata::holds_only(std::string_view key, double number) const {
+  const auto found = values_.find(key);
+  return found != values_.end() && found->second.type != GgufType::String &&
+         std::ranges::all_of(numbers(key), [&](double held) { return held == number; });
+}
+
 std::optional<double> GgufMetadata::number(std::string_view key) const {
   return only(numbers(key), key);
 }

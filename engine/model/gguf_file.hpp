@@ -52,6 +52,9 @@ class GgufMetadata {
   std::vector<double> numbers(std::string_view key) const;
   std::vector<std::string_view> texts(std::string_view key) const;
 
+  // True if the key holds that number, or a list of nothing else.
+  bool holds_only(std::string_view key, double number) const;
+
  private:
   MappedFile file_;
   std::map<std::string, Value, std::less<>> values_;

@@ -1,8 +1,10 @@
 #include <cmath>
 
 #include "engine/model/family.hpp"
+#include "engine/model/gguf_harmless.hpp"
 #include "engine/model/gguf_rope.hpp"
 #include "engine/model/model_files.hpp"
+#include "engine/model/ollama.hpp"
 #include "engine/model/tokenizer/readers.hpp"
 
 namespace lockstep {
@@ -62,7 +64,7 @@ void read_storage(const TensorStore& store, ModelConfig& config) {
 }
 
 void read_attention(GgufSettings& settings, const Family& family, ModelConfig& config) {
-  const size_t window = settings.count("attention.sliding_window", 0);
+  const size_t window = settings.count("attention.sliding_window", family.gguf_window);
   const std::string_view pattern_key = "attention.sliding_window_pattern";
   // A period, or a flag for each layer.
   const std::vector<double> flags = settings.numbers(pattern_key);
@@ -81,22 +83,33 @@ void read_attention(GgufSettings& settings, const Family& family, ModelConfig& c
   }
   if (const float scale = settings.real("attention.scale", 0); scale != 0)
     config.set_score_scale(scale);
-  config.score_cap = settings.real("attn_logit_softcapping", 0);
   settings.refuse_unless("attention.causal", 1);
 }
 
-ModelConfig read_config(const GgufMetadata& metadata, TensorStore& store) {
+void read_soft_caps(GgufSettings& settings, const Family& family, ModelConfig& config) {
+  config.score_cap = settings.real("attn_logit_softcapping", family.gguf_score_cap);
+  config.logit_cap = settings.real("final_logit_softcapping", family.gguf_logit_cap);
+  // llama.cpp saves Gemma 2's caps with every model, even one that it never caps.
+  const Family& gemma2 = family_named("gemma2");
+  if (!family.has_score_cap && config.score_cap == gemma2.gguf_score_cap) config.score_cap = 0;
+  if (!family.has_logit_cap && config.logit_cap == gemma2.gguf_logit_cap) config.logit_cap = 0;
+}
+
+void read_settings(const GgufMetadata& metadata, ModelFiles& files) {
   const std::string_view architecture = metadata.text("general.architecture").value_or("");
-  for (const std::string& key : metadata.keys()) {
-    if (!key.starts_with(fmt::format("{}.", architecture))) continue;
-    // Some converters write an expert count of 0 for a dense model.
-    const bool counts_nothing =
-        key.ends_with("_count") && metadata.numbers(key) == std::vector{0.0};
-    if (!counts_nothing) refuse_other_kinds(key);
+  GgufSettings settings(metadata, architecture);
+  for (const std::string& key : settings.unread()) {
+    const std::string name = key.substr(architecture.size() + 1);
+    if (is_harmless(name, metadata.holds_only(key, 0))) {
+      settings.ignore(name);
+    } else {
+      refuse_other_kinds(key);
+    }
   }
   const Family& family = gguf_family(architecture);
-  ModelConfig config = family.base_config();
-  GgufSettings settings(metadata, architecture);
+  ModelConfig& config = files.config = family.base_config();
+  TensorStore& store = files.store;
+  if (is_ollama_gemma3(metadata)) assume_ollama_gemma3(settings);
   read_sizes(settings, store, config);
   read_storage(store, config);
   read_attention(settings, family, config);
@@ -105,12 +118,9 @@ ModelConfig read_config(const GgufMetadata& metadata, TensorStore& store) {
     throw Error("partial rotation (rope.dimension_count) is not supported for {}", architecture);
   }
   config.norm_eps = settings.real("attention.layer_norm_rms_epsilon");
-  config.logit_cap = settings.real("final_logit_softcapping", 0);
-  for (const auto* unused :
-       {"vocab_size", "tensor_data_layout", "expert_count", "expert_used_count"})
-    settings.ignore(unused);
-  settings.refuse_unread();
-  return config;
+  read_soft_caps(settings, family, config);
+  ignore_repeated_sizes(settings, config);
+  files.ignored_settings = settings.unread();
 }
 
 }  // namespace
@@ -119,7 +129,11 @@ ModelFiles read_gguf_model(const fs::path& file) {
   ModelFiles files;
   files.format = ModelFormat::Gguf;
   const GgufMetadata metadata = read_parts(file, files.store);
-  files.config = read_config(metadata, files.store);
+  // Ollama keeps an image encoder in the same file. Text never passes through it.
+  std::erase_if(files.store.tensors, [](const auto& tensor) {
+    return tensor.first.starts_with("v.") || tensor.first.starts_with("mm.");
+  });
+  read_settings(metadata, files);
   files.read_tokenizer = [metadata] { return read_gguf_tokenizer(metadata); };
   return files;
 }

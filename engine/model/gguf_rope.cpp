@@ -7,6 +7,15 @@
 namespace lockstep {
 namespace {
 
+// llama.cpp's converter writes either of two settings under this key: attn_factor, which multiplies
+// YaRN's usual magnitude, or attention_factor, which replaces it. A value that equals the usual
+// magnitude can only be the second.
+float read_yarn_magnitude(GgufSettings& settings, float factor) {
+  const double usual = yarn_magnitude(factor);
+  const float stated = settings.real("rope.scaling.yarn_attn_factor", static_cast<float>(usual));
+  return std::abs(stated - usual) < 1e-4 ? stated : static_cast<float>(usual * stated);
+}
+
 void read_scaling(GgufSettings& settings, ModelConfig& config) {
   RopeConfig& rope = config.rope;
   // As in llama.cpp, a factor without a type is linear, and a factor of 0 is none.
@@ -15,17 +24,29 @@ void read_scaling(GgufSettings& settings, ModelConfig& config) {
   const size_t original_context =
       settings.count("rope.scaling.original_context_length", config.context);
   settings.ignore("rope.scaling.finetuned");
-  if (scaling == RopeScaling::None || factor == 0 || factor == 1) return;
+  // These do nothing without YaRN. The second name of each is Ollama's.
+  const float slow_turns =
+      settings.real("rope.scaling.yarn_beta_slow", settings.real("rope.scaling.beta_slow", 1));
+  const float fast_turns =
+      settings.real("rope.scaling.yarn_beta_fast", settings.real("rope.scaling.beta_fast", 32));
+  const float blend = settings.real("rope.scaling.yarn_ext_factor",
+                                    settings.real("rope.scaling.extrapolation_factor", 1));
+  const bool truncates = settings.count("rope.scaling.yarn_truncate", 1) != 0;
+  const float magnitude = read_yarn_magnitude(settings, factor);
+  const bool is_yarn = scaling == RopeScaling::Yarn;
+  if (scaling == RopeScaling::None || factor == 0 || (factor == 1 && (!is_yarn || magnitude == 1)))
+    return;
   rope.scaling = scaling;
   rope.factor = factor;
-  if (scaling != RopeScaling::Yarn) return;
+  if (!is_yarn) return;
+  // To llama.cpp a negative one is unset.
+  if (blend >= 0 && blend != 1)
+    throw Error("a YaRN extrapolation factor (yarn_ext_factor) of {} is not supported", blend);
   rope.original_context = original_context;
-  rope.slow_turns = settings.real("rope.scaling.yarn_beta_slow", 1);
-  rope.fast_turns = settings.real("rope.scaling.yarn_beta_fast", 32);
-  rope.truncates = settings.count("rope.scaling.yarn_truncate", 1) != 0;
-  rope.magnitude =
-      settings.real("rope.scaling.yarn_attn_factor", static_cast<float>(yarn_magnitude(factor)));
-  settings.refuse_unless("rope.scaling.yarn_ext_factor", 1);
+  rope.slow_turns = slow_turns;
+  rope.fast_turns = fast_turns;
+  rope.truncates = truncates;
+  rope.magnitude = magnitude;
 }
 
 // So that the file has the same architecture as the folder that it was converted from.
@@ -65,15 +86,20 @@ void read_divisors(TensorStore& store, RopeConfig& rope) {
 void read_gguf_rope(GgufSettings& settings, TensorStore& store, ModelConfig& config) {
   if (store.tensors.contains("rope_factors_long.weight"))
     throw Error("RoPE scaling 'longrope' is not supported");
-  config.rope.theta = settings.real("rope.freq_base", 10000);
+  // "global" and "local" are Ollama's names.
+  config.rope.theta =
+      settings.real("rope.freq_base", settings.real("rope.global.freq_base", 10000));
   config.set_rotated(settings.count("rope.dimension_count", config.head_dim));
   settings.refuse_unless("rope.scaling.attn_factor", 1);
   read_scaling(settings, config);
   read_divisors(store, config.rope);
   if (config.window_rope) {
-    config.window_rope->theta = settings.real("rope.freq_base_swa", config.window_rope->theta);
-  } else {
+    config.window_rope->theta = settings.real(
+        "rope.freq_base_swa", settings.real("rope.local.freq_base", config.window_rope->theta));
+  } else if (config.window > 0) {
     settings.refuse_unless("rope.freq_base_swa", config.rope.theta);
+  } else {
+    settings.ignore("rope.freq_base_swa");
   }
 }
 

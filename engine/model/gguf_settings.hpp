@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "engine/model/error.hpp"
@@ -18,11 +19,9 @@ class GgufSettings {
   size_t count(std::string_view name, size_t fallback) {
     return metadata_.count(key(name)).value_or(fallback);
   }
-  float real(std::string_view name) {
-    return static_cast<float>(required(metadata_.number(key(name)), name));
-  }
+  float real(std::string_view name) { return static_cast<float>(required(number(name), name)); }
   float real(std::string_view name, float fallback) {
-    return static_cast<float>(metadata_.number(key(name)).value_or(fallback));
+    return static_cast<float>(number(name).value_or(fallback));
   }
   std::string_view text(std::string_view name, std::string_view fallback) {
     return metadata_.text(key(name)).value_or(fallback);
@@ -30,22 +29,35 @@ class GgufSettings {
 
   std::vector<double> numbers(std::string_view name) { return metadata_.numbers(key(name)); }
 
+  // Gives a real setting a value, in case the file has none.
+  void assume(std::string_view name, double value) { assumed_.emplace(name, value); }
+
   void ignore(std::string_view name) { key(name); }
+  // With any other value it stays unread.
+  void ignore_if(std::string_view name, double harmless) {
+    if (metadata_.holds_only(prefix_ + std::string(name), harmless)) ignore(name);
+  }
 
   void refuse_unless(std::string_view name, double supported) {
     const double value = metadata_.number(key(name)).value_or(supported);
     if (value != supported) throw Error("{} = {} is not supported", key(name), value);
   }
 
-  void refuse_unread() const {
-    for (const std::string& key : metadata_.keys()) {
-      if (key.starts_with(prefix_) && !read_.contains(key)) {
-        throw Error("setting '{}' is not supported", key);
-      }
-    }
+  std::vector<std::string> unread() const {
+    std::vector<std::string> keys = metadata_.keys();
+    std::erase_if(keys, [&](const std::string& key) {
+      return !key.starts_with(prefix_) || read_.contains(key);
+    });
+    return keys;
   }
 
  private:
+  std::optional<double> number(std::string_view name) {
+    if (const auto stated = metadata_.number(key(name))) return stated;
+    const auto assumed = assumed_.find(name);
+    return assumed == assumed_.end() ? std::nullopt : std::optional(assumed->second);
+  }
+
   const std::string& key(std::string_view name) {
     return *read_.insert(prefix_ + std::string(name)).first;
   }
@@ -59,6 +71,7 @@ class GgufSettings {
   const GgufMetadata& metadata_;
   std::string prefix_;
   std::set<std::string> read_;
+  std::map<std::string, double, std::less<>> assumed_;
 };
 
 }  // namespace lockstep

@@ -25,8 +25,8 @@ std::map<TensorId, Weight> bind_all(const ModelFiles& files) {
 
 }  // namespace
 
-Model::Model(const std::filesystem::path& path)
-    : files_(read_model_files(path)),
+Model::Model(const std::filesystem::path& path, const ModelOptions& options)
+    : files_(read_model_files(path, options)),
       weights_(
           concerning(fmt::format("model '{}'", path.string()), [&] { return bind_all(files_); })) {}
 

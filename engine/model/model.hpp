@@ -13,7 +13,7 @@ namespace lockstep {
 class Model {
  public:
   // `path` is as for read_model_files. Throws on any feature that is not implemented.
-  explicit Model(const std::filesystem::path& path);
+  explicit Model(const std::filesystem::path& path, const ModelOptions& options = {});
 
   const std::filesystem::path& path() const { return files_.path; }
   const ModelFiles& files() const { return files_; }

@@ -47,7 +47,7 @@ std::vector<std::string> ModelFiles::unused_tensors() const {
   return unused;
 }
 
-ModelFiles read_model_files(const fs::path& path) {
+ModelFiles read_model_files(const fs::path& path, const ModelOptions& options) {
   return concerning(fmt::format("model '{}'", path.string()), [&] {
     const fs::path found = fs::exists(path) ? path : find_in_hub_cache(path.string());
     if (found.extension() == ".safetensors" || found.filename() == "config.json") {
@@ -56,6 +56,12 @@ ModelFiles read_model_files(const fs::path& path) {
     ModelFiles files = fs::is_directory(found) ? read_hf_model(found) : read_gguf_model(found);
     files.path = found;
     files.config.validate();
+    if (!files.ignored_settings.empty() && !options.allows_unknown_settings) {
+      throw Error(
+          "setting '{}' is not supported and may change the arithmetic; to run without it, use "
+          "--allow-unknown-settings",
+          files.ignored_settings.front());
+    }
     return files;
   });
 }

@@ -9,6 +9,11 @@
 
 namespace lockstep {
 
+struct ModelOptions {
+  // Passes over GGUF settings that Lockstep does not know, though they may change the arithmetic.
+  bool allows_unknown_settings = false;
+};
+
 // What a model's files hold, whether or not the tensors fit the configuration.
 struct ModelFiles {
   std::filesystem::path path;
@@ -16,6 +21,7 @@ struct ModelFiles {
   ModelConfig config;
   TensorStore store;
   std::function<TokenizerSpec()> read_tokenizer;
+  std::vector<std::string> ignored_settings;  // the unknown keys that were passed over
 
   QkOrder qk_order() const { return stored_qk_order(config, format); }
 
@@ -28,7 +34,7 @@ struct ModelFiles {
 
 // A GGUF file (any part of a split one), a Hugging Face folder, or the id of a model in the local
 // Hugging Face cache.
-ModelFiles read_model_files(const std::filesystem::path& path);
+ModelFiles read_model_files(const std::filesystem::path& path, const ModelOptions& options = {});
 
 ModelFiles read_gguf_model(const std::filesystem::path& file);
 ModelFiles read_hf_model(const std::filesystem::path& folder);

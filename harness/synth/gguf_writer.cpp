@@ -62,7 +62,8 @@ void describe_rope(Metadata& metadata, const std::string& prefix, const ModelCon
 }
 
 void describe_config(Metadata& metadata, const ModelConfig& config) {
-  const std::string architecture(family_named(config.family).gguf_architecture);
+  const Family& family = family_named(config.family);
+  const std::string architecture(family.gguf_architecture);
   const std::string prefix = architecture + ".";
   metadata.add_text("general.architecture", architecture);
   metadata.add_count(prefix + "block_count", config.layers);
@@ -75,9 +76,13 @@ void describe_config(Metadata& metadata, const ModelConfig& config) {
   metadata.add_count(prefix + "attention.key_length", config.head_dim);
   metadata.add_count(prefix + "attention.value_length", config.head_dim);
   metadata.add_real(prefix + "attention.layer_norm_rms_epsilon", config.norm_eps);
-  if (config.window > 0) metadata.add_count(prefix + "attention.sliding_window", config.window);
-  if (config.score_cap > 0) metadata.add_real(prefix + "attn_logit_softcapping", config.score_cap);
-  if (config.logit_cap > 0) metadata.add_real(prefix + "final_logit_softcapping", config.logit_cap);
+  // Where an absent key stands for a default, a feature that is off must be written as 0.
+  if (config.window > 0 || family.gguf_window > 0)
+    metadata.add_count(prefix + "attention.sliding_window", config.window);
+  if (config.score_cap > 0 || family.gguf_score_cap > 0)
+    metadata.add_real(prefix + "attn_logit_softcapping", config.score_cap);
+  if (config.logit_cap > 0 || family.gguf_logit_cap > 0)
+    metadata.add_real(prefix + "final_logit_softcapping", config.logit_cap);
   describe_rope(metadata, prefix + "rope.", config);
 }
 

@@ -45,6 +45,12 @@ def test_a_fault_in_a_feature_is_placed(tmp_path, name, fault, where, position):
     assert (place(found), found["position"]) == (where, position)
 
 
+def test_gemma2_can_be_made_without_the_features_that_gguf_assumes(tmp_path):
+    recipe = ("--family", "gemma2", "--score-cap", 0, "--logit-cap", 0, "--window", 0)
+    forms = [make_model(tmp_path / name, *recipe) for name in ("m", "m.gguf")]
+    assert judge("diff-models", *forms)["findings"] == []
+
+
 def test_scores_behind_the_window_are_not_judged(tmp_path):
     model = make_model(tmp_path / "m", *RECIPES["mistral"])
     expected, actual = record(model, tmp_path / "e.h5"), record(model, tmp_path / "a.h5")
@@ -83,6 +89,12 @@ def test_a_model_may_be_named_by_its_id_in_the_cache(tmp_path):
     options = {"env": {"HF_HOME": str(tmp_path)}, "cwd": tmp_path}
     for name in ("acme/tiny-1.5", "acme/tiny-1.5/q.gguf"):
         assert run("verify", name, **options).returncode == 0
+    for variables in (
+        {"HF_HOME": "~", "HOME": str(tmp_path)},
+        {"HF_HUB_CACHE": "~/hub", "HOME": str(tmp_path)},
+        {"HF_HUB_CACHE": "$ROOT/${LAST}b", "ROOT": str(tmp_path), "LAST": "hu"},
+    ):
+        assert run("verify", "acme/tiny-1.5", env=variables, cwd=repository).returncode == 0
     assert refusal("verify", "acme/other", **options).endswith("run: hf download acme/other\n")
     assert "hf download acme/tiny-1.5 r.gguf\n" in refusal(
         "verify", "acme/tiny-1.5/r.gguf", **options

@@ -5,7 +5,8 @@ pytest.importorskip("gguf")
 pytest.importorskip("torch")
 
 from tests.support import llama_cpp, traces  # noqa: E402
-from tests.support.families import RECIPES  # noqa: E402
+from tests.support.families import RECIPES, YARN  # noqa: E402
+from tests.support.gguf_files import rewrite  # noqa: E402
 from tests.support.program import judge, make_model, passes, record, refusal  # noqa: E402
 
 PROMPT = "the quick brown fox jumps over the lazy dog and then runs on into the woods"
@@ -26,6 +27,30 @@ def test_logits_match(tmp_path, name):
     # Its GELU is a table of f16 values.
     limit = 3e-3 if name.startswith("gemma") else 2e-5
     assert np.abs(ours["logits"][-1] - theirs).max() < limit * np.abs(theirs).max()
+
+
+def assert_same_logits(model, their_model, limit, tmp_path):
+    _, theirs = llama_cpp.last_logits(their_model, PROMPT, tmp_path)
+    ours = traces.read(record(model, tmp_path / "t.h5", "--prompt", PROMPT))["logits"][-1]
+    assert np.abs(ours - theirs).max() < limit * np.abs(theirs).max()
+
+
+def test_gemma2_keeps_its_caps_without_their_keys(tmp_path):
+    source = make_model(tmp_path / "source.gguf", "--family", "gemma2")
+    # Large enough for the caps to bite.
+    tensors = {"output_norm.weight": np.full(128, 20, np.float32)}
+    absent = dict.fromkeys(["gemma2.attn_logit_softcapping", "gemma2.final_logit_softcapping"])
+    model = rewrite(source, tmp_path / "m.gguf", absent, tensors)
+    assert_same_logits(model, model, 3e-3, tmp_path)
+
+
+def test_yarn_attn_factor_is_a_multiplier(tmp_path):
+    """llama.cpp passes over this key, but multiplies by another."""
+    source = make_model(tmp_path / "source.gguf", *YARN)
+    ours = rewrite(source, tmp_path / "a.gguf", {"llama.rope.scaling.yarn_attn_factor": 0.8782})
+    theirs = rewrite(source, tmp_path / "b.gguf", {"llama.rope.scaling.attn_factor": 0.8782})
+    assert_same_logits(ours, theirs, 2e-5, tmp_path)
+    assert_same_logits(source, ours, 2e-5, tmp_path)
 
 
 def test_a_split_file_is_the_same_model(gguf, expected, tmp_path):

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "engine/model/named.hpp"
+#include "engine/model/ollama.hpp"
 #include "engine/model/tokenizer/readers.hpp"
 #include "engine/model/tokenizer/stages.hpp"
 
@@ -80,7 +81,8 @@ void read_sentencepiece(const GgufMetadata& metadata, TokenizerSpec& spec) {
     }
   }
   spec.byte_fallback = true;
-  spec.adds_space = flag(metadata, "add_space_prefix", true);
+  // Gemma adds none, which Ollama's files do not say.
+  spec.adds_space = flag(metadata, "add_space_prefix", !is_ollama_gemma3(metadata));
   if (spec.adds_space) spec.normalizers.push_back(stages::prepend(" "));
   spec.normalizers.push_back(stages::replace(Regex::literal(" "), std::string(stages::space_mark)));
 }
