@@ -1,5 +1,6 @@
 """Holds the reference to transformers site by site, and replay to transformers' own rounding."""
 
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -124,7 +125,18 @@ def test_rarer_settings(tmp_path, recipe, settings):
     assert_reference_matches(folder, TOKENS, tmp_path)
 
 
-def test_the_language_model_of_a_multimodal_gemma3(tmp_path):
+def test_attn_factor_multiplies_the_usual_magnitude(tmp_path):
+    """transformers knows only the product, as attention_factor."""
+    folder = make_model(tmp_path / "model", *YARN)
+    product = 0.7 * (1 + 0.1 * np.log(4))
+    dump = run_recorded(load(configure(folder, **yarn(attention_factor=product))), TOKENS, tmp_path)
+    configure(folder, **yarn(attn_factor=0.7))
+    passes("check", dump)
+
+
+@pytest.fixture
+def multimodal(tmp_path):
+    """A Gemma 3 that also takes images. Its language model alone is in `text` beside it."""
     text = make_model(tmp_path / "text", *RECIPES["gemma3"])
     vision = {
         "hidden_size": 8,
@@ -140,8 +152,52 @@ def test_the_language_model_of_a_multimodal_gemma3(tmp_path):
     both = transformers.Gemma3ForConditionalGeneration(config)
     both.model.language_model.load_state_dict(language.model.state_dict())
     both.save_pretrained(tmp_path / "both")
-    traces_of = [record(tmp_path / name, tmp_path / f"{name}.h5") for name in ("text", "both")]
-    passes("diff", *traces_of, "--exact")
+    return tmp_path / "both"
+
+
+def test_the_language_model_of_a_multimodal_gemma3(multimodal, tmp_path):
+    text = record(multimodal.with_name("text"), tmp_path / "text.h5")
+    passes("diff", text, record(multimodal, tmp_path / "both.h5"), "--exact")
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_recording_a_multimodal_gemma3(multimodal, tmp_path, attention):
+    assert_no_alarm(multimodal, TOKENS, "f32", attention, tmp_path)
+    model = load(multimodal, attention=attention)
+    assert isinstance(model, transformers.Gemma3ForConditionalGeneration)
+    with lockstep.record(model, tmp_path / "dump") as dump:
+        model.generate(torch.tensor([TOKENS[:9]]), max_new_tokens=3, do_sample=False)
+    assert passes("check", dump)["run"]["steps"] == [9, 1, 1]
+
+
+def test_a_multimodal_gemma3_is_recorded_only_on_plain_ids(multimodal, tmp_path):
+    model, tokens = load(multimodal), torch.tensor([[1, 2]])
+    with lockstep.record(model, tmp_path / "dump"):
+        with pytest.raises(ValueError, match="not images"):
+            model(tokens, pixel_values=torch.zeros(1, 3, 28, 28))
+        with pytest.raises(ValueError, match="without padding"):
+            model(tokens, attention_mask=torch.tensor([[0, 1]]))
+        with pytest.raises(ValueError, match="needs input_ids"):
+            model.get_decoder()(inputs_embeds=model.get_input_embeddings()(tokens))
+
+
+@pytest.mark.parametrize(
+    ("weights", "casts", "declared"),
+    [
+        (torch.float32, [torch.bfloat16], "bf16"),
+        (torch.float32, [torch.float16], "f16"),
+        (torch.float32, [None], "f32"),
+        (torch.float32, [None, torch.bfloat16, None], "bf16"),
+        (torch.float64, [torch.bfloat16], "f64"),  # autocast leaves f64 alone
+    ],
+)
+def test_autocast_is_declared_as_the_precision(folder, tmp_path, weights, casts, declared):
+    model = load(folder, weights)
+    with lockstep.record(model, tmp_path):
+        for cast in casts:
+            with torch.autocast("cpu", cast, enabled=cast is not None):
+                model(torch.tensor([[1, 2]]))
+    assert json.loads((tmp_path / "meta.json").read_text())["precision"] == declared
 
 
 def test_reference_on_stories(stories, tmp_path):

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
+# From the finest to the coarsest.
 _PRECISIONS = {
     "torch.float64": "f64",
     "torch.float32": "f32",
@@ -47,7 +49,9 @@ _WITH_HEADS = ("q_proj", "k_proj", "v_proj", "attn_context")
 
 
 class _Recorder:
-    def __init__(self, decoder: Any, folder: Path, skip: Collection[str]) -> None:
+    def __init__(self, model: Any, folder: Path, skip: Collection[str]) -> None:
+        decoder = model.get_decoder()
+        self.meta = _describe(model)
         self.skip = skip
         self.config = decoder.config
         self.head_dim: int = decoder.layers[0].self_attn.head_dim
@@ -59,6 +63,10 @@ class _Recorder:
         self.rows = 0
         self.layer = 0
         self.attending = False
+        self.wrapper_inputs: dict[str, Any] = {}
+
+    def save_meta(self) -> None:
+        (self.folder / "meta.json").write_text(json.dumps(self.meta))
 
     def save(self, name: str, values: Any) -> None:
         np.save(self.folder / f"step{self.step}" / f"{name}.npy", values)
@@ -76,9 +84,28 @@ class _Recorder:
         outside = site in ("embed", "final_norm", "logits")
         self.save(site if outside else f"layers.{self.layer}.{site}", values.cpu().numpy())
 
+    def enter_wrapper(self, module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        inputs = dict(zip(signature(module.forward).parameters, arguments, strict=False)) | named
+        if inputs.get("pixel_values") is not None or inputs.get("mm_encoder_outputs"):
+            raise ValueError("lockstep.record takes only text, not images")
+        self.wrapper_inputs = inputs
+
+    def leave_wrapper(self, _module: Any, _inputs: Any, _result: Any) -> None:
+        self.wrapper_inputs = {}
+
+    def declare_precision(self, like: Any) -> None:
+        """Under autocast a product is coarser than its operands. The coarsest step counts."""
+        one = like.new_ones(1, 1)
+        of_products = _PRECISIONS[str((one @ one).dtype)]
+        order = list(_PRECISIONS.values())
+        if order.index(of_products) > order.index(self.meta["precision"]):
+            self.meta["precision"] = of_products
+            self.save_meta()
+
     def start_step(self, _module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        tokens = arguments[0] if arguments else named.get("input_ids")
-        mask: Any = named.get("attention_mask")
+        given = named if named.get("input_ids") is not None else named | self.wrapper_inputs
+        tokens = arguments[0] if arguments else given.get("input_ids")
+        mask: Any = given.get("attention_mask")
         cache = named.get("cache", named.get("past_key_values"))  # renamed in transformers 5
         if tokens is None or len(tokens) != 1 or (getattr(mask, "ndim", 0) == 2 and not mask.all()):
             raise ValueError("lockstep.record needs input_ids of one sequence, without padding")
@@ -100,6 +127,7 @@ class _Recorder:
         self.layer = layer
         self.attending = True
         if layer == 0:
+            self.declare_precision(arguments[0])
             self.keep("embed", arguments[0])
 
     def keep_result(self, sites: tuple[str, ...], _module: Any, inputs: Any, result: Any) -> None:
@@ -157,7 +185,7 @@ class _Recorder:
 
 def _describe(model: Any) -> dict[str, Any]:
     source = Path(model.name_or_path)
-    eager = model.config._attn_implementation == "eager"
+    eager = model.get_decoder().config._attn_implementation == "eager"
     return {
         "model": str(source.resolve()) if model.name_or_path and source.is_dir() else None,
         "backend": "transformers",
@@ -183,12 +211,17 @@ def record(
     target.mkdir(parents=True, exist_ok=True)
     if any(target.iterdir()):
         raise FileExistsError(f"{target} is not empty")
-    (target / "meta.json").write_text(json.dumps(_describe(model)))
 
     decoder = model.get_decoder()
-    recorder = _Recorder(decoder, target, skip)
+    recorder = _Recorder(model, target, skip)
+    recorder.save_meta()
     with ExitStack() as undo:
         keep = undo.enter_context
+        # A model that also takes images embeds the ids itself, so its decoder never sees them.
+        wrapper = model.base_model
+        if wrapper is not decoder:
+            keep(wrapper.register_forward_pre_hook(recorder.enter_wrapper, with_kwargs=True))
+            keep(wrapper.register_forward_hook(recorder.leave_wrapper, always_call=True))
         keep(decoder.register_forward_pre_hook(recorder.start_step, with_kwargs=True))
         for index, layer in enumerate(decoder.layers):
             keep(layer.register_forward_pre_hook(partial(recorder.start_layer, index)))
