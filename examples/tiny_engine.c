@@ -178,8 +178,9 @@ int main(void) {
 
   char* text = read_file("LOCKSTEP_TOKENS_FILE", "");
   int32_t* ids = need(calloc(strlen(text), sizeof *ids), "memory"); /* an id takes a byte or more */
-  size_t count = 0;
-  for (char* id = strtok(text, ",\n"); id; id = strtok(NULL, ",\n")) ids[count++] = atoi(id);
+  size_t position = 0;
+  for (char* id = strtok(text, ",\n"); id; id = strtok(NULL, ",\n")) ids[position++] = atoi(id);
+  const size_t count = position;
   const size_t cache_floats = count * kv_heads * head_dim;
   float* cache = floats(2 * layers * cache_floats);
   float* x = floats(count * (2 * hidden + vocab));
@@ -190,10 +191,12 @@ int main(void) {
   char* steps = getenv("LOCKSTEP_STEPS"); /* without it, token by token */
   for (; cached < count; cached += rows) {
     rows = steps && *steps ? strtoul(steps + (*steps == ','), &steps, 10) : 1;
+    if (rows > count - cached) rows = count - cached;
     if (lockstep_dump_step(&dump, ids + cached, rows) != 0) return 1;
-    for (size_t row = 0; row < rows; ++row) {
-      const float* entry = tensor(-1, "model.embed_tokens") + (size_t)ids[cached + row] * hidden;
-      memcpy(x + row * hidden, entry, hidden * sizeof(float));
+    for (position = cached; position < cached + rows; ++position) {
+      const int32_t token = ids[position];
+      const float* entry = tensor(-1, "model.embed_tokens") + (size_t)token * hidden;
+      memcpy(x + (position - cached) * hidden, entry, hidden * sizeof(float));
     }
     keep(-1, "embed", x, hidden);
     for (size_t layer = 0; layer < layers; ++layer) {

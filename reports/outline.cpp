@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "reports/json.hpp"
 #include "reports/wording.hpp"
@@ -65,6 +66,11 @@ std::string what_agrees(const Verdict& verdict) {
 Block describe_pass(const Verdict& verdict) {
   Block block{"PASS", ": " + what_agrees(verdict) + caveats_of(verdict), {}};
   if (verdict.sweep || !verdict.invariants.empty()) return block;
+  const auto last =
+      std::find_if(verdict.sites.rbegin(), verdict.sites.rend(), std::mem_fn(&SiteResult::judged));
+  if (!verdict.reaches_logits && last != verdict.sites.rend())
+    block.lines.push_back(
+        {"but", "the logits were not judged, nor anything after " + name_of(last->place)});
   if (const size_t noisy = places_with(verdict, SiteStatus::Unjudged).size(); noisy > 0)
     block.lines.push_back({"but", fmt::format("too noisy to judge: {}", counted(noisy, "site"))});
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);

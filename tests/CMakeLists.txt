@@ -23,6 +23,7 @@ add_library(lockstep_test_cases OBJECT
   engine/session_test.cpp
   fuzz/mutations_test.cpp
   harness/capture_test.cpp
+  harness/changed_results_test.cpp
   harness/invariants_test.cpp
   harness/job_test.cpp
   harness/kernel_check_test.cpp

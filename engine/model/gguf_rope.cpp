@@ -7,15 +7,6 @@
 namespace lockstep {
 namespace {
 
-// llama.cpp's converter writes either of two settings under this key: attn_factor, which multiplies
-// YaRN's usual magnitude, or attention_factor, which replaces it. A value that equals the usual
-// magnitude can only be the second.
-float read_yarn_magnitude(GgufSettings& settings, float factor) {
-  const double usual = yarn_magnitude(factor);
-  const float stated = settings.real("rope.scaling.yarn_attn_factor", static_cast<float>(usual));
-  return std::abs(stated - usual) < 1e-4 ? stated : static_cast<float>(usual * stated);
-}
-
 void read_scaling(GgufSettings& settings, ModelConfig& config) {
   RopeConfig& rope = config.rope;
   // As in llama.cpp, a factor without a type is linear, and a factor of 0 is none.
@@ -32,13 +23,12 @@ void read_scaling(GgufSettings& settings, ModelConfig& config) {
   const float blend = settings.real("rope.scaling.yarn_ext_factor",
                                     settings.real("rope.scaling.extrapolation_factor", 1));
   const bool truncates = settings.count("rope.scaling.yarn_truncate", 1) != 0;
-  const float magnitude = read_yarn_magnitude(settings, factor);
-  const bool is_yarn = scaling == RopeScaling::Yarn;
-  if (scaling == RopeScaling::None || factor == 0 || (factor == 1 && (!is_yarn || magnitude == 1)))
-    return;
+  // The converter writes either attn_factor or attention_factor here, and llama.cpp uses neither.
+  settings.ignore("rope.scaling.yarn_attn_factor");
+  if (scaling == RopeScaling::None || factor == 0 || factor == 1) return;
   rope.scaling = scaling;
   rope.factor = factor;
-  if (!is_yarn) return;
+  if (scaling != RopeScaling::Yarn) return;
   // To llama.cpp a negative one is unset.
   if (blend >= 0 && blend != 1)
     throw Error("a YaRN extrapolation factor (yarn_ext_factor) of {} is not supported", blend);
@@ -46,7 +36,7 @@ void read_scaling(GgufSettings& settings, ModelConfig& config) {
   rope.slow_turns = slow_turns;
   rope.fast_turns = fast_turns;
   rope.truncates = truncates;
-  rope.magnitude = magnitude;
+  rope.magnitude = static_cast<float>(yarn_magnitude(factor));
 }
 
 // So that the file has the same architecture as the folder that it was converted from.

@@ -47,8 +47,7 @@ void read_yarn(const Json& parameters, size_t context, RopeConfig& rope) {
   rope.slow_turns = field(parameters, "beta_slow", 1.0F);
   rope.fast_turns = field(parameters, "beta_fast", 32.0F);
   rope.truncates = field(parameters, "truncate", true);
-  // transformers passes over attn_factor, but vLLM applies it and llama.cpp's converter keeps it.
-  double magnitude = yarn_magnitude(rope.factor) * field(parameters, "attn_factor", 1.0F);
+  double magnitude = yarn_magnitude(rope.factor);
   if (is_on(parameters, "mscale") && is_on(parameters, "mscale_all_dim")) {
     magnitude = yarn_magnitude(rope.factor, field<double>(parameters, "mscale")) /
                 yarn_magnitude(rope.factor, field<double>(parameters, "mscale_all_dim"));

@@ -47,6 +47,7 @@ class Shrinker {
     size_t end = 0;
     for (size_t step = 0; end < useful && step < job_.steps.size(); ++step) end += job_.steps[step];
     if (end < job_.rows()) adopt(without(job_, {end, job_.rows()}));
+    adopt(joined(job_, {0, job_.steps.size()}));
     if (job_.steps.size() > 2) adopt(joined(job_, {0, job_.steps.size() - 1}));
     for (size_t step = 0, begin = 0; step < job_.steps.size();) {
       if (adopt(without(job_, {begin, begin + job_.steps[step]}))) continue;

@@ -445,6 +445,15 @@ Command parse_command_line(const std::vector<std::string>& words, Arguments& arg
     CLI::App* command = app.add_subcommand(info.name, info.summary);
     command->footer(fmt::format("Example: lockstep {} {}", info.name, info.example));
     (Options(*command, arguments).*info.declare)();
+    const auto has = [&](const char* name) {
+      return command->get_option_no_throw(name) != nullptr;
+    };
+    if (has("MODEL") || has("--model") || has("A")) {
+      command->add_flag_callback(
+          "--allow-unknown-settings",
+          [&arguments] { arguments.model_options.allows_unknown_settings = true; },
+          "Run a GGUF file without the settings that Lockstep does not know");
+    }
   }
   if (!words.empty() && !words[0].starts_with('-')) require_named(commands, words[0], "command");
   // CLI11's envname would let the commands that were not given overwrite a flag with the variable.

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/model/model_files.hpp"
+
 namespace lockstep::cli {
 
 // Only what the user gave is set; the rest comes from `shape`.
@@ -70,6 +72,7 @@ struct Arguments {
   std::optional<double> rtol, atol;
   bool exact = false;
   bool allow_partial = false;
+  ModelOptions model_options;
   bool allow_different_weights = false;
   bool float64 = false;
   bool compressed = false;

@@ -13,7 +13,8 @@ int export_command(const Arguments& arguments) {
   protect_inputs(arguments, output);
   const auto trace =
       open_trace(arguments.trace.value(),
-                 arguments.model ? shapes_of(Model(*arguments.model)) : KnownShapes());
+                 arguments.model ? shapes_of(Model(*arguments.model, arguments.model_options))
+                                 : KnownShapes());
   if (output.extension() == ".h5" || output.extension() == ".hdf5") {
     save_trace(*trace, trace->info, output, {arguments.float64, arguments.compressed});
   } else {

@@ -32,7 +32,7 @@ int golden_command(const Arguments& arguments) {
   const fs::path output = arguments.output.value();
   protect_inputs(arguments, output);
   if (fs::is_directory(output)) throw Error("'{}' is a folder; name a file", output.string());
-  const Model model(arguments.model.value());
+  const Model model(arguments.model.value(), arguments.model_options);
   const JudgeOptions options = judge_options_of(arguments);
   const Job job = job_of(arguments, model, {});
   warn_past_context(model.config(), job.rows());

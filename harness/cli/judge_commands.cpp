@@ -37,7 +37,8 @@ int judge_run(const Arguments& arguments, const Judge& judge,
   const ScratchFolder scratch;
   const Model model(arguments.model
                         ? fs::path(*arguments.model)
-                        : write_builtin_model(arguments.output.value_or(scratch.path())));
+                        : write_builtin_model(arguments.output.value_or(scratch.path())),
+                    arguments.model_options);
   RunSpec spec = run_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
   const auto note =
@@ -53,12 +54,12 @@ int judge_run(const Arguments& arguments, const Judge& judge,
 // TRACE, with --model or else the model that it records.
 struct TraceWithModel {
   explicit TraceWithModel(const Arguments& arguments) {
-    if (arguments.model) model.emplace(*arguments.model);
+    if (arguments.model) model.emplace(*arguments.model, arguments.model_options);
     trace = open_trace(arguments.trace.value(), model ? shapes_of(*model) : KnownShapes());
     if (model) return;
     if (trace->info.model.empty() || !fs::exists(trace->info.model))
       throw Error("trace '{}' records no model that is still in place; give --model", trace->name);
-    model.emplace(trace->info.model);
+    model.emplace(trace->info.model, arguments.model_options);
   }
 
   std::optional<Model> model;
@@ -98,8 +99,9 @@ int sweep_command(const Arguments& arguments) {
     sweep.run(model, name, spec, plan);
   };
   const ScratchFolder scratch;
-  const Model first(arguments.model ? fs::path(*arguments.model)
-                                    : write_builtin_model(scratch.path()));
+  const Model first(
+      arguments.model ? fs::path(*arguments.model) : write_builtin_model(scratch.path()),
+      arguments.model_options);
   run_on(first, arguments.model ? first.path().string() : "built-in",
          run_spec_of(arguments, first));
   for (const std::string_view recipe :
@@ -147,14 +149,15 @@ int diff_command(const Arguments& arguments) {
                       {},
                       nullptr,
                       arguments.allow_different_weights,
-                      !arguments.no_replay};
+                      !arguments.no_replay,
+                      arguments.model_options};
   if (arguments.exact) options.limits = Limits{};
   if (arguments.rtol || arguments.atol) {
     options.limits = {Limits::Kind::Tolerance, arguments.rtol.value_or(0),
                       arguments.atol.value_or(0)};
   }
   std::optional<Model> model;
-  if (arguments.model) options.model = &model.emplace(*arguments.model);
+  if (arguments.model) options.model = &model.emplace(*arguments.model, arguments.model_options);
   const auto expected =
       open_trace(arguments.expected.value(), model ? shapes_of(*model) : KnownShapes());
   const auto actual =
@@ -163,8 +166,8 @@ int diff_command(const Arguments& arguments) {
 }
 
 int diff_models_command(const Arguments& arguments) {
-  const Model source(arguments.source_model.value());
-  const ModelFiles conversion = read_model_files(arguments.model.value());
+  const Model source(arguments.source_model.value(), arguments.model_options);
+  const ModelFiles conversion = read_model_files(arguments.model.value(), arguments.model_options);
   return publish(arguments, diff_models(source, conversion, threads_of(arguments)));
 }
 

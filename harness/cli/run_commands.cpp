@@ -40,7 +40,7 @@ int trace_command(const Arguments& arguments) {
   protect_inputs(arguments, output);
   if (std::filesystem::is_directory(output))
     throw Error("'{}' is a folder; name a file", output.string());
-  const Model model(arguments.model.value());
+  const Model model(arguments.model.value(), arguments.model_options);
   const SiteFilter filter(arguments.layers, arguments.sites);
   filter.require_layers_within(model.config().layers);
   RunSpec spec = run_spec_of(arguments, model);
@@ -64,7 +64,7 @@ int trace_command(const Arguments& arguments) {
 }
 
 int generate_command(const Arguments& arguments) {
-  const Model model(arguments.model.value());
+  const Model model(arguments.model.value(), arguments.model_options);
   require_input(arguments);
   RunSpec spec = fastest_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
@@ -83,7 +83,7 @@ int generate_command(const Arguments& arguments) {
 }
 
 int cache_report_command(const Arguments& arguments) {
-  const Model model(arguments.model.value());
+  const Model model(arguments.model.value(), arguments.model_options);
   require_input(arguments);
   const Job job = plan_job(input_of(arguments, model), arguments.generated,
                            arguments.steps.empty() ? "32" : arguments.steps);
@@ -101,7 +101,7 @@ int cache_report_command(const Arguments& arguments) {
 }
 
 int bench_command(const Arguments& arguments) {
-  const Model model(arguments.model.value());
+  const Model model(arguments.model.value(), arguments.model_options);
   const BenchPlan usual;
   const BenchPlan plan{
       arguments.prefill.value_or(usual.prefill), arguments.decode.value_or(usual.decode),
@@ -114,7 +114,7 @@ int bench_command(const Arguments& arguments) {
 
 int tokenize_command(const Arguments& arguments) {
   require_input(arguments);
-  print_ids(input_of(arguments, Model(arguments.model.value())));
+  print_ids(input_of(arguments, Model(arguments.model.value(), arguments.model_options)));
   return 0;
 }
 

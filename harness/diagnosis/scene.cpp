@@ -58,22 +58,21 @@ Clue Scene::clue_in(const Recomputer& recomputer, size_t suspect) const {
           read};
 }
 
-std::vector<bool> Scene::reached_from(const std::vector<SiteKind>& at) const {
-  std::vector<bool> reached(index_ + 1);
+std::set<size_t> Scene::reached_from(const std::vector<SiteKind>& at) const {
+  std::set<size_t> reached;
+  const auto is_reached = [&](size_t input) { return reached.contains(input); };
   for (const size_t node : suspects_) {
-    reached[node] =
-        is_among(at, plan_.graph[node]) ||
-        std::ranges::any_of(plan_.graph[node].inputs, [&](size_t input) { return reached[input]; });
+    if (is_among(at, plan_.graph[node]) ||
+        std::ranges::any_of(plan_.graph[node].inputs, is_reached))
+      reached.insert(node);
   }
   return reached;
 }
 
 size_t Scene::cost(const std::vector<SiteKind>& at) const {
   constexpr size_t products_per_decoding = 32;
-  const std::vector<bool> reached = reached_from(at);
   size_t total = 0;
-  for (const size_t node : suspects_) {
-    if (!reached[node]) continue;
+  for (const size_t node : reached_from(at)) {
     const RowRange rows = rows_.at(node);
     const size_t cols = node == index_ ? compared_.cols : plan_.shape_of(node).cols();
     if (const auto* product = std::get_if<reference::Linear>(&plan_.graph[node].op))
@@ -92,9 +91,8 @@ Replayed Scene::recompute(Recomputer recomputer, const Hypothesis& hypothesis) c
         hypothesis.fault->suppose(trial, hypothesis.guess, clue_in(recomputer, node));
     };
   };
-  const std::vector<bool> reached = reached_from(hypothesis.at);
-  for (const size_t node : suspects_) {
-    if (node != index_ && reached[node]) recomputer.hold(node, rows_.at(node), alteration(node));
+  for (const size_t node : reached_from(hypothesis.at)) {
+    if (node != index_) recomputer.hold(node, rows_.at(node), alteration(node));
   }
   return recomputer.replay(index_, compared_, alteration(index_));
 }

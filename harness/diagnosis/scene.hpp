@@ -35,7 +35,7 @@ class Scene {
 
  private:
   Clue clue_in(const Recomputer& recomputer, size_t suspect) const;
-  std::vector<bool> reached_from(const std::vector<SiteKind>& at) const;
+  std::set<size_t> reached_from(const std::vector<SiteKind>& at) const;
   Replayed recompute(Recomputer recomputer, const Hypothesis& hypothesis) const;
 
   const ReplayPlan& plan_;

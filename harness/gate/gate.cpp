@@ -41,11 +41,11 @@ class Runner {
       result.is_skipped = !result.verdict.error.empty();
       if (options_.updates && one.golden && has_model(one) &&
           updated_.insert(one.golden->file).second) {
-        const std::string moved = update_golden(one, model_of(one.model));
+        const std::string moved = update_golden(one, model_of(one));
         updates.push_back(
             fmt::format("{}: {}", one.golden->file.lexically_proximate(folder_).string(), moved));
       }
-      if (!result.is_skipped) result.verdict = run_case(one, model_of(one.model), folder_);
+      if (!result.is_skipped) result.verdict = run_case(one, model_of(one), folder_);
     } catch (const std::exception& error) {
       throw_if_interrupted();
       result.is_skipped = false;
@@ -82,12 +82,15 @@ class Runner {
                : "";
   }
 
-  const Model& model_of(const ModelSource& source) {
-    if (model_ && model_name_ == source.name) return *model_;
+  const Model& model_of(const Case& one) {
+    const ModelSource& source = one.model;
+    if (model_ && model_name_ == source.name && model_->files().ignored_settings.empty())
+      return *model_;
     model_.reset();
     scratch_.emplace();
     model_name_ = source.name;
-    if (const auto path = path_of(source)) return model_.emplace(*path);
+    if (const auto path = path_of(source))
+      return model_.emplace(*path, ModelOptions{one.allows.unknown_settings});
     return model_.emplace(concerning(fmt::format("model '{}'", source.name), [&] {
       return options_.make_model(source.recipe, scratch_->path());
     }));

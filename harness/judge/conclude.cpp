@@ -64,6 +64,10 @@ reports::Verdict start_verdict(const Trace& trace, const Model* model) {
     const RowInfo& first = trace.timeline[(bin * verdict.rows + bins - 1) / bins];
     verdict.tokens.push_back({first.position, first.token, {}});
   }
+  if (model != nullptr && !model->files().ignored_settings.empty()) {
+    verdict.notes.push_back(fmt::format("the model was run without its unknown settings: {}",
+                                        fmt::join(model->files().ignored_settings, ", ")));
+  }
   if (trace.unchecked_datasets > 0) {
     verdict.notes.push_back(fmt::format("{} datasets have no checksum", trace.unchecked_datasets));
   }

@@ -48,21 +48,25 @@ std::string gap_in_steps(const Trace& trace, const SiteFilter& filter, int last_
   return "";
 }
 
-std::string gap_in_sites(const Verdict& verdict, const SiteFilter& filter, const Model* model) {
-  std::set<std::string> kinds;
+std::string gap_in_sites(const Verdict& verdict, const SiteFilter& filter, const Model* model,
+                         int last_layer) {
+  std::set<std::string> compared;
   std::set<int> layers;
-  std::vector<reports::Place> absent;
   for (const reports::SiteResult& site : verdict.sites) {
-    kinds.insert(site.place.site);
-    if (site.is_recorded() && site.place.layer) layers.insert(*site.place.layer);
-    if (!site.is_recorded() && !filter.named_kinds().empty()) absent.push_back(site.place);
+    if (!site.is_recorded()) continue;
+    compared.insert(site.place.path());
+    if (site.place.layer) layers.insert(*site.place.layer);
   }
   // One list of sites may serve several models, of which some have no such site.
   const KnownShapes in_model = model != nullptr ? shapes_of(*model) : KnownShapes();
+  std::vector<reports::Place> absent;
   for (const SiteKind kind : filter.named_kinds()) {
-    const Site first{kind, is_layer_site(kind) ? 0 : no_layer};
-    const bool exists = model != nullptr ? in_model.contains(first) : kind >= SiteKind::Embed;
-    if (exists && !kinds.contains(std::string(first.name()))) absent.push_back(place_of({kind}));
+    for (int layer = 0; layer <= (is_layer_site(kind) ? std::max(last_layer, 0) : 0); ++layer) {
+      const Site site{kind, is_layer_site(kind) ? layer : no_layer};
+      const bool exists = model != nullptr ? in_model.contains(site) : kind >= SiteKind::Embed;
+      if (exists && filter.judges(site) && !compared.contains(site.path()))
+        absent.push_back(place_of(site));
+    }
   }
   if (!absent.empty())
     return fmt::format("sites that were asked for are absent: {}", reports::by_site(absent));
@@ -91,7 +95,7 @@ void require_coverage(const Verdict& verdict, const Trace& trace, const Model* m
 
   std::string gap = gap_in_steps(trace, options.filter, last_layer);
   if (gap.empty() && !options.allows_missing_sites)
-    gap = gap_in_sites(verdict, options.filter, model);
+    gap = gap_in_sites(verdict, options.filter, model, last_layer);
   if (gap.empty() && judges_only_the_embedding(verdict, options.filter))
     gap = "only 'embed' could be judged, which no kernel computes";
   if (!gap.empty()) throw Error("trace '{}': {}; {}", trace.name, gap, options.excuse_for_gaps);

@@ -61,11 +61,11 @@ void require_complete(const Trace& expected, const Trace& actual, const Pairing&
 
 // The model that either trace records, if it is still where it was and still the same.
 std::unique_ptr<Model> find_recorded_model(const Trace& expected, const Trace& actual,
-                                           std::string& why_not) {
+                                           const ModelOptions& how, std::string& why_not) {
   for (const Trace* trace : {&actual, &expected}) {
     if (trace->info.model.empty()) continue;
     try {
-      auto model = std::make_unique<Model>(trace->info.model);
+      auto model = std::make_unique<Model>(trace->info.model, how);
       require_made_by(*trace, *model);
       return model;
     } catch (const Error& error) {
@@ -133,7 +133,9 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
 
   std::string why_no_model;
   const auto recorded =
-      options.model == nullptr ? find_recorded_model(expected, actual, why_no_model) : nullptr;
+      options.model == nullptr
+          ? find_recorded_model(expected, actual, options.recorded_model, why_no_model)
+          : nullptr;
   const Model* model = options.model != nullptr ? options.model : recorded.get();
   const Pairing pairing(expected.timeline, actual.timeline, model);
   if (!options.judge.allow_partial && !options.judge.allows_missing_sites)

@@ -11,6 +11,7 @@ struct DiffOptions {
   const Model* model = nullptr;
   bool allow_different_weights = false;
   bool replays = true;
+  ModelOptions recorded_model = {};
 };
 
 // Judges by the first that is available: the limits given, replay, a golden's, a general drift

@@ -238,7 +238,8 @@ SpanValues OpReplay::unseen(RowRange rows, uint64_t seed) const {
       by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {
         return Attempt(*this, ways.front(), some, ways.size() > 1).run();
       });
-  return with_noise ? continue_span(std::move(replayed), seed) : std::move(replayed.values);
+  return with_noise ? continue_span(std::move(replayed), noisy_runs_for(timeline), seed)
+                    : std::move(replayed.values);
 }
 
 }  // namespace lockstep

@@ -64,10 +64,7 @@ std::optional<Site> ReplayPlan::span_start(size_t index) const {
 }
 
 Recomputer::Recomputer(const ReplayPlan& plan, bool with_noise)
-    : compute(plan.options.compute),
-      plan_(plan),
-      with_noise_(with_noise),
-      held_(plan.graph.size()) {}
+    : compute(plan.options.compute), plan_(plan), with_noise_(with_noise) {}
 
 template <typename Use>
 auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alteration,
@@ -82,8 +79,8 @@ auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alterati
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     const size_t input = node.inputs[i];
     const RowRange read = reference::reads_history(node.op, i) ? RowRange{0, rows.end} : rows;
-    inputs.push_back(held_[input]
-                         ? held_[input]
+    inputs.push_back(held_.contains(input)
+                         ? held_.at(input)
                          : std::make_shared<SpanValues>(SpanValues{plan_.read(input, read), {}}));
     op.inputs.push_back(inputs.back().get());
   }

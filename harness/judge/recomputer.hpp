@@ -54,7 +54,7 @@ class Recomputer {
 
   // From the trace if it has these rows, or else computed.
   void hold(size_t index, RowRange rows, const Alteration& alteration = {});
-  void release(size_t index) { held_[index] = nullptr; }
+  void release(size_t index) { held_.erase(index); }
 
   SpanValues compute_unseen(size_t index, RowRange rows, const Alteration& alteration = {}) const;
   // What the rows of `actual` should be.
@@ -70,7 +70,7 @@ class Recomputer {
 
   const ReplayPlan& plan_;
   bool with_noise_;
-  std::vector<Held> held_;  // by node
+  std::map<size_t, Held> held_;  // by node
 };
 
 }  // namespace lockstep

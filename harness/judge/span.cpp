@@ -9,8 +9,6 @@
 namespace lockstep {
 namespace {
 
-constexpr size_t noisy_runs = 4;
-
 // Equal values round alike, so their errors do not average out where attention sums many of them,
 // as over a repeated token. Values of a column that agree in their leading bits therefore share a
 // draw.
@@ -21,7 +19,19 @@ uint64_t leading_bits(double value) {
 
 }  // namespace
 
-SpanValues continue_span(Replayed replayed, uint64_t seed) {
+size_t noisy_runs_for(const Timeline& timeline) {
+  // A head's error is usually a sum over many keys, so that each run tells much about its size.
+  // Where a few tokens fill the input it is nearly one random number, and takes more runs.
+  constexpr size_t usual_runs = 4;
+  constexpr size_t runs_for_repeats = 16;
+  constexpr size_t many = 8;  // repeats of one token, and one over their share of the input
+  std::map<Token, size_t> counts;
+  size_t most = 0;
+  for (const RowInfo& row : timeline.rows()) most = std::max(most, ++counts[row.token]);
+  return most >= many && most * many >= timeline.size() ? runs_for_repeats : usual_runs;
+}
+
+SpanValues continue_span(Replayed replayed, size_t noisy_runs, uint64_t seed) {
   SpanValues values = std::move(replayed.values);
   values.noisy.resize(noisy_runs, Matrix(values.run(0)));
   const Matrix& exact = values.exact;
@@ -40,7 +50,7 @@ void add_span_noise(Replayed& replayed, size_t width) {
   const std::vector<double>& exact = replayed.values.exact.values;
   std::vector<double> variance(width);
   for (size_t start = 0; start < exact.size(); start += width) {
-    // Four runs say little about one value, so the head's mean is a floor for all of them.
+    // A few runs say little about one value, so the head's mean is a floor for all of them.
     double pooled = 0;
     double judged = 0;
     for (size_t i = 0; i < width; ++i) {

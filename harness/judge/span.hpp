@@ -22,7 +22,8 @@ struct Replayed {
 };
 
 // For a site that the trace lacks: its values, with its own noise added to each noisy run.
-SpanValues continue_span(Replayed replayed, uint64_t seed);
+SpanValues continue_span(Replayed replayed, size_t noisy_runs, uint64_t seed);
+size_t noisy_runs_for(const Timeline& timeline);
 
 // For a site that ends a span: its own noise with that of the span, pooled over `width` values.
 void add_span_noise(Replayed& replayed, size_t width);

@@ -105,6 +105,7 @@ std::optional<std::string> find_other_steps(const Trace& trace, const Job& job) 
   const std::vector<size_t> made = trace.timeline.step_sizes();
   const auto [own, asked] = std::ranges::mismatch(made, job.steps);
   if (own == made.end() || asked == job.steps.end()) return std::nullopt;
+  if (own + 1 == made.end() && *own < *asked) return std::nullopt;
   return fmt::format("the engine ran steps of {} where LOCKSTEP_STEPS asked for {}",
                      reports::step_sizes(made), reports::step_sizes(job.steps));
 }

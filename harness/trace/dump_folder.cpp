@@ -80,7 +80,7 @@ class DumpFolder final : public Trace {
     if (fs::exists(folder / "meta.json"))
       info = concerning("meta.json", [&] { return read_meta(folder / "meta.json"); });
     if (known_.empty() && !info.model.empty() && fs::exists(info.model))
-      known_ = shapes_of(Model(info.model));
+      known_ = shapes_of(Model(info.model, {.allows_unknown_settings = true}));
     for (const auto& [number, path] : list_steps(folder))
       add_step(static_cast<int32_t>(number), path);
     for (auto& [site, stored] : sites) {

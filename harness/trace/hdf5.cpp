@@ -162,7 +162,15 @@ Handle create_file(const std::filesystem::path& path) {
 Handle open_file(const std::filesystem::path& path) {
   start_library();
   if (checked(H5Fis_hdf5(path.c_str())) == 0) throw Error("not an HDF5 file");
-  return Handle(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT));
+  // The cache of the file's structures takes many times its nominal size, and would grow with the
+  // number of sites, though each is visited only a few times.
+  const Handle access(H5Pcreate(H5P_FILE_ACCESS));
+  H5AC_cache_config_t cache{};
+  cache.version = H5AC__CURR_CACHE_CONFIG_VERSION;
+  checked(H5Pget_mdc_config(access, &cache));
+  cache.max_size = cache.initial_size = cache.min_size;
+  checked(H5Pset_mdc_config(access, &cache));
+  return Handle(H5Fopen(path.c_str(), H5F_ACC_RDONLY, access));
 }
 
 std::vector<std::string> list_datasets(hid_t file) {

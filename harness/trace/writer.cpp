@@ -11,25 +11,39 @@ namespace lockstep {
 class DatasetStream {
  public:
   DatasetStream(hid_t file, const std::string& path, hid_t type, const std::vector<hsize_t>& shape,
-                bool compressed = false)
-      : dataset_(file, path, type, shape, compressed), type_(type) {}
+                bool compressed = false, bool stays_open = true)
+      : file_(file),
+        path_(path),
+        dataset_(std::in_place, file, path, type, shape, compressed),
+        type_(type),
+        stays_open_(stays_open) {}
 
   void append(std::span<const std::byte> bytes, size_t rows) {
-    dataset_.write({written_, written_ + rows}, type_, bytes.data());
+    opened().write({written_, written_ + rows}, type_, bytes.data());
     checksum_.add(bytes);
     written_ += rows;
+    if (!stays_open_) close();
   }
 
   void finish() {
-    if (written_ != dataset_.rows())
-      throw Error("a site has {} of its {} rows", written_, dataset_.rows());
-    hdf5::write_text(dataset_.handle(), layout::checksum_attribute, checksum_.hex());
-    dataset_.close();
+    if (written_ != opened().rows())
+      throw Error("a site has {} of its {} rows", written_, opened().rows());
+    hdf5::write_text(opened().handle(), layout::checksum_attribute, checksum_.hex());
+    close();
   }
 
  private:
-  hdf5::Dataset dataset_;
+  hdf5::Dataset& opened() { return dataset_ ? *dataset_ : dataset_.emplace(file_, path_); }
+  void close() {
+    dataset_->close();
+    dataset_.reset();
+  }
+
+  hid_t file_;
+  std::string path_;
+  std::optional<hdf5::Dataset> dataset_;
   hid_t type_;
+  bool stays_open_;
   Checksum checksum_;
   size_t written_ = 0;
 };
@@ -90,9 +104,11 @@ struct TraceWriter::State {
       std::vector<hsize_t> extents{partial.contains(site) ? partial.at(site) : rows, shape.width};
       if (shape.heads > 0) extents.insert(extents.begin() + 1, shape.heads);
       const hid_t type = format.float64 ? H5T_IEEE_F64LE : H5T_IEEE_F32LE;
-      DatasetStream& stream =
-          streams.try_emplace(site, file, site.path(), type, extents, format.compressed)
-              .first->second;
+      constexpr size_t most_open = 2048;  // each holds some 12 kB of the library's memory
+      DatasetStream& stream = streams
+                                  .try_emplace(site, file, site.path(), type, extents,
+                                               format.compressed, streams.size() < most_open)
+                                  .first->second;
       (format.float64 ? append_as<double, Value> : append_as<float, Value>)(stream, shape, values,
                                                                             count);
     });

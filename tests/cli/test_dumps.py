@@ -1,16 +1,14 @@
 import ctypes
 import json
-import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support import tiny_engine, traces
-from tests.support.dumps import dump, save_npy
+from tests.support.dumps import dump, engine, save_npy
 from tests.support.program import first, ids, judge, output, passes, place, record, refusal
 
 ROOT = Path(__file__).parents[2]
@@ -34,12 +32,6 @@ FORMS = {
     ),
     "raw": lambda path, values: values.tofile(f"{path}.f32"),
 }
-
-
-def engine(*arguments):
-    return f"cd {shlex.quote(str(ROOT))} && " + shlex.join(
-        [sys.executable, "-m", "tests.support.dumps", *arguments]
-    )
 
 
 @pytest.fixture

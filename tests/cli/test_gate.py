@@ -70,6 +70,7 @@ def test_a_users_engine_turns_the_gate_red(manifest, tmp_path, settings):
 
 def test_an_engine_cannot_pass_by_declaring_itself_coarser(manifest):
     trace = '"$LOCKSTEP_PROGRAM" trace "$LOCKSTEP_MODEL" --tokens-file "$LOCKSTEP_TOKENS_FILE"'
+    trace += " --steps $LOCKSTEP_STEPS"
     export = '-o t.h5 && "$LOCKSTEP_PROGRAM" export t.h5 -o "$LOCKSTEP_DUMP"'
     engines = f"""honest = '{trace} --precision $LOCKSTEP_PRECISION --kv $LOCKSTEP_KV {export}'
                   coarse = '{trace} --precision bf16 {export}'"""

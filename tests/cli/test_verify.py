@@ -44,6 +44,7 @@ def test_built_in_model_passes_with_every_site_judged():
     verdict = passes("verify")
     assert verdict["coverage"] == {
         "judged": 4 * 17 + 3,
+        "rows": 40,
         "missing": [],
         "unjudged": [],
         "omitted": [],

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.manifests import one_block
 from tests.support.program import listed, make_model, passes, refusal, run
 
 SHORT = ("--tokens", listed(range(6)), "--steps", 6)
@@ -76,9 +77,7 @@ def test_the_cache_and_the_workspace_count(card, tmp_path):
 
 def test_a_gate_keeps_the_note(card, gguf, tmp_path):
     card("busy")
-    case = "models = 'm'\ninputs = 'i'\nbackends = 'auto'\nprecisions = 'f32'\ncaches = 'f32'"
-    manifest = tmp_path / "gate.toml"
-    manifest.write_text(f"models.m = '{gguf}'\ninputs.i = {{ tokens = [1, 2] }}\n[[cases]]\n{case}")
+    manifest = one_block(tmp_path, gguf, backends="auto")
     assert "in place of cuda" in str(passes("gate", manifest)["gate"]["cases"][0])
 
 

@@ -231,5 +231,41 @@ TEST(Noise, TruncatingAccumulator) {
       {.truncating_accumulator = true}, 1.001F);
 }
 
+TEST(Noise, SiluWrittenWithTanh) {
+  Random random({21});
+  const Floats gate = normal_values(random, 1 << 16, 8);
+  const Floats up = normal_values(random, gate.size());
+  Floats y(gate.size());
+  for (size_t i = 0; i < y.size(); ++i) y[i] = gate[i] / 2 * (1 + std::tanh(gate[i] / 2)) * up[i];
+  Case{reference::GatedActivation{Activation::Silu}, {matrix_of(gate, 256), matrix_of(up, 256)}, y}
+      .expect_clean_but_sees({F32}, 1.00001F);
+}
+
+// Either side of a product may be too small for f16, and be cast only after it was recorded.
+TEST(Noise, ValuesThatUnderflowWhenCastToF16) {
+  constexpr size_t width = 1024;
+  for (const bool flushes : {false, true}) {
+    for (const bool weights_are_tiny : {false, true}) {
+      SCOPED_TRACE(std::to_string(flushes) + " " + std::to_string(weights_are_tiny));
+      Random random({22});
+      Floats w = normal_values(random, 16 * width);
+      Floats x = normal_values(random, 16 * width);
+      for (size_t i = 0; i < width; ++i) (weights_are_tiny ? w : x)[i] *= 1e-6F;
+      const auto cast = [&](float value) {
+        return flushes && std::abs(value) < 0x1p-14F ? 0 : round_to(F16, value);
+      };
+      Floats y(16 * 16);
+      for (size_t i = 0; i < y.size(); ++i) {
+        for (size_t k = 0; k < width; ++k)
+          y[i] += cast(x[i / 16 * width + k]) * cast(w[i % 16 * width + k]);
+        y[i] = cast(y[i]);
+      }
+      const OwnedWeight weight(w, width);
+      Case{reference::Linear{*weight}, {matrix_of(x, width)}, y}.expect_clean_but_sees(
+          {.precision = F16, .flush_to_zero = flushes}, 1.01F);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -11,7 +11,8 @@ pytest.importorskip("gguf")
 from tests.support import traces  # noqa: E402
 from tests.support.families import RECIPES, YARN, configure  # noqa: E402
 from tests.support.gguf_files import rewrite  # noqa: E402
-from tests.support.program import ids, judge, make_model, record, refusal  # noqa: E402
+from tests.support.manifests import one_block  # noqa: E402
+from tests.support.program import ids, judge, make_model, passes, record, refusal  # noqa: E402
 
 USUAL_MAGNITUDE = 1 + 0.1 * math.log(4)
 
@@ -80,7 +81,7 @@ def test_gemma2_has_its_caps_and_window_by_default(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "magnitude"),
     [
-        ("attn_factor", 0.8782488562869419, 1),  # DeepSeek-R1-0528-Qwen3-8B
+        ("attn_factor", 0.8782488562869419, USUAL_MAGNITUDE),  # DeepSeek-R1-0528-Qwen3-8B
         ("attn_factor", 1.0, USUAL_MAGNITUDE),
         ("attention_factor", USUAL_MAGNITUDE, USUAL_MAGNITUDE),
     ],
@@ -142,3 +143,15 @@ def test_ollamas_names_for_rope_settings(tmp_path, base):
 def test_another_file_is_not_given_ollamas_scaling(tmp_path):
     model = make_model(tmp_path / "m.gguf", *GEMMA3, "--layers", 34, "--context", 131072)
     assert "rope_scaling" not in config_of(model)
+
+
+def test_an_unknown_setting_can_be_passed_over(tmp_path):
+    source = make_model(tmp_path / "m.gguf", "--layers", 1)
+    model, go_on = restated(source, "llama", {"attention.twist": 2.0}), "--allow-unknown-settings"
+    assert go_on in refusal("verify", model)
+    trace = record(model, tmp_path / "t.h5", go_on)
+    for command in (("verify", model), ("check", trace), ("diff", trace, trace)):
+        assert any("llama.attention.twist" in note for note in passes(*command, go_on)["notes"])
+    assert judge("diff-models", source, model, go_on)["findings"] == []
+    assert judge("gate", one_block(tmp_path, model))["verdict"] == "error"
+    passes("gate", one_block(tmp_path, model, allow="unknown-settings"))

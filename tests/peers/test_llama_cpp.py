@@ -44,13 +44,10 @@ def test_gemma2_keeps_its_caps_without_their_keys(tmp_path):
     assert_same_logits(model, model, 3e-3, tmp_path)
 
 
-def test_yarn_attn_factor_is_a_multiplier(tmp_path):
-    """llama.cpp passes over this key, but multiplies by another."""
+def test_yarn_attn_factor_is_passed_over(tmp_path):
     source = make_model(tmp_path / "source.gguf", *YARN)
-    ours = rewrite(source, tmp_path / "a.gguf", {"llama.rope.scaling.yarn_attn_factor": 0.8782})
-    theirs = rewrite(source, tmp_path / "b.gguf", {"llama.rope.scaling.attn_factor": 0.8782})
-    assert_same_logits(ours, theirs, 2e-5, tmp_path)
-    assert_same_logits(source, ours, 2e-5, tmp_path)
+    model = rewrite(source, tmp_path / "m.gguf", {"llama.rope.scaling.yarn_attn_factor": 0.8782})
+    assert_same_logits(model, model, 2e-5, tmp_path)
 
 
 def test_a_split_file_is_the_same_model(gguf, expected, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.families import RECIPES, YARN, configure
-from tests.support.program import ids, listed, make_model, output, passes, record
+from tests.support.program import ids, judge, listed, make_model, output, passes, record
 from tests.support.transformers_runs import (
     DTYPES,
     TOKENS,
@@ -125,13 +125,9 @@ def test_rarer_settings(tmp_path, recipe, settings):
     assert_reference_matches(folder, TOKENS, tmp_path)
 
 
-def test_attn_factor_multiplies_the_usual_magnitude(tmp_path):
-    """transformers knows only the product, as attention_factor."""
-    folder = make_model(tmp_path / "model", *YARN)
-    product = 0.7 * (1 + 0.1 * np.log(4))
-    dump = run_recorded(load(configure(folder, **yarn(attention_factor=product))), TOKENS, tmp_path)
-    configure(folder, **yarn(attn_factor=0.7))
-    passes("check", dump)
+def test_attn_factor_is_passed_over(tmp_path):
+    folder = configure(make_model(tmp_path / "model", *YARN), **yarn(attn_factor=0.8782))
+    passes("check", run_recorded(load(folder), TOKENS, tmp_path))
 
 
 @pytest.fixture
@@ -198,6 +194,36 @@ def test_autocast_is_declared_as_the_precision(folder, tmp_path, weights, casts,
             with torch.autocast("cpu", cast, enabled=cast is not None):
                 model(torch.tensor([[1, 2]]))
     assert json.loads((tmp_path / "meta.json").read_text())["precision"] == declared
+
+
+def run_autocast(folder, tokens, attention, tmp_path):
+    with torch.autocast("cpu", torch.bfloat16):
+        return run_recorded(load(folder, attention=attention), tokens, tmp_path)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_no_alarm_under_autocast_on_smollm2(smollm2, tmp_path, attention):
+    passes("check", run_autocast(smollm2, TOKENS, attention, tmp_path))
+
+
+def test_no_alarm_under_autocast_with_sharp_attention(tmp_path):
+    folder = make_model(tmp_path / "m", "--layers", 2, "--qk-spread", 6)
+    dump = run_autocast(folder, TOKENS, "sdpa", tmp_path)
+    passes("check", dump)
+    for file in dump.glob("*/*attn_context.npy"):
+        file.unlink()
+    passes("check", dump)
+
+
+def test_an_f32_residual_is_told_its_precision(folder, tmp_path):
+    dump = run_autocast(folder, TOKENS, "sdpa", tmp_path)
+    for file in dump.rglob("*.*"):
+        if not file.name.endswith(("tokens.npy", "layer_out.npy")):
+            file.unlink()
+    verdict = judge("check", dump, "--model", folder)
+    assert (verdict["verdict"], verdict["first"]["cause"]) == ("diverged", None)
+    assert "agrees with --precision bf16" in verdict["warnings"][0]
+    passes("check", dump, "--model", folder, "--precision", "bf16")
 
 
 def test_reference_on_stories(stories, tmp_path):

@@ -38,6 +38,7 @@ def gate(tmp_path):
         "verify --inject bos-missing",
         "invariants --tokens 1,2,3,4 --inject mask-offset@1",
         "bisect --inject attn-scale@1 --tokens 1,2,3",
+        "sweep --inject attn-scale@0 --max-tokens 3",
         "gate",
     ]
 )

@@ -1,6 +1,7 @@
 """Writes dump folders with numpy. Run as a script it is an engine, with the options of trace."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -8,6 +9,15 @@ import numpy as np
 
 from tests.support import traces
 from tests.support.program import record
+
+ROOT = Path(__file__).parents[2]
+
+
+def engine(*arguments):
+    """A command for --run."""
+    return f"cd {shlex.quote(str(ROOT))} && " + shlex.join(
+        [sys.executable, "-m", "tests.support.dumps", *arguments]
+    )
 
 
 def save_npy(path, values):

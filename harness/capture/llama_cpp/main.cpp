@@ -168,8 +168,6 @@ void write_meta(const Arguments& arguments, const llama_context_params& params) 
 
 // Lockstep refuses a dump for as long as this file is in it.
 std::filesystem::path mark_unfinished(const std::filesystem::path& dump) {
-  if (std::filesystem::exists(dump / "step0"))
-    throw std::runtime_error("the output folder holds a dump already");
   std::filesystem::path mark = dump / "UNFINISHED";
   if (!std::ofstream(mark)) throw std::runtime_error("cannot write the dump");
   return mark;
@@ -184,6 +182,8 @@ void feed(llama_context* context, std::vector<int32_t> tokens) {
 }
 
 void record(const Arguments& arguments) {
+  if (std::filesystem::exists(arguments["output"] + "/step0"))
+    throw std::runtime_error("the output folder holds a dump already");
   llama_log_set(
       [](ggml_log_level level, const char* text, void*) {
         if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
