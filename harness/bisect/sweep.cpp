@@ -139,13 +139,13 @@ void Sweep::run(const Model& model, const std::string& name, RunSpec spec, const
         });
     ++sweep_.runs;
     sweep_.rows += verdict.judged_rows.value_or(0);
-    if (!verdict.findings.empty()) add_failures(verdict, job, name, sweep_.failures);
+    const bool fails = !verdict.findings.empty();
+    if (fails) add_failures(verdict, job, name, sweep_.failures);
     if (has_diverged) continue;
     if (warnings_.empty()) warnings_.insert(verdict.warnings.begin(), verdict.warnings.end());
-    shown_ = verdict.findings.empty() ? std::move(verdict)
-                                      : bisect_with(shrink_steps, model, spec, job, options);
+    shown_ = fails ? bisect_with(shrink_steps, model, spec, job, options) : std::move(verdict);
     shown_.model = name;
-    if (!verdict.findings.empty() && shown_.findings.empty())
+    if (fails && shown_.findings.empty())
       throw Error("a divergence in steps of {} did not happen again; try `invariants`",
                   reports::step_sizes(job.steps));
   }
