@@ -1,28 +1,35 @@
+add_library(lockstep_products products/attention_blocks.cpp products/library.cpp)
+target_link_libraries(lockstep_products PUBLIC lockstep_reference PRIVATE OpenMP::OpenMP_CXX PkgConfig::OpenBLAS)
+target_compile_options(lockstep_products PRIVATE ${LOCKSTEP_HOT_CODE} -fno-trapping-math)
+
 add_library(lockstep_harness
+  compare/compare.cpp
+  compare/drift.cpp
+  compare/pairing.cpp
+  compare/sampling.cpp
   conversion/diff_models.cpp
   conversion/vocabulary.cpp
   conversion/weights.cpp
   diagnosis/evidence.cpp
   diagnosis/fitting.cpp
-  golden/drift_limits.cpp
-  judge/attention_noise.cpp
-  judge/cache_cost.cpp
-  judge/cell.cpp
-  judge/compare.cpp
-  judge/detail.cpp
-  judge/drift.cpp
-  judge/noise.cpp
-  judge/op_replay.cpp
-  judge/options.cpp
-  judge/pairing.cpp
-  judge/pattern.cpp
-  judge/recomputer.cpp
-  judge/replay.cpp
-  judge/rounded_rows.cpp
-  judge/rounding.cpp
-  judge/sampling.cpp
-  judge/span.cpp
-  judge/tally.cpp
+  findings/cell.cpp
+  findings/detail.cpp
+  findings/pattern.cpp
+  findings/tally.cpp
+  numerics/attention_noise.cpp
+  numerics/grid.cpp
+  numerics/llama_cpp.cpp
+  numerics/noise.cpp
+  numerics/product_noise.cpp
+  numerics/rounding.cpp
+  numerics/row_noise.cpp
+  replay/drift_limits.cpp
+  replay/op_replay.cpp
+  replay/plan.cpp
+  replay/recomputer.cpp
+  replay/replay.cpp
+  replay/rounded_rows.cpp
+  replay/span.cpp
   run/bench.cpp
   run/job.cpp
   run/recorder.cpp
@@ -30,7 +37,6 @@ add_library(lockstep_harness
   run/substitute.cpp
   support/checksum.cpp
   support/files.cpp
-  support/grid.cpp
   support/progress.cpp
   synth/gguf_writer.cpp
   synth/hf_writer.cpp
@@ -48,13 +54,26 @@ add_library(lockstep_harness
   trace/npy_writer.cpp
   trace/writer.cpp)
 add_library(lockstep_harness_cold OBJECT
-  bisect/bisect.cpp
-  bisect/shrink.cpp
-  bisect/sweep.cpp
+  commands/advice.cpp
+  commands/bisect/bisect.cpp
+  commands/bisect/shrink.cpp
+  commands/bisect/sweep.cpp
+  commands/cache_cost.cpp
+  commands/check.cpp
+  commands/conclude.cpp
+  commands/coverage.cpp
+  commands/diff.cpp
+  commands/gate/case_runner.cpp
+  commands/gate/gate.cpp
+  commands/gate/manifest.cpp
+  commands/golden.cpp
+  commands/invariants.cpp
+  commands/options.cpp
+  commands/repro.cpp
+  commands/verify.cpp
   diagnosis/causes.cpp
   diagnosis/diagnoser.cpp
   diagnosis/inquiry.cpp
-  diagnosis/repro.cpp
   diagnosis/scene.cpp
   faults/faults.cpp
   faults/in_attention.cpp
@@ -65,31 +84,22 @@ add_library(lockstep_harness_cold OBJECT
   faults/in_rope.cpp
   faults/in_row_ops.cpp
   faults/injection.cpp
-  faults/trial.cpp
-  gate/case_runner.cpp
-  gate/gate.cpp
-  gate/manifest.cpp
-  golden/golden.cpp
-  judge/advice.cpp
-  judge/check.cpp
-  judge/conclude.cpp
-  judge/coverage.cpp
-  judge/diff.cpp
-  judge/invariants.cpp
-  judge/verify.cpp
+  numerics/numerics.cpp
+  replay/gain_warnings.cpp
+  replay/trial.cpp
   run/backend_choice.cpp
   run/effect.cpp
   run/external.cpp
+  run/open_trace.cpp
   run/record.cpp
   trace/dump_shape.cpp
   trace/filter.cpp
-  trace/numerics.cpp
   trace/trace.cpp)
 target_compile_options(lockstep_harness_cold PRIVATE ${LOCKSTEP_COLD_CODE})
 target_sources(lockstep_harness PRIVATE $<TARGET_OBJECTS:lockstep_harness_cold>)
 foreach(part lockstep_harness lockstep_harness_cold)
   target_link_libraries(${part}
-    PUBLIC lockstep_avx lockstep_cublas lockstep_cuda lockstep_reference lockstep_reports
+    PUBLIC lockstep_avx lockstep_cublas lockstep_cuda lockstep_products lockstep_reports
     PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash
       tomlplusplus::tomlplusplus)
 endforeach()
@@ -101,7 +111,7 @@ if(LOCKSTEP_HAS_CUDA)
 else()
   add_library(lockstep_cublas cublas/unavailable.cpp)
 endif()
-target_link_libraries(lockstep_cublas PUBLIC lockstep_cuda lockstep_reference)
+target_link_libraries(lockstep_cublas PUBLIC lockstep_cuda lockstep_products)
 
 add_library(lockstep_cli OBJECT
   cli/arguments.cpp
@@ -137,5 +147,5 @@ add_subdirectory(capture/llama_cpp)
 add_subdirectory(testing)
 
 # So that a loop with a choice in it can be vectorised.
-set_source_files_properties(judge/attention_noise.cpp judge/cell.cpp judge/drift.cpp judge/noise.cpp PROPERTIES
-  COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(compare/drift.cpp findings/cell.cpp numerics/attention_noise.cpp
+  numerics/noise.cpp numerics/product_noise.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

@@ -28,6 +28,7 @@ add_library(lockstep_test_cases OBJECT
   harness/job_test.cpp
   harness/kernel_check_test.cpp
   harness/noise_test.cpp
+  harness/open_graph_test.cpp
   harness/rounding_test.cpp
   harness/shrink_test.cpp
   harness/tally_test.cpp

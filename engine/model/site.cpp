@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <climits>
+#include <mutex>
 #include <numeric>
+#include <set>
 #include <tuple>
 #include <vector>
 
@@ -28,13 +30,25 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
+SiteName::SiteName(std::string_view text) {
+  if (const SiteInfo* built_in = find_named(site_table, text)) {
+    *this = built_in->kind;
+    return;
+  }
+  static std::mutex adding;
+  static std::set<std::string> kept;
+  const std::lock_guard lock(adding);
+  text_ = *kept.emplace(text).first;
+}
+
 std::string Site::path() const {
-  return layer == no_layer ? std::string(name()) : fmt::format("layers/{}/{}", layer, name());
+  return layer == no_layer ? std::string(name.text())
+                           : fmt::format("layers/{}/{}", layer, name.text());
 }
 
 std::strong_ordering Site::operator<=>(const Site& other) const {
   const auto key = [](const Site& site) {
-    return std::tuple(site.kind > SiteKind::LayerOut ? INT_MAX : site.layer, site.kind);
+    return std::tuple(site.name.follows_layers() ? INT_MAX : site.layer, site.name);
   };
   return key(*this) <=> key(other);
 }
@@ -54,11 +68,11 @@ Site parse_site(std::string_view text) {
   }
   Site site{parse_site_kind(parts.back())};
   if (parts.size() == 2) site.layer = static_cast<int>(parse_count(parts[0], "layer"));
-  if (is_layer_site(site.kind) && site.layer == no_layer) {
-    throw Error("site '{0}' needs a layer, as in layers/0/{0}", site.name());
+  if (site.name.is_in_layers() && site.layer == no_layer) {
+    throw Error("site '{0}' needs a layer, as in layers/0/{0}", site.name.text());
   }
-  if (!is_layer_site(site.kind) && site.layer != no_layer) {
-    throw Error("site '{}' is outside the layers", site.name());
+  if (!site.name.is_in_layers() && site.layer != no_layer) {
+    throw Error("site '{}' is outside the layers", site.name.text());
   }
   return site;
 }

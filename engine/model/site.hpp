@@ -9,7 +9,8 @@
 
 namespace lockstep {
 
-// The tensors that can be recorded, in graph order. Files hold the names, never these numbers.
+// The sites of the built-in families, in graph order. They are also the roles on which faults match
+// the nodes of any graph. Files hold the names, never these numbers.
 enum class SiteKind {
   Tokens,
   Positions,
@@ -84,26 +85,65 @@ inline constexpr auto site_table = std::to_array<SiteInfo>({
 
 constexpr const SiteInfo& info(SiteKind kind) { return site_table[static_cast<size_t>(kind)]; }
 
-constexpr bool is_layer_site(SiteKind kind) {
-  return kind >= SiteKind::AttnNorm && kind <= SiteKind::LayerOut;
-}
+// What a site is called. It may be any text, and the built-in names also say how rows are laid out.
+class SiteName {
+ public:
+  // NOLINTNEXTLINE(google-explicit-constructor): a kind stands for its name
+  constexpr SiteName(SiteKind kind) : text_(info(kind).name), rank_(static_cast<size_t>(kind)) {}
+  // A name that is not built in is kept until the program ends.
+  explicit SiteName(std::string_view text);
+
+  std::string_view text() const { return text_; }
+  SiteLayout layout() const { return is_built_in() ? site_table[rank_].layout : SiteLayout::Flat; }
+  // Its place among the built-in names. All others come after them.
+  size_t rank() const { return rank_; }
+
+  // The ids or their positions, which no op computes.
+  bool is_input() const { return *this < SiteKind::Embed; }
+  bool is_in_layers() const { return *this > SiteKind::Embed && !follows_layers(); }
+  bool follows_layers() const { return is_built_in() && *this > SiteKind::LayerOut; }
+
+  bool operator==(const SiteName& other) const { return std::is_eq(*this <=> other); }
+  std::strong_ordering operator<=>(const SiteName& other) const {
+    return is_built_in() || other.is_built_in() ? rank_ <=> other.rank_ : text_ <=> other.text_;
+  }
+
+ private:
+  bool is_built_in() const { return rank_ < site_table.size(); }
+
+  std::string_view text_;
+  size_t rank_ = site_table.size();
+};
+
+// The names that mean the same in every model that has them.
+namespace sites {
+inline constexpr SiteName tokens = SiteKind::Tokens;
+inline constexpr SiteName positions = SiteKind::Positions;
+inline constexpr SiteName embed = SiteKind::Embed;
+inline constexpr SiteName attn_scores = SiteKind::AttnScores;
+inline constexpr SiteName attn_probs = SiteKind::AttnProbs;
+inline constexpr SiteName layer_out = SiteKind::LayerOut;
+inline constexpr SiteName logits = SiteKind::Logits;
+}  // namespace sites
 
 inline constexpr int no_layer = -1;
 
+// A tensor that can be recorded.
 struct Site {
-  SiteKind kind = SiteKind::Tokens;
+  SiteName name = sites::tokens;
   int layer = no_layer;
 
-  std::string_view name() const { return info(kind).name; }
-  SiteLayout layout() const { return info(kind).layout; }
+  SiteLayout layout() const { return name.layout(); }
   // "logits" or "layers/3/q_rope".
   std::string path() const;
 
   bool operator==(const Site&) const = default;
-  std::strong_ordering operator<=>(const Site& other) const;  // graph order
+  // The order in which a trace lists its sites, which for built-in names is graph order. Replay
+  // follows its graph instead.
+  std::strong_ordering operator<=>(const Site& other) const;
 };
 
-// Throws, suggesting the nearest name.
+// Users and files may give only built-in names. This throws on any other, suggesting the nearest.
 SiteKind parse_site_kind(std::string_view name);
 
 // Accepts "logits", "/layers/3/q_rope", "layers.3.q_rope" and "3:q_rope".

@@ -7,7 +7,7 @@
 #include "engine/model/text.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
-#include "harness/trace/numerics.hpp"
+#include "harness/numerics/numerics.hpp"
 
 namespace lockstep::cli {
 namespace {

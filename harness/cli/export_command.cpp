@@ -2,6 +2,7 @@
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"
+#include "harness/run/open_trace.hpp"
 #include "harness/trace/dump_writer.hpp"
 #include "harness/trace/writer.hpp"
 #include "reports/wording.hpp"

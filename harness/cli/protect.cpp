@@ -2,7 +2,7 @@
 
 #include "engine/model/error.hpp"
 #include "engine/model/mapped_file.hpp"
-#include "harness/gate/manifest.hpp"
+#include "harness/commands/gate/manifest.hpp"
 #include "harness/trace/array_file.hpp"
 
 namespace lockstep::cli {

@@ -15,7 +15,7 @@ const reference::Products* products_of(const Arguments& arguments) {
   using Source = const reference::Products* (*)();
   static const auto choices = std::to_array<Choice<Source>>(
       {{"scalar", [] { return &reference::scalar_products; }},
-       {"openblas", [] { return &reference::openblas_products; }},
+       {"openblas", []() -> const reference::Products* { return &quick_openblas_products; }},
        {"cublas", [] { return &cublas_products(); }},
        {"auto", []() -> const reference::Products* { return nullptr; }}});
   return require_named(choices, arguments.products, "--products").value();

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "harness/cli/arguments.hpp"
-#include "harness/judge/options.hpp"
+#include "harness/commands/options.hpp"
 #include "harness/run/runner.hpp"
 
 // From the command line as typed to the harness's own types.

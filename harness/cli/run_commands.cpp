@@ -4,7 +4,7 @@
 #include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"
 #include "harness/cli/resolve.hpp"
-#include "harness/judge/cache_cost.hpp"
+#include "harness/commands/cache_cost.hpp"
 #include "harness/run/bench.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/record.hpp"

@@ -3,6 +3,7 @@
 #include "engine/model/error.hpp"
 #include "engine/model/text.hpp"
 #include "harness/cli/commands.hpp"
+#include "harness/run/open_trace.hpp"
 #include "harness/trace/trace.hpp"
 #include "reports/wording.hpp"
 
@@ -117,7 +118,7 @@ int show_command(const Arguments& arguments) {
   const auto trace = open_trace(arguments.trace.value());
   if (!arguments.site) {
     list(*trace);
-  } else if (const Site site = parse_site(*arguments.site); site.kind <= SiteKind::Positions) {
+  } else if (const Site site = parse_site(*arguments.site); site.name.is_input()) {
     print_rows(*trace, arguments);
   } else if (trace->sites.contains(site)) {
     print_slice(*trace, site, arguments);

@@ -3,7 +3,7 @@
 #include "engine/model/error.hpp"
 #include "harness/conversion/fit.hpp"
 #include "harness/trace/identity.hpp"
-#include "reference/dequantize.hpp"
+#include "reference/codecs/dequantize.hpp"
 
 namespace lockstep {
 namespace {

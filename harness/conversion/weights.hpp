@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/model/model_files.hpp"
-#include "reference/products.hpp"
+#include "reference/ops/products.hpp"
 #include "reports/model_comparison.hpp"
 
 namespace lockstep {

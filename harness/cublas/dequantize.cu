@@ -1,5 +1,5 @@
 #include "harness/cublas/dequantize.hpp"
-#include "reference/block_values.hpp"
+#include "reference/codecs/block_values.hpp"
 
 namespace lockstep {
 namespace {

@@ -7,19 +7,17 @@
 #include "cuda/runtime/uploader.hpp"
 #include "engine/model/error.hpp"
 #include "harness/cublas/dequantize.hpp"
-#include "reference/dequantize.hpp"
-#include "reference/spot_check.hpp"
+#include "harness/products/spot_check.hpp"
+#include "reference/codecs/dequantize.hpp"
 
 namespace lockstep {
 namespace {
-
-using reference::Weights;
 
 // Weights pass through the device a part at a time and are not kept, so a model of any size can be
 // judged on any GPU.
 class DeviceProducts {
  public:
-  void project(const Matrix& x, const Weight& weight, Weights form, size_t threads, Matrix& out) {
+  void project(const Matrix& x, const Weight& weight, bool squares, size_t threads, Matrix& out) {
     const std::lock_guard lock(in_use_);
     const size_t most_rows = std::max<size_t>(most_values / std::max(x.cols, out.cols), 1);
     for (size_t first = out.rows.begin; first < out.rows.end; first += most_rows) {
@@ -27,7 +25,7 @@ class DeviceProducts {
       auto* inputs = inputs_.reserve<double>(rows * x.cols);
       auto* results = results_.reserve<double>(rows * out.cols);
       cuda::copy_and_wait(inputs, x[first].data(), rows * x.cols * sizeof(double), stream_.get());
-      multiply({inputs, rows, x.cols}, weight, form, threads, results);
+      multiply({inputs, rows, x.cols}, weight, squares, threads, results);
       cuda::copy_and_wait(out[first].data(), results, rows * out.cols * sizeof(double),
                           stream_.get());
     }
@@ -36,7 +34,7 @@ class DeviceProducts {
  private:
   static constexpr size_t most_values = size_t{1} << 25;  // in any one buffer
 
-  void multiply(cuda::Cublas::Operand x, const Weight& weight, Weights form, size_t threads,
+  void multiply(cuda::Cublas::Operand x, const Weight& weight, bool squares, size_t threads,
                 double* results) {
     const size_t most_rows = std::max<size_t>(most_values / weight.cols, 1);
     for (size_t first = 0; first < weight.rows; first += most_rows) {
@@ -45,8 +43,8 @@ class DeviceProducts {
       std::byte* stored = stored_.reserve(part.bytes().size());
       auto* values = values_.reserve<double>(part.rows * part.cols);
       uploader_.upload(part, stored, part.row_bytes(), threads);
-      dequantize_on_device(part.type, stored, part.rows * part.cols, form == Weights::Squared,
-                           values, stream_.get());
+      dequantize_on_device(part.type, stored, part.rows * part.cols, squares, values,
+                           stream_.get());
       cublas_.multiply(x, {values, part.rows, part.cols}, part.cols, results + first, weight.rows);
     }
   }
@@ -61,28 +59,46 @@ class DeviceProducts {
   cuda::Buffer results_;
 };
 
-void project(const Matrix& x, const Weight& weight, Weights form, size_t threads, Matrix& out) {
+void project_on_device(const Matrix& x, const Weight& weight, bool squares, size_t threads,
+                       Matrix& out) {
   // Never destroyed: CUDA may have shut down before a static destructor runs.
   static auto* const device = new DeviceProducts;
-  device->project(x, weight, form, threads, out);
+  device->project(x, weight, squares, threads, out);
   const auto weights_of = [&](size_t output) {
     std::vector<double> values = reference::dequantize_row(weight, output);
-    for (double& value : values) value *= form == Weights::Squared ? value : 1;
+    for (double& value : values) value *= squares ? value : 1;
     return values;
   };
-  reference::spot_check(
+  spot_check(
       "cuBLAS", out.rows, {0, weight.rows}, [&](size_t row) { return x[row]; }, weights_of,
       [&](size_t row, size_t output) { return out[row][output]; });
 }
+
+// Attention's products are small and many, and would spend their time on the bus, so they stay with
+// OpenBLAS. So does a weight of several tensors, which the device cannot decode.
+class CublasProducts final : public LibraryProducts {
+ public:
+  std::string_view name() const override { return "cublas"; }
+
+  void project(const Matrix& x, const reference::CodedWeight& weight, size_t threads,
+               Matrix& out) const override {
+    if (!weight.as_tensor()) return LibraryProducts::project(x, weight, threads, out);
+    project_on_device(x, *weight.as_tensor(), false, threads, out);
+  }
+
+  void project_squares(const Matrix& x, const reference::CodedWeight& weight, size_t threads,
+                       Matrix& out) const override {
+    if (!weight.as_tensor()) return LibraryProducts::project_squares(x, weight, threads, out);
+    project_on_device(x, *weight.as_tensor(), true, threads, out);
+  }
+};
 
 }  // namespace
 
 const reference::Products& cublas_products() {
   if (!cuda::available())
     throw Error("cublas products are not available: {}", cuda::why_unavailable());
-  // Attention's products are small and many, and would spend their time on the bus.
-  static const reference::Products products{"cublas", reference::openblas_products.multiply,
-                                            project};
+  static const CublasProducts products;
   return products;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "reference/products.hpp"
+#include "harness/products/library.hpp"
 
 namespace lockstep {
 

@@ -91,7 +91,7 @@ void explain_position(reports::Finding& finding) {
 }
 
 void explain_sample(reports::Finding& finding, const Trace& trace, size_t row, size_t vocab) {
-  const Site site{SiteKind::Logits};
+  const Site site{sites::logits};
   const RowRange step = trace.timeline.step_of(row);
   for (const RowRange rows :
        trace.rows_of(site).intersect(RowSet(step)).parts(trace.sites.at(site).shape.cols())) {

@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-constexpr size_t most_fruitless_searches = 3;  // at one kind of site
+constexpr size_t most_fruitless_searches = 3;  // at sites of one name
 
 // The proofs that cannot be told from the best one, which comes first.
 std::vector<Proof> search(Inquiry& inquiry) {
@@ -21,68 +21,113 @@ std::vector<Proof> search(Inquiry& inquiry) {
 }
 
 // A stray factor is a common fault that is on no list, and several listed ones can mimic it.
-bool may_be_a_factor(const Proof& proof, SiteKind site) {
-  const bool factor_is_listed = site == SiteKind::Embed || site == SiteKind::AttnScores;
+bool may_be_a_factor(const Proof& proof, const reference::Node& node) {
+  const bool factor_is_listed = node.role == SiteKind::Embed || node.role == SiteKind::AttnScores;
   return !factor_is_listed && !proof.hypothesis.guess.only_noisier &&
          rivals(proof.evidence.misfit_of_factor(), proof.evidence.misfit);
 }
 
-}  // namespace
+// In f32 the limit on single values is sharp enough, and a sum's errors may well point one way.
+bool exceeds_rms_limit(const ReplayPlan& plan, const SiteJudgement& judgement) {
+  return judgement.largest_rms && judgement.largest_rms->ratio > 1 &&
+         storage_roundoff(plan.options.numerics) > info(Precision::F32).roundoff;
+}
+
+class Diagnoser {
+ public:
+  Diagnoser(const ReplayPlan& plan, const Model& model) : plan_(plan), model_(model) {}
+
+  // Sites come in graph order.
+  void examine(SiteJudgement& judgement);
+  // Scores and probabilities show too little of some faults, so they take the cause that their
+  // layer's attn_context shows.
+  void share_cause(SiteJudgement& judgement) const;
+
+ private:
+  // What has been found at earlier sites of the same name.
+  struct History {
+    std::optional<Hypothesis> named;
+    size_t fruitless_searches = 0;
+  };
+
+  std::optional<Hypothesis> investigate(size_t index, size_t row, reports::Finding& finding,
+                                        History& history) const;
+
+  const ReplayPlan& plan_;
+  const Model& model_;
+  std::map<std::pair<SiteName, bool>, History> histories_;  // apart for sites that fail and pass
+  std::set<int> with_unexplained_weights_;                  // layers
+  std::map<int, reports::Cause> attention_causes_;          // by layer
+};
 
 std::optional<Hypothesis> Diagnoser::investigate(size_t index, size_t row,
-                                                 reports::Finding& finding, History& history,
-                                                 bool needs_quiet_rows) const {
+                                                 reports::Finding& finding,
+                                                 History& history) const {
   if (!history.named && history.fruitless_searches == most_fruitless_searches) return {};
-  Inquiry inquiry(plan_, index, row, finding.head * plan_.shape_of(index).width + finding.column);
+  Inquiry inquiry(plan_, model_, index, row,
+                  finding.head * plan_.shape_of(index).width + finding.column);
   // A fault is usually in every layer.
   std::optional<Proof> proof;
   if (history.named && inquiry.concerns(*history.named)) proof = inquiry.prove(*history.named);
   if (!proof && history.fruitless_searches < most_fruitless_searches) {
     const std::vector<Proof> proofs = search(inquiry);
-    if (proofs.size() == 1 && !may_be_a_factor(proofs.front(), plan_.graph[index].site.kind)) {
+    if (proofs.size() == 1 && !may_be_a_factor(proofs.front(), plan_.graph[index])) {
       proof = proofs.front();
     } else {
       for (const Proof& one : proofs) finding.candidates.emplace_back(one.hypothesis.fault->name);
       ++history.fruitless_searches;
     }
   }
-  if (!proof || (needs_quiet_rows && proof->evidence.loudest_row > loud_row)) return {};
+  // A row that is suspect only for its RMS is explained only if that RMS goes away.
+  if (!proof || (finding.is_pooled && proof->evidence.largest_row_rms > row_rms_limit)) return {};
   finding.cause = inquiry.describe(*proof);
   return history.named = proof->hypothesis;
 }
 
-void Diagnoser::examine(size_t index, SiteJudgement& judgement) {
-  const Site site = plan_.graph[index].site;
+void Diagnoser::examine(SiteJudgement& judgement) {
+  const Site site = judgement.site;
+  const size_t index = plan_.index_of(site);
+  const bool is_context = plan_.graph[index].role == SiteKind::AttnContext;
   const bool fails = judgement.result.status == reports::SiteStatus::Diverges;
-  // In f32 the limit is sharp enough, and a sum's errors may well point one way.
-  const bool is_loud = judgement.loudest && judgement.loudest->ratio > 1 &&
-                       storage_roundoff(plan_.options.numerics) > info(Precision::F32).roundoff;
-  const bool has_clue = site.kind == SiteKind::AttnContext && judgement.loudest &&
-                        with_unexplained_weights_.contains(site.layer);
-  if (!fails && !is_loud && !has_clue) return;
+  const bool may_explain_weights =
+      is_context && judgement.largest_rms && with_unexplained_weights_.contains(site.layer);
+  if (!fails && !exceeds_rms_limit(plan_, judgement) && !may_explain_weights) return;
 
-  reports::Finding& finding = fails ? *judgement.finding : *judgement.loudest;
+  reports::Finding& finding = fails ? *judgement.finding : *judgement.largest_rms;
   const auto named =
-      investigate(index, judgement.finding_row, finding, histories_[{site.kind, fails}], !fails);
-  if (!named && site.layout() == SiteLayout::Keys && fails)
+      investigate(index, judgement.finding_row, finding, histories_[{site.name, fails}]);
+  if (!named && plan_.graph[index].type.has(reference::AxisMark::Key) && fails)
     with_unexplained_weights_.insert(site.layer);
-  if (!named) return;
-  if (site.kind == SiteKind::AttnContext && named->fault->shows_at != site.name())
+  // A fault that only attn_context can have is no cause of wrong scores.
+  if (named && is_context && named->fault->sites.size() > 1)
     attention_causes_[site.layer] = *finding.cause;
-  if (fails || !is_loud) return;
-  judgement.finding = finding;
-  judgement.result.status = reports::SiteStatus::Diverges;
-  judgement.result.ratio = finding.ratio;
 }
 
-void Diagnoser::share_causes(std::vector<SiteJudgement>& judgements) const {
+void Diagnoser::share_cause(SiteJudgement& judgement) const {
+  const auto cause = attention_causes_.find(judgement.site.layer);
+  if (!judgement.finding || judgement.finding->cause || cause == attention_causes_.end() ||
+      !plan_.graph[plan_.index_of(judgement.site)].type.has(reference::AxisMark::Key))
+    return;
+  judgement.finding->cause = cause->second;
+  judgement.finding->cause->evidence.insert(0, "at attn_context, ");
+  judgement.finding->candidates.clear();
+}
+
+}  // namespace
+
+void name_causes(const ReplayPlan& plan, const Model& model,
+                 std::vector<SiteJudgement>& judgements) {
+  Diagnoser diagnoser(plan, model);
+  for (SiteJudgement& judgement : judgements) diagnoser.examine(judgement);
+  for (SiteJudgement& judgement : judgements) diagnoser.share_cause(judgement);
+}
+
+void fail_explained_rows(const ReplayPlan& plan, std::vector<SiteJudgement>& judgements) {
   for (SiteJudgement& judgement : judgements) {
-    if (!judgement.finding || judgement.finding->cause) continue;
-    const Site site = parse_site(judgement.result.place.path());
-    if (site.layout() != SiteLayout::Keys || !attention_causes_.contains(site.layer)) continue;
-    judgement.finding->cause = attention_causes_.at(site.layer);
-    judgement.finding->cause->evidence.insert(0, "at attn_context, ");
-    judgement.finding->candidates.clear();
+    if (!exceeds_rms_limit(plan, judgement) || !judgement.largest_rms->cause) continue;
+    judgement.finding = judgement.largest_rms;
+    judgement.result.status = reports::SiteStatus::Diverges;
+    judgement.result.ratio = judgement.finding->ratio;
   }
 }
 

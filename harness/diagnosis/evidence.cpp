@@ -2,9 +2,26 @@
 
 #include <cmath>
 
-#include "harness/judge/tally.hpp"
+#include "harness/findings/tally.hpp"
 
 namespace lockstep {
+namespace {
+
+// The error's share along a predicted shift is 1 under the fault and 0 without it, give or take one
+// over the shift's length in noises. Proof asks for a length of 10, and a share near 1.
+struct Threshold {
+  double least_shift_squared;
+  double share_within;
+};
+constexpr Threshold to_promise{10, 0.4};
+constexpr Threshold to_prove{100, 0.2};
+
+bool follows_shift(const Evidence& evidence, Threshold threshold) {
+  return evidence.shift_squared > threshold.least_shift_squared &&
+         std::abs(evidence.error_along_shift / evidence.shift_squared - 1) < threshold.share_within;
+}
+
+}  // namespace
 
 double common_unit(const Scene& scene, size_t index) {
   const double noise = scene.clean().noise.values[index];
@@ -48,23 +65,22 @@ void Evidence::add(const Scene& scene, const Matrix& predicted, const Matrix* no
       signal_squared += signal * signal;
     }
     if (values == counted) continue;
-    loudest_row = std::max(loudest_row, std::sqrt((remainder_squared - before) /
-                                                  static_cast<double>(values - counted)));
+    largest_row_rms = std::max(largest_row_rms, std::sqrt((remainder_squared - before) /
+                                                          static_cast<double>(values - counted)));
   }
 }
 
 bool Evidence::is_promising() const {
+  // The fault must remove three quarters of the squared error, or leave at most twice the noise.
   if (contradicted || misfit > std::max<long double>(error_squared / 4, 4 * values)) return false;
-  return foretold > 0 ||
-         (shift_squared > 10 && std::abs(error_along_shift / shift_squared - 1) < 0.4);
+  return foretold > 0 || follows_shift(*this, to_promise);
 }
 
 bool Evidence::proves(const Guess& guess) const {
-  const bool leaves_noise = !contradicted && worst_remainder <= noise_limit &&
-                            remainder_squared <= loud_row * loud_row * static_cast<double>(values);
-  return leaves_noise &&
-         (guess.only_noisier || foretold > 0 ||
-          (shift_squared > 100 && std::abs(error_along_shift / shift_squared - 1) < 0.2));
+  const bool leaves_noise =
+      !contradicted && worst_remainder <= noise_limit &&
+      remainder_squared <= row_rms_limit * row_rms_limit * static_cast<double>(values);
+  return leaves_noise && (guess.only_noisier || foretold > 0 || follows_shift(*this, to_prove));
 }
 
 double Evidence::misfit_of_factor() const {

@@ -29,17 +29,23 @@ struct Evidence {
 
   double worst_error = 0;  // in units of the model's noise
   double worst_remainder = 0;
-  double loudest_row = 0;  // the RMS of its remainder
+  double largest_row_rms = 0;  // of the remainder
   size_t values = 0;
   size_t rows = 0;
   size_t foretold = 0;  // values that are not finite, as predicted
   bool contradicted = false;
 };
 
-// The unit for value `index`. It has room for the rounding of a value that is far too large.
+// The unit in which all hypotheses about a scene measure value `index`, so that they can be ranked:
+// the model's noise, plus the rounding of the recorded value, which a fault may have made huge.
 double common_unit(const Scene& scene, size_t index);
 
-// Whether a misfit is too near the best one to be told from it.
-inline bool rivals(double misfit, double best) { return misfit < 1.05 * best + 50; }
+// Whether a misfit is too near the best one to be told from it. A misfit is a sum of squared
+// noises, which scatters by some percent over many values and by some tens over few.
+inline bool rivals(double misfit, double best) {
+  constexpr double scatter_of_many = 1.05;
+  constexpr double scatter_of_few = 50;
+  return misfit < scatter_of_many * best + scatter_of_few;
+}
 
 }  // namespace lockstep

@@ -59,7 +59,8 @@ double fit_parameter(const Scene& scene, Hypothesis hypothesis, const std::vecto
     const double next = std::min(secant(best, other), highest);
     if (!std::isfinite(next) || next == best.value) break;
     other = try_value(scene, hypothesis, next);
-    idle = other.misfit < 0.98 * best.misfit ? 0 : idle + 1;
+    constexpr double progress = 0.98;  // two steps that gain less than this end the search
+    idle = other.misfit < progress * best.misfit ? 0 : idle + 1;
     if (other.misfit < best.misfit) std::swap(best, other);
   }
 
@@ -69,7 +70,9 @@ double fit_parameter(const Scene& scene, Hypothesis hypothesis, const std::vecto
     const double rounded = std::stod(fmt::format("{:.{}g}", best.value, digits));
     // An engine's own f32 arithmetic shifts the last digits.
     if (std::abs(rounded / best.value - 1) < 2e-6 && digits < 4) return rounded;
-    if (try_value(scene, hypothesis, rounded).misfit < 1.01 * best.misfit + 9) return rounded;
+    // A fitted value is only known to within the noise, and three standard errors add 3 squared.
+    const double as_good = 1.01 * best.misfit + 3 * 3;
+    if (try_value(scene, hypothesis, rounded).misfit < as_good) return rounded;
   }
   return best.value;
 }

@@ -30,11 +30,13 @@ RowRange run_with(const RowSet& rows, size_t row) {
 
 }  // namespace
 
-Inquiry::Inquiry(const ReplayPlan& plan, size_t index, size_t row, size_t column)
+Inquiry::Inquiry(const ReplayPlan& plan, const Model& model, size_t index, size_t row,
+                 size_t column)
     : plan_(plan),
+      model_(model),
       index_(index),
       row_(row),
-      probe_(plan, index, window(run_with(plan.rows_to_judge(index), row), row, probe_rows),
+      probe_(plan, model, index, window(run_with(plan.rows_to_judge(index), row), row, probe_rows),
              outputs_near(column)) {}
 
 std::optional<Proof> Inquiry::prove(const Hypothesis& hypothesis) {
@@ -90,9 +92,9 @@ bool Inquiry::concerns(const Hypothesis& hypothesis) const {
 }
 
 std::optional<RowRange> Inquiry::outputs_near(size_t column) const {
-  const auto* product = std::get_if<reference::Linear>(&plan_.graph[index_].op);
-  if (product == nullptr) return {};
-  return window({0, product->weight.rows}, column - column % probe_outputs, probe_outputs);
+  const reference::CodedWeight* weight = reference::output_weights(plan_.graph[index_].op);
+  if (weight == nullptr) return {};
+  return window({0, weight->rows}, column - column % probe_outputs, probe_outputs);
 }
 
 void Inquiry::choose_scenes() {
@@ -100,13 +102,13 @@ void Inquiry::choose_scenes() {
   const size_t size = std::min(proof_rows, RowSet::rows_per_part(plan_.shape_of(index_).cols()));
   const RowRange first = window(run_with(rows, row_),
                                 row_ - std::min(row_ - run_with(rows, row_).begin, size / 4), size);
-  scenes_.emplace_back(plan_, index_, first);
+  scenes_.emplace_back(plan_, model_, index_, first);
   size_t left = size;
   for (const RowRange run : std::vector(rows.runs().rbegin(), rows.runs().rend())) {
     const bool holds_first = run.begin <= row_ && row_ < run.end;
     const RowRange rest = window({holds_first ? first.end : run.begin, run.end}, run.end, left);
     if (rest.size() == 0 || scenes_.size() == most_proof_scenes) continue;
-    scenes_.emplace_back(plan_, index_, rest);
+    scenes_.emplace_back(plan_, model_, index_, rest);
     left -= rest.size();
   }
 }
@@ -115,8 +117,8 @@ void Inquiry::choose_scenes() {
 std::vector<std::vector<SiteKind>> Inquiry::places_of(const Fault& fault) const {
   std::set<SiteKind> kinds;
   for (const size_t node : probe_.suspects()) {
-    const SiteKind kind = plan_.graph[node].site.kind;
-    if (std::ranges::count(fault.sites, kind) > 0) kinds.insert(kind);
+    const std::optional<SiteKind> role = plan_.graph[node].role;
+    if (role && std::ranges::count(fault.sites, *role) > 0) kinds.insert(*role);
   }
   std::vector<std::vector<SiteKind>> places;
   if (kinds.size() > 1) places.emplace_back(kinds.begin(), kinds.end());
@@ -129,7 +131,7 @@ std::vector<std::vector<SiteKind>> Inquiry::places_of(const Fault& fault) const 
 Clue Inquiry::clue_of(const Hypothesis& hypothesis) const {
   const auto& suspects = probe_.suspects();
   return probe_.clue(*std::find_if(suspects.rbegin(), suspects.rend(), [&](size_t node) {
-    return plan_.graph[node].site.kind == hypothesis.at.front();
+    return plan_.graph[node].role == hypothesis.at.front();
   }));
 }
 

@@ -1,16 +1,20 @@
 #include "harness/diagnosis/scene.hpp"
 
+#include "harness/products/library.hpp"
+
 namespace lockstep {
 namespace {
 
 bool is_among(const std::vector<SiteKind>& kinds, const reference::Node& node) {
-  return std::ranges::count(kinds, node.site.kind) > 0;
+  return node.role && std::ranges::count(kinds, *node.role) > 0;
 }
 
 }  // namespace
 
-Scene::Scene(const ReplayPlan& plan, size_t index, RowRange rows, std::optional<RowRange> outputs)
+Scene::Scene(const ReplayPlan& plan, const Model& model, size_t index, RowRange rows,
+             std::optional<RowRange> outputs)
     : plan_(plan),
+      model_(model),
       index_(index),
       outputs_(outputs),
       rows_{{index, rows}},
@@ -19,7 +23,8 @@ Scene::Scene(const ReplayPlan& plan, size_t index, RowRange rows, std::optional<
       plain_(plan, false),
       noisy_(plan, true) {
   // A diagnosis recomputes an op hundreds of times.
-  plain_.compute.products = noisy_.compute.products = &reference::openblas_products;
+  plain_.compute.products = noisy_.compute.products =
+      uses_library(plan.options.compute) ? &quick_openblas_products : &openblas_products;
   for (auto entry = rows_.rbegin(); entry != rows_.rend(); ++entry) {
     const auto [node, own] = *entry;
     if (node != index && !plan.is_computed(node)) continue;
@@ -48,7 +53,7 @@ Clue Scene::clue_in(const Recomputer& recomputer, size_t suspect) const {
     return plan_.trusted_rows(node).contains(rows) ? plan_.read(node, rows)
                                                    : recomputer.compute_unseen(node, rows).exact;
   };
-  return {plan_.model,
+  return {model_,
           plan_.graph,
           plan_.graph[suspect],
           plan_.timeline,
@@ -75,8 +80,8 @@ size_t Scene::cost(const std::vector<SiteKind>& at) const {
   for (const size_t node : reached_from(at)) {
     const RowRange rows = rows_.at(node);
     const size_t cols = node == index_ ? compared_.cols : plan_.shape_of(node).cols();
-    if (const auto* product = std::get_if<reference::Linear>(&plan_.graph[node].op))
-      total += cols * product->weight.cols * (1 + rows.size() / products_per_decoding);
+    if (const reference::CodedWeight* weight = reference::output_weights(plan_.graph[node].op))
+      total += cols * weight->cols * (1 + rows.size() / products_per_decoding);
     if (reference::reads_history(plan_.graph[node].op, 2))
       total += 2 * cols * rows.end * rows.size() / products_per_decoding;
   }

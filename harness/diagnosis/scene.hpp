@@ -1,7 +1,7 @@
 #pragma once
 
 #include "harness/faults/faults.hpp"
-#include "harness/judge/recomputer.hpp"
+#include "harness/replay/recomputer.hpp"
 
 namespace lockstep {
 
@@ -16,7 +16,8 @@ struct Hypothesis {
 class Scene {
  public:
   // Of a product, only `outputs` are compared, if any are given.
-  Scene(const ReplayPlan& plan, size_t index, RowRange rows, std::optional<RowRange> outputs = {});
+  Scene(const ReplayPlan& plan, const Model& model, size_t index, RowRange rows,
+        std::optional<RowRange> outputs = {});
   Scene(const Scene&) = delete;
   Scene& operator=(const Scene&) = delete;
 
@@ -39,6 +40,7 @@ class Scene {
   Replayed recompute(Recomputer recomputer, const Hypothesis& hypothesis) const;
 
   const ReplayPlan& plan_;
+  const Model& model_;
   size_t index_;
   std::optional<RowRange> outputs_;
   std::map<size_t, RowRange> rows_;  // by node, for the suspects and their inputs

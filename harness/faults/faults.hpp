@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "harness/faults/planting.hpp"
-#include "harness/faults/trial.hpp"
+#include "harness/replay/trial.hpp"
 
 namespace lockstep {
 
@@ -56,7 +56,7 @@ struct Fault {
   std::string_view description;  // "The engine ..."
   std::string_view advice;       // where to look
   std::string_view shows_at;
-  std::vector<SiteKind> sites = {};  // where it can be planted, and is looked for
+  std::vector<SiteKind> sites = {};  // the roles in which it is planted and looked for
   std::optional<Parameter> parameter = {};
 
   void (*plant)(engine::Op& op, Planting& planting) = nullptr;
@@ -76,6 +76,10 @@ const std::vector<Fault>& fault_table();
 // The parts of the table, and what they share.
 namespace faults {
 
+inline const std::vector norms = {SiteKind::AttnNorm,     SiteKind::QNorm,   SiteKind::KNorm,
+                                  SiteKind::AttnPostNorm, SiteKind::FfnNorm, SiteKind::FfnPostNorm,
+                                  SiteKind::FinalNorm};
+
 std::vector<Fault> in_feeding();
 std::vector<Fault> in_row_ops();
 std::vector<Fault> in_products();
@@ -84,6 +88,7 @@ std::vector<Fault> in_attention();
 std::vector<Fault> in_cache();
 std::vector<Fault> in_precision();
 
+// For a fault that changes a setting of one op. A node of its role that has another op is spared.
 template <typename Target, void (*Change)(Target&, Trial&, const Guess&, const Clue&)>
 void suppose_in(Trial& trial, const Guess& guess, const Clue& clue) {
   if (auto* target = std::get_if<Target>(&trial.op)) Change(*target, trial, guess, clue);

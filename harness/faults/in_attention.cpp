@@ -22,9 +22,14 @@ void plant_no_cap(engine::Op& op, Planting& /*planting*/) {
   if (auto* product = std::get_if<engine::Linear>(&op)) product->cap = 0;
 }
 
-void no_cap(Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
+void uncapped(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/,
+              const Clue& /*clue*/) {
+  op.cap = 0;
+}
+
+void no_cap(Trial& trial, const Guess& guess, const Clue& clue) {
   if (auto* shape = attention_shape(trial.op)) shape->cap = 0;
-  if (auto* product = std::get_if<reference::Linear>(&trial.op)) product->cap = 0;
+  suppose_in<reference::Linear, uncapped>(trial, guess, clue);
 }
 
 void plant_modulo(engine::Attention& op, Planting& planting) {
@@ -53,12 +58,12 @@ void plant_no_mask(engine::Attention& op, Planting& planting) {
   for (engine::KeyRange& range : own_ranges(op, planting)) range.end = op.visible.back().end;
 }
 
-void no_mask(Attention& op, Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
-  op.shape.remask = [&timeline = trial.timeline](size_t row, std::vector<size_t>& keys) {
+void no_mask(Attention& /*op*/, Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
+  trial.change_mask([&timeline = trial.timeline](size_t row, std::vector<size_t>& keys) {
     for (const size_t mate : step_mates(timeline, row)) {
       if (mate > row) keys.push_back(mate);
     }
-  };
+  });
 }
 
 void plant_mask_from_zero(engine::Attention& op, Planting& planting) {
@@ -68,7 +73,7 @@ void plant_mask_from_zero(engine::Attention& op, Planting& planting) {
 }
 
 void mask_from_zero(Attention& op, Trial& trial, const Guess& guess, const Clue& /*clue*/) {
-  op.shape.remask = [&timeline = trial.timeline, guess, window = op.shape.window](
+  trial.change_mask([&timeline = trial.timeline, guess, window = op.shape.window](
                         size_t row, std::vector<size_t>& keys) {
     const std::vector<size_t> mates = step_mates(timeline, row);
     if (guess.variant == 1 && mates.size() == 1) return;
@@ -76,7 +81,7 @@ void mask_from_zero(Attention& op, Trial& trial, const Guess& guess, const Clue&
     keys.resize(keys.size() - timeline.depth(mates.front()));
     if (window > 0 && keys.size() > window)
       keys.erase(keys.begin(), keys.end() - static_cast<ptrdiff_t>(window));
-  };
+  });
 }
 
 void plant_no_window(engine::Attention& op, Planting& planting) {

@@ -29,7 +29,7 @@ void overread(Attention& op, Trial& trial, const Guess& guess, const Clue& /*clu
 
 std::vector<Guess> overread_counts(const Clue& clue) {
   std::vector<Guess> guesses;
-  if (clue.node.site.kind != SiteKind::AttnContext) return guesses;
+  if (clue.node.role != SiteKind::AttnContext) return guesses;
   for (size_t variant = 0; variant < 3; ++variant) {
     for (const Guess& guess : geometric(1, 4096, 8, variant)) guesses.push_back(guess);
   }
@@ -40,9 +40,10 @@ void plant_stride(engine::Store& op, Planting& /*planting*/) {
   op.stride = info(op.page.type).block_bytes;
 }
 
-// Each row overwrites all but the first value of the one before, so the cache is a few rows of
-// debris and then zeros. That debris, after each step, is appended to the keys and values.
-void stride(Attention& op, Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
+// Each row overwrites all but the first value of the one before, so the cache holds a few rows of
+// debris and then zeros. To reproduce that, the keys and values become a row of zeros and the
+// debris as it is after each step, and the mask points each row at its own step's.
+void stride(Attention& /*op*/, Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
   const Timeline& timeline = trial.timeline;
   const size_t width = trial.inputs[1]->cols;
   const size_t zeros = trial.inputs[1]->rows.end;
@@ -63,11 +64,11 @@ void stride(Attention& op, Trial& trial, const Guess& /*guess*/, const Clue& /*c
       return cache;
     });
   }
-  op.shape.remask = [&timeline, debris, zeros](size_t row, std::vector<size_t>& keys) {
+  trial.change_mask([&timeline, debris, zeros](size_t row, std::vector<size_t>& keys) {
     const RowRange own = debris.at(step_mates(timeline, row).back());
     for (size_t& key : keys)
       key = timeline.depth(key) < own.size() ? own.begin + timeline.depth(key) : zeros;
-  };
+  });
 }
 
 // A reset that leaves the cache's length alone: new rows go after the old ones, and see them.
@@ -85,8 +86,8 @@ void plant_stale(engine::Op& op, Planting& planting) {
 }
 
 // Variant 0 keeps every row that was rewound, and variant 1 those that no new row has overwritten.
-void stale(Attention& op, Trial& trial, const Guess& guess, const Clue& /*clue*/) {
-  op.shape.remask = [&timeline = trial.timeline, guess](size_t row, std::vector<size_t>& keys) {
+void stale(Attention& /*op*/, Trial& trial, const Guess& guess, const Clue& /*clue*/) {
+  trial.change_mask([&timeline = trial.timeline, guess](size_t row, std::vector<size_t>& keys) {
     const size_t hidden = timeline.depth(row) + 1 - keys.size();  // by a window
     const size_t written = timeline.depth(step_mates(timeline, row).back());
     std::map<size_t, size_t> old;  // by slot
@@ -99,7 +100,7 @@ void stale(Attention& op, Trial& trial, const Guess& guess, const Clue& /*clue*/
     for (const auto& [slot, key] : old) {
       if (slot >= hidden) keys.push_back(key);
     }
-  };
+  });
 }
 
 std::vector<Guess> after_a_rewind(const Clue& clue) {

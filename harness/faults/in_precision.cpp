@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "harness/faults/faults.hpp"
-#include "harness/support/grid.hpp"
-#include "reference/dequantize.hpp"
+#include "harness/numerics/grid.hpp"
+#include "reference/codecs/dequantize.hpp"
 
 // Faults of range and precision, which any op may have.
 namespace lockstep::faults {
@@ -49,21 +49,23 @@ void plant_overflow(engine::Op& op, Planting& planting) {
   }
 }
 
-void overflow(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
-  const auto* norm = std::get_if<reference::RmsNorm>(&trial.op);
-  if (guess.variant < 2) {
-    trial.afterwards = [guess](Matrix& out) {
-      overflow_result(out, guess.variant == 0 ? INFINITY : 65504);
-    };
-  } else if (norm != nullptr) {
-    trial.afterwards = [&trial, norm, guess](Matrix& out) {
-      overflow_squares(*trial.inputs[0], norm->gain.cols, guess.variant == 2, out);
-    };
-  }
+void overflow_in_norm(reference::RmsNorm& op, Trial& trial, const Guess& guess,
+                      const Clue& /*clue*/) {
+  trial.afterwards = [&trial, &op, guess](Matrix& out) {
+    overflow_squares(*trial.inputs[0], op.gain.cols, guess.variant == 2, out);
+  };
+}
+
+void overflow(Trial& trial, const Guess& guess, const Clue& clue) {
+  if (guess.variant >= 2)
+    return suppose_in<reference::RmsNorm, overflow_in_norm>(trial, guess, clue);
+  trial.afterwards = [guess](Matrix& out) {
+    overflow_result(out, guess.variant == 0 ? INFINITY : 65504);
+  };
 }
 
 std::vector<Guess> what_overflows(const Clue& clue) {
-  if (std::holds_alternative<reference::RmsNorm>(clue.node.op)) return {{0, 2}, {0, 3}};
+  if (std::ranges::count(norms, clue.node.role) > 0) return {{0, 2}, {0, 3}};
   return {{0, 0}, {0, 1}};
 }
 
@@ -125,8 +127,8 @@ void coarse(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
   for (size_t input = 0; guess.variant == Cache && input < trial.inputs.size(); ++input) {
     if (reference::reads_history(trial.op, input)) round_input(trial, input, type.grid);
   }
-  const auto* product = std::get_if<reference::Linear>(&trial.op);
-  if (product == nullptr || guess.variant == Cache || guess.variant == Results) return;
+  const reference::CodedWeight* weights = reference::output_weights(trial.op);
+  if (weights == nullptr || guess.variant == Cache || guess.variant == Results) return;
   const Matrix& unrounded = *trial.inputs[0];
   round_input(trial, 0, type.grid);
   if (guess.variant == InputsOfSmallSteps) {
@@ -139,8 +141,8 @@ void coarse(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
     trial.replace(0, std::move(mixed));
   }
   if (guess.variant != InputsAndWeights) return;
-  trial.misread = [weight = product->weight, &type](RowRange rows) {
-    return on_grid(type.grid, reference::dequantize(weight, rows));
+  trial.misread = [weight = *weights, &type](RowRange rows) {
+    return on_grid(type.grid, weight.decode(rows));
   };
 }
 
@@ -152,7 +154,7 @@ std::vector<Guess> what_is_rounded(const Clue& clue) {
     const bool is_stored = type.grid != Grid::Tf32 && type.grid != Grid::Q8_K;
     if (is_stored && reference::reads_history(clue.node.op, 1))
       guesses.push_back({choice.value, Cache});
-    if (clue.exact != nullptr && std::holds_alternative<reference::Linear>(clue.node.op)) {
+    if (clue.exact != nullptr && reference::output_weights(clue.node.op) != nullptr) {
       guesses.insert(guesses.end(), {{choice.value, Inputs}, {choice.value, InputsOfSmallSteps}});
       if (type.roundoff > 0) guesses.push_back({choice.value, InputsAndWeights});
     }

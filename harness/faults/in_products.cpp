@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "harness/faults/faults.hpp"
-#include "reference/dequantize.hpp"
+#include "reference/codecs/dequantize.hpp"
 
 // Faults in projections. Most are a way of misreading the weights.
 namespace lockstep::faults {
@@ -24,11 +24,16 @@ void plant_misread(engine::Op& op, Planting& planting) {
                      std::as_bytes(std::span(memory)).data()};
 }
 
+// These faults concern the bytes of one tensor, so a weight that is stored otherwise has none.
+Weight tensor_of(const reference::Op& op) {
+  return reference::output_weights(op)->as_tensor().value_or(Weight());
+}
+
 template <Misread Read>
 void suppose_misread(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
-  trial.misread = [weight = std::get<reference::Linear>(trial.op).weight, guess](RowRange rows) {
-    return Read(weight, rows, guess.value);
-  };
+  const Weight weight = tensor_of(trial.op);
+  if (weight.empty()) return;
+  trial.misread = [weight, guess](RowRange rows) { return Read(weight, rows, guess.value); };
 }
 
 const reference::Linear& product_of(const Clue& clue) {
@@ -127,9 +132,8 @@ Matrix without_zero_point(const Weight& weight, RowRange rows, double /*value*/)
   return read;
 }
 
-const Weight& weight_at(const reference::Graph& graph, Site site) {
-  return std::get<reference::Linear>(std::ranges::find(graph, site, &reference::Node::site)->op)
-      .weight;
+const reference::Op& op_at(const reference::Graph& graph, Site site) {
+  return std::ranges::find(graph, site, &reference::Node::site)->op;
 }
 
 void plant_other_layer(engine::Linear& op, Planting& planting) {
@@ -138,11 +142,12 @@ void plant_other_layer(engine::Linear& op, Planting& planting) {
   if (site.layer == no_layer || planting.value >= layers) return;
   const int layer = std::isnan(planting.value) ? (site.layer + layers - 1) % layers
                                                : static_cast<int>(planting.value);
-  op.weight = weight_at(planting.graph, {site.kind, layer});
+  op.weight = tensor_of(op_at(planting.graph, {site.name, layer}));
 }
 
 void other_layer(reference::Linear& op, Trial& trial, const Guess& guess, const Clue& clue) {
-  op.weight = weight_at(clue.graph, {trial.site.kind, static_cast<int>(guess.value)});
+  op.weight = *reference::output_weights(
+      op_at(clue.graph, {trial.site.name, static_cast<int>(guess.value)}));
 }
 
 std::vector<Guess> other_layers(const Clue& clue) {
@@ -162,7 +167,7 @@ void no_bias(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/,
 }
 
 void plant_tied_head(engine::Linear& op, Planting& planting) {
-  if (planting.site.kind == S::Logits) op.weight = planting.model.weight({Role::Embedding});
+  if (planting.site.name == S::Logits) op.weight = planting.model.weight({Role::Embedding});
 }
 
 void tied_head(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/, const Clue& clue) {
@@ -230,7 +235,7 @@ std::vector<Fault> in_products() {
        .suppose = suppose_misread<neighbouring_nibbles>,
        .guesses =
            [](const Clue& clue) {
-             return once_if(nibble_stretch(product_of(clue).weight.type) > 0);
+             return once_if(nibble_stretch(tensor_of(clue.node.op).type) > 0);
            }},
       {.name = "dequant-offset",
        .description = "forgets the zero point of quantised weights",
@@ -243,7 +248,7 @@ std::vector<Fault> in_products() {
        .suppose = suppose_misread<without_zero_point>,
        .guesses =
            [](const Clue& clue) {
-             return once_if(levels_of(product_of(clue).weight.type).has_value());
+             return once_if(levels_of(tensor_of(clue.node.op).type).has_value());
            }},
       {.name = "head-tied",
        .description = "uses the embedding, though the model has its own output matrix",

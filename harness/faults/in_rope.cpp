@@ -3,7 +3,7 @@
 
 #include "engine/rope.hpp"
 #include "harness/faults/faults.hpp"
-#include "reference/rope.hpp"
+#include "reference/families/rope_frequencies.hpp"
 
 namespace lockstep::faults {
 namespace {

@@ -34,7 +34,7 @@ void gain_offset(reference::RmsNorm& op, Trial& /*trial*/, const Guess& guess,
 }
 
 void plant_skipped_norm(engine::RmsNorm& op, Planting& planting) {
-  if (planting.site.kind != S::QNorm && planting.site.kind != S::KNorm) return;
+  if (planting.site.name != S::QNorm && planting.site.name != S::KNorm) return;
   planting.then_change(op.out, [input = planting.read(op.in)](Matrix& out) { out = input; });
 }
 
@@ -87,15 +87,13 @@ void activation(reference::GatedActivation& op, Trial& trial, const Guess& guess
 void plant_normed_residual(engine::Add& op, Planting& planting) { op.a = planting.normed; }
 
 void normed_residual(Trial& trial, const Guess& /*guess*/, const Clue& clue) {
-  const SiteKind norm = trial.site.kind == S::AttnResidual ? S::AttnNorm : S::FfnNorm;
+  const SiteKind norm = clue.node.role == S::AttnResidual ? S::AttnNorm : S::FfnNorm;
   trial.replace(0, clue.read({norm, trial.site.layer}, trial.rows));
 }
 
 }  // namespace
 
 std::vector<Fault> in_row_ops() {
-  const std::vector norms = {S::AttnNorm, S::QNorm,       S::KNorm,    S::AttnPostNorm,
-                             S::FfnNorm,  S::FfnPostNorm, S::FinalNorm};
   return {
       {.name = "embed-scale",
        .description = "multiplies the embedding by another factor",

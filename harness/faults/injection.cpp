@@ -6,6 +6,7 @@
 
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
+#include "reference/families/decoder.hpp"
 
 namespace lockstep {
 namespace {
@@ -56,8 +57,8 @@ void parse_place(std::string_view text, const ModelConfig& config, Injection& in
   injection.layer = static_cast<int>(layer);
 }
 
-bool is_in_attention(SiteKind kind) {
-  return kind >= SiteKind::AttnScores && kind <= SiteKind::AttnContext;
+bool is_in_attention(SiteName name) {
+  return name >= SiteKind::AttnScores && name <= SiteKind::AttnContext;
 }
 
 class FaultyBackend final : public engine::ForwardingBackend {
@@ -72,7 +73,7 @@ class FaultyBackend final : public engine::ForwardingBackend {
   }
 
   void run(Site site, const engine::Op& op) override {
-    if (site.kind == SiteKind::AttnNorm || site.kind == SiteKind::FfnNorm)
+    if (site.name == SiteKind::AttnNorm || site.name == SiteKind::FfnNorm)
       normed_ = std::get<engine::RmsNorm>(op).out;
     engine::Op changed = op;
     auto* attention = std::get_if<engine::Attention>(&changed);
@@ -100,8 +101,8 @@ class FaultyBackend final : public engine::ForwardingBackend {
     const bool whole_attention = !injection.site || is_attention;
     if (!injection.site && !injection.fault->first_site_only) return true;
     const SiteKind wanted = injection.site.value_or(injection.fault->sites.front());
-    return wanted == site.kind ||
-           (whole_attention && is_in_attention(wanted) && is_in_attention(site.kind));
+    return wanted == site.name ||
+           (whole_attention && is_in_attention(wanted) && is_in_attention(site.name));
   }
 
   template <typename Chosen>

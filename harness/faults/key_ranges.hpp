@@ -31,7 +31,7 @@ template <typename Change>
 void then_by_head(const reference::AttentionShape& shape, Trial& trial, const Change& change) {
   trial.afterwards = [&shape, &trial, change](Matrix& out) {
     trial.call().compute.for_each(out.rows, [&](size_t row) {
-      const auto visible = reference::visible_keys(shape, trial.timeline, row);
+      const auto visible = reference::visible_keys(shape, trial.call(), row);
       for (size_t head = 0; head < shape.heads; ++head) {
         change(
             row,

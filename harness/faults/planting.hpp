@@ -3,7 +3,8 @@
 #include <map>
 
 #include "engine/backend.hpp"
-#include "reference/graph.hpp"
+#include "engine/model/model.hpp"
+#include "reference/graph/graph.hpp"
 
 namespace lockstep {
 

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "engine/model/error.hpp"
+#include "harness/run/open_trace.hpp"
 #include "harness/support/files.hpp"
 #include "harness/support/progress.hpp"
 #include "reports/wording.hpp"
@@ -94,8 +95,9 @@ std::unique_ptr<Trace> ExternalEngine::run(const Model& model, const Job& job,
   // Its exit status has told that it finished, even if it left without running its exit handlers.
   fs::remove(dump / writer_lock_file);
   if (fs::is_empty(dump)) throw Error("the --run command wrote nothing into LOCKSTEP_DUMP");
-  auto trace = concerning("the dump of the --run command",
-                          [&] { return open_dump_folder(dump, shapes_of(model)); });
+  auto trace = concerning("the dump of the --run command", [&] {
+    return open_dump_folder(dump, [&](const TraceInfo&) { return shapes_of(model); });
+  });
   if (const auto other = find_other_steps(*trace, job); other && must_keep_steps)
     throw Error("{}", *other);
   return trace;

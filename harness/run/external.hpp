@@ -2,8 +2,8 @@
 
 #include <chrono>
 
+#include "harness/numerics/numerics.hpp"
 #include "harness/run/job.hpp"
-#include "harness/trace/numerics.hpp"
 #include "harness/trace/trace.hpp"
 
 namespace lockstep {

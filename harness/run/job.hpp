@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "engine/model/model.hpp"
-#include "reference/timeline.hpp"
+#include "reference/tensor/timeline.hpp"
 
 namespace lockstep {
 

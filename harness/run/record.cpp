@@ -1,10 +1,12 @@
 #include "harness/run/record.hpp"
 
 #include "engine/model/error.hpp"
+#include "harness/run/open_trace.hpp"
 #include "harness/run/recorder.hpp"
 #include "harness/support/files.hpp"
 #include "harness/trace/identity.hpp"
 #include "harness/trace/writer.hpp"
+#include "reference/families/decoder.hpp"
 
 namespace lockstep {
 namespace {
@@ -57,7 +59,7 @@ RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
   const size_t longest = job.longest();
   std::map<Site, RowShape> shapes;
   for (const reference::Node& node : reference::build_graph(model)) {
-    if (recording.wants(node.site)) shapes[node.site] = node.shape_for(longest);
+    if (recording.wants(node.site)) shapes[node.site] = node.type.row(longest);
   }
   if (shapes.empty()) throw Error("--layers and --sites match no site of this model");
   require_room(shapes, job.rows(), recording);

@@ -9,7 +9,8 @@
 #include "engine/session.hpp"
 #include "harness/run/substitute.hpp"
 #include "harness/support/progress.hpp"
-#include "reference/session.hpp"
+#include "reference/families/decoder.hpp"
+#include "reference/graph/session.hpp"
 
 namespace lockstep {
 namespace {
@@ -36,14 +37,14 @@ class Relay final : public engine::Observer, public reference::Observer {
   std::span<const float> first_logits() const { return first_logits_; }
 
   bool wants(Site site) const override {
-    if (site.kind == SiteKind::LayerOut) {
+    if (site.name == SiteKind::LayerOut) {
       const double within_step = static_cast<double>(step_.size()) * (site.layer + 1) / layers_;
       progress_.update((static_cast<double>(step_.begin) + within_step) / total_);
     }
-    return is_wanted(site) || (keeps_first_logits_ && site.kind == SiteKind::Logits);
+    return is_wanted(site) || (keeps_first_logits_ && site.name == SiteKind::Logits);
   }
   void observe(Site site, std::span<const float> values, size_t rows) override {
-    if (keeps_first_logits_ && site.kind == SiteKind::Logits && first_logits_.empty())
+    if (keeps_first_logits_ && site.name == SiteKind::Logits && first_logits_.empty())
       first_logits_.assign(values.data(), values.data() + values.size() / rows);
     if (is_wanted(site)) sink_->take(site, values, rows);
   }
@@ -74,9 +75,11 @@ class Driver {
   RunResult run_reference() {
     if (!job_.sequences.empty() || !job_.rewinds.empty())
       throw Error("the reference runs one sequence, without rewinds");
-    reference::Session session(model_, {spec_.options.threads, spec_.products});
+    model_.require_known(job_.tokens);
+    reference::Session session(reference::build_graph(model_),
+                               {spec_.options.threads, spec_.products});
     for (int32_t step = 0; needs(step);) choose_next(session.feed(next_known_rows(step), &relay_));
-    result_.device = fmt::format("{} products", spec_.products->name);
+    result_.device = fmt::format("{} products", spec_.products->name());
     return std::move(result_);
   }
 

@@ -2,10 +2,10 @@
 
 #include "engine/kv_cache.hpp"
 #include "harness/faults/injection.hpp"
+#include "harness/numerics/numerics.hpp"
 #include "harness/run/external.hpp"
 #include "harness/run/job.hpp"
-#include "harness/trace/numerics.hpp"
-#include "reference/graph.hpp"
+#include "reference/graph/graph.hpp"
 
 namespace lockstep {
 

@@ -1,6 +1,7 @@
 #include "harness/run/substitute.hpp"
 
-#include "reference/graph.hpp"
+#include "harness/products/library.hpp"
+#include "reference/families/decoder.hpp"
 
 namespace lockstep {
 namespace {
@@ -10,7 +11,7 @@ class SubstitutingBackend final : public engine::ForwardingBackend {
   SubstitutingBackend(std::unique_ptr<engine::Backend> inner, const std::set<Site>& sites,
                       const Model& model, const engine::BackendOptions& options)
       : ForwardingBackend(std::move(inner)),
-        compute_{options.threads, &reference::openblas_products},
+        compute_{options.threads, &openblas_products},
         precision_(options.precision == Precision::Tf32 ? Precision::F32 : options.precision) {
     for (reference::Node& node : reference::build_graph(model)) {
       if (sites.contains(node.site)) ops_.emplace(node.site, std::move(node.op));
@@ -35,9 +36,9 @@ class SubstitutingBackend final : public engine::ForwardingBackend {
       const Inputs inputs = is_replaced ? inputs_of(op, site) : Inputs();
       ForwardingBackend::run(site, op);
       if (is_replaced) replace(site, inputs, op.out);
-      const bool is_cached = site.kind == SiteKind::KRope || site.kind == SiteKind::VProj;
+      const bool is_cached = site.name == SiteKind::KRope || site.name == SiteKind::VProj;
       if (is_cached && ops_.contains({SiteKind::AttnContext, site.layer}))
-        latest_[site.kind] = copy_of(op.out);
+        latest_[site.name] = copy_of(op.out);
     } else {
       ForwardingBackend::run(site, op);
     }
@@ -99,7 +100,7 @@ class SubstitutingBackend final : public engine::ForwardingBackend {
   reference::Compute compute_;
   Precision precision_;  // in which the backend stores a site; its next kernel may count on that
   std::map<Site, reference::Op> ops_;
-  std::map<SiteKind, Matrix> latest_;  // keys and values of this layer and step
+  std::map<SiteName, Matrix> latest_;  // keys and values of this layer and step
   std::map<Site, Matrix> caches_;
 };
 

@@ -5,7 +5,7 @@
 #include "harness/support/random.hpp"
 #include "harness/synth/quantize.hpp"
 #include "harness/trace/row_set.hpp"
-#include "reference/products.hpp"
+#include "reference/ops/products.hpp"
 
 namespace lockstep {
 namespace {

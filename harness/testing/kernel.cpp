@@ -1,9 +1,10 @@
 #include "lockstep/kernel.hpp"
 
 #include "engine/model/named.hpp"
-#include "harness/judge/cell.hpp"
-#include "harness/judge/op_replay.hpp"
-#include "reference/rope.hpp"
+#include "harness/findings/cell.hpp"
+#include "harness/products/library.hpp"
+#include "harness/replay/op_replay.hpp"
+#include "reference/families/rope_frequencies.hpp"
 
 namespace lockstep::testing {
 namespace {
@@ -42,7 +43,8 @@ Problem problem_of(const Linear& op) {
   whole_parts("a row of weights", op.inputs, type.block_values);
   const size_t outputs = whole_parts("weights", op.weights.size(), bytes_for(type.type, op.inputs));
   if (!op.bias.empty()) require_size("bias", op.bias.size(), outputs);
-  return {reference::Linear{{type.type, outputs, op.inputs, op.weights.data()}, vector_of(op.bias)},
+  return {reference::Linear{Weight{type.type, outputs, op.inputs, op.weights.data()},
+                            vector_of(op.bias)},
           {0, outputs},
           {matrix_of("x", op.x, op.inputs)}};
 }
@@ -152,11 +154,11 @@ Result check(const Op& op, Floats output, const Numerics& numerics) {
   }
   actual.values.assign(output.begin(), output.end());
 
-  const reference::Node node{{}, problem.op, {}, problem.shape};
+  const reference::Node node{{}, problem.op, {}, {}};
   const Timeline timeline = timeline_of(problem);
   std::vector<SpanValues> inputs;
   inputs.reserve(problem.inputs.size());
-  OpReplay replay{node, timeline, {}, rounding, {}, {1, &reference::openblas_products}};
+  OpReplay replay{node, timeline, {}, rounding, {}, {1, &openblas_products}};
   for (const Matrix& input : problem.inputs)
     replay.inputs.push_back(&inputs.emplace_back(SpanValues{input, {}}));
   return judge(replay.nearest(actual, problem.shape.width), actual, problem.shape);

@@ -17,7 +17,7 @@ void AlignedTrace::require_shape(Site site, RowShape shape) const {
   const size_t heads = std::max<size_t>(shape.heads, 1);
   const bool same_heads =
       stored.heads == shape.heads || (stored.heads == 0 && stored.width % heads == 0);
-  const bool may_be_padded = site.kind == SiteKind::Logits || site.layout() == SiteLayout::Keys;
+  const bool may_be_padded = site.name == sites::logits || site.layout() == SiteLayout::Keys;
   if (!same_heads || stored.cols() < shape.cols() ||
       (stored.cols() > shape.cols() && !may_be_padded)) {
     throw Error("trace '{}': '{}' has rows of {} where {} is needed", trace_.name, site.path(),

@@ -5,7 +5,7 @@
 
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
-#include "reference/dequantize.hpp"
+#include "reference/codecs/dequantize.hpp"
 
 namespace lockstep {
 namespace {

@@ -73,14 +73,13 @@ void require_finished(const fs::path& folder) {
 
 class DumpFolder final : public Trace {
  public:
-  DumpFolder(const fs::path& folder, KnownShapes known)
-      : folder_(folder), known_(std::move(known)) {
+  DumpFolder(const fs::path& folder, const std::function<KnownShapes(const TraceInfo&)>& shapes_for)
+      : folder_(folder) {
     name = folder.string();
     require_finished(folder);
     if (fs::exists(folder / "meta.json"))
       info = concerning("meta.json", [&] { return read_meta(folder / "meta.json"); });
-    if (known_.empty() && !info.model.empty() && fs::exists(info.model))
-      known_ = shapes_of(Model(info.model, {.allows_unknown_settings = true}));
+    known_ = shapes_for(info);
     for (const auto& [number, path] : list_steps(folder))
       add_step(static_cast<int32_t>(number), path);
     for (auto& [site, stored] : sites) {
@@ -240,8 +239,9 @@ class DumpFolder final : public Trace {
 
 }  // namespace
 
-std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const KnownShapes& known) {
-  return std::make_unique<DumpFolder>(folder, known);
+std::unique_ptr<Trace> open_dump_folder(
+    const fs::path& folder, const std::function<KnownShapes(const TraceInfo&)>& shapes_for) {
+  return std::make_unique<DumpFolder>(folder, shapes_for);
 }
 
 }  // namespace lockstep

@@ -18,7 +18,7 @@ DumpedShape interpret_flat(Site site, size_t size, size_t rows, std::optional<Ro
     const size_t cols = size / count;
     if (size % count != 0) continue;
     const bool padded =
-        site.kind == SiteKind::Logits && cols > known->width && cols < 2 * known->width;
+        site.name == sites::logits && cols > known->width && cols < 2 * known->width;
     if (site.layout() == SiteLayout::Keys || cols == known->cols() || padded)
       return {count, {0, cols}};
   }

@@ -2,7 +2,8 @@
 
 #include <optional>
 
-#include "reference/graph.hpp"
+#include "engine/model/site.hpp"
+#include "reference/tensor/tensor_type.hpp"
 
 namespace lockstep {
 

@@ -24,14 +24,14 @@ SiteFilter::SiteFilter(std::string_view layers, std::string_view sites)
     if (name == "all") {
       all_sites_ = true;
     } else {
-      kinds_.insert(parse_site_kind(name));
+      names_.insert(parse_site_kind(name));
     }
   }
-  if (all_sites_) kinds_.clear();
+  if (all_sites_) names_.clear();
 }
 
 bool SiteFilter::chooses_a_layer_site() const {
-  return kinds_.empty() || std::ranges::any_of(kinds_, is_layer_site);
+  return names_.empty() || std::ranges::any_of(names_, &SiteName::is_in_layers);
 }
 
 void SiteFilter::require_layers_within(size_t layers) const {
@@ -41,25 +41,25 @@ void SiteFilter::require_layers_within(size_t layers) const {
 }
 
 bool SiteFilter::omits_attention_weights(size_t tokens) const {
-  return tokens > attention_weights_limit && kinds_.empty() && !all_sites_;
+  return tokens > attention_weights_limit && names_.empty() && !all_sites_;
 }
 
 bool SiteFilter::records_attention_weights(size_t tokens) const {
-  return records({SiteKind::AttnScores}, tokens) || records({SiteKind::AttnProbs}, tokens);
+  return records({sites::attn_scores}, tokens) || records({sites::attn_probs}, tokens);
 }
 
 bool SiteFilter::records(Site site, size_t tokens) const {
   if (site.layout() == SiteLayout::Keys && omits_attention_weights(tokens)) return false;
-  return chooses_kind(site.kind) && (site.layer == no_layer || chooses_layer(site.layer));
+  return chooses_name(site.name) && (site.layer == no_layer || chooses_layer(site.layer));
 }
 
 bool SiteFilter::judges(Site site) const {
-  if (site.layer == no_layer && !layers_.empty()) return kinds_.contains(site.kind);
-  return chooses_kind(site.kind) && chooses_layer(site.layer);
+  if (site.layer == no_layer && !layers_.empty()) return names_.contains(site.name);
+  return chooses_name(site.name) && chooses_layer(site.layer);
 }
 
 bool SiteFilter::trusts(Site site) const {
-  const bool between_layers = site.kind == SiteKind::Embed || site.kind == SiteKind::LayerOut;
+  const bool between_layers = site.name == sites::embed || site.name == sites::layer_out;
   return judges(site) || (between_layers && !chooses_layer(site.layer));
 }
 

@@ -29,7 +29,7 @@ class SiteFilter {
 
   // Both are empty if the user named none.
   const std::set<int>& named_layers() const { return layers_; }
-  const std::set<SiteKind>& named_kinds() const { return kinds_; }
+  const std::set<SiteName>& named_sites() const { return names_; }
   bool chooses_a_layer_site() const;
 
   // Throws if a chosen layer is not below `layers`.
@@ -49,10 +49,10 @@ class SiteFilter {
 
  private:
   bool chooses_layer(int layer) const { return layers_.empty() || layers_.contains(layer); }
-  bool chooses_kind(SiteKind kind) const { return kinds_.empty() || kinds_.contains(kind); }
+  bool chooses_name(SiteName name) const { return names_.empty() || names_.contains(name); }
 
   std::set<int> layers_;
-  std::set<SiteKind> kinds_;
+  std::set<SiteName> names_;
   bool all_sites_ = false;
 };
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "engine/model/mapped_file.hpp"
-#include "reference/matrix.hpp"
+#include "reference/tensor/matrix.hpp"
 
 // The few HDF5 calls that traces need, with handles that close themselves and errors that throw.
 namespace lockstep::hdf5 {

@@ -5,11 +5,11 @@
 #include "engine/model/mapped_file.hpp"
 #include "engine/model/text.hpp"
 #include "harness/support/checksum.hpp"
+#include "harness/support/dense_math.hpp"
 #include "harness/support/files.hpp"
 #include "harness/trace/hdf5.hpp"
 #include "harness/trace/layout.hpp"
 #include "harness/trace/trace.hpp"
-#include "reference/dense_math.hpp"
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "engine/model/json_file.hpp"
 #include "harness/support/checksum.hpp"
-#include "reference/dequantize.hpp"
+#include "reference/codecs/dequantize.hpp"
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "reference/timeline.hpp"
+#include "reference/tensor/timeline.hpp"
 
 // The names in an HDF5 trace that its reader and writer share. docs/traces.md describes them.
 namespace lockstep::layout {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "reference/matrix.hpp"
+#include "reference/tensor/matrix.hpp"
 
 namespace lockstep {
 

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
 
+#include "engine/model/site.hpp"
 #include "harness/trace/row_set.hpp"
-#include "reference/graph.hpp"
+#include "reference/tensor/tensor_type.hpp"
+#include "reference/tensor/timeline.hpp"
 
 namespace lockstep {
 
@@ -90,17 +93,14 @@ class Trace {
 
 // The shapes for a dump folder's raw files, which have none of their own.
 using KnownShapes = std::map<Site, RowShape>;
-KnownShapes shapes_of(const Model& model);
 KnownShapes shapes_of(const Trace& trace);
-
-// An HDF5 trace or a dump folder.
-std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const KnownShapes& known = {});
 
 // lockstep_dump.h keeps this file locked, and removes it when the engine ends normally.
 inline constexpr const char* writer_lock_file = "lockstep.lock";
 
 std::unique_ptr<Trace> open_hdf5_trace(const std::filesystem::path& file);
-std::unique_ptr<Trace> open_dump_folder(const std::filesystem::path& folder,
-                                        const KnownShapes& known);
+std::unique_ptr<Trace> open_dump_folder(
+    const std::filesystem::path& folder,
+    const std::function<KnownShapes(const TraceInfo&)>& shapes_for);
 
 }  // namespace lockstep

@@ -1,9 +1,9 @@
 #include <gtest/gtest.h>
 
 #include "engine/model/error.hpp"
+#include "harness/commands/invariants.hpp"
+#include "harness/commands/verify.hpp"
 #include "harness/cublas/products.hpp"
-#include "harness/judge/invariants.hpp"
-#include "harness/judge/verify.hpp"
 #include "tests/support/fixtures.hpp"
 #include "tests/support/on_device.hpp"
 
@@ -31,7 +31,7 @@ void expect_pass(const reports::Verdict& verdict) {
 
 JudgeOptions quickly() {
   JudgeOptions options;
-  options.products = &reference::openblas_products;
+  options.products = &openblas_products;
   return options;
 }
 
@@ -180,11 +180,16 @@ TEST(Cuda, CublasProductsMatchScalarOnesForEveryType) {
     const size_t cols = type.block_values == 1 ? 173 : 3 * type.block_values;
     const OwnedWeight weight(normal_values(random, 101 * cols), cols, type.type);
     const Matrix x = matrix_of(normal_values(random, 9 * cols), cols, 20);
-    for (const auto form : {reference::Weights::AsTheyAre, reference::Weights::Squared}) {
+    for (const bool squares : {false, true}) {
       Matrix scalar({22, 27}, 101);
       Matrix library = scalar;
-      reference::Compute{}.project(x, *weight, form, scalar);
-      reference::Compute{2, &cublas_products()}.project(x, *weight, form, library);
+      if (squares) {
+        project_squares({}, x, *weight, scalar);
+        project_squares({2, &cublas_products()}, x, *weight, library);
+      } else {
+        reference::scalar_products.project(x, *weight, 1, scalar);
+        cublas_products().project(x, *weight, 2, library);
+      }
       for (size_t i = 0; i < scalar.values.size(); ++i)
         ASSERT_NEAR(library.values[i], scalar.values[i], 1e-11) << type.name;
     }

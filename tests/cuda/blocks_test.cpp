@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "reference/dequantize.hpp"
+#include "reference/codecs/dequantize.hpp"
 #include "tests/support/fixtures.hpp"
 
 // The decoders that kernels use, compiled for the host.

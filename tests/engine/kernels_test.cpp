@@ -8,8 +8,8 @@
 
 #include "engine/avx/backend.hpp"
 #include "engine/model/text.hpp"
-#include "reference/cache_rounding.hpp"
-#include "reference/dequantize.hpp"
+#include "reference/codecs/cache_rounding.hpp"
+#include "reference/codecs/dequantize.hpp"
 #include "tests/support/fixtures.hpp"
 #include "tests/support/on_device.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "reference/dequantize.hpp"
+#include "reference/codecs/dequantize.hpp"
 
 namespace lockstep {
 namespace {

@@ -6,9 +6,10 @@
 #include "engine/model/mapped_file.hpp"
 #include "engine/model/text.hpp"
 #include "engine/model/tokenizer/readers.hpp"
-#include "harness/gate/manifest.hpp"
-#include "harness/judge/check.hpp"
-#include "harness/judge/diff.hpp"
+#include "harness/commands/check.hpp"
+#include "harness/commands/diff.hpp"
+#include "harness/commands/gate/manifest.hpp"
+#include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
 #include "harness/support/files.hpp"
 #include "harness/synth/random_model.hpp"
@@ -192,7 +193,7 @@ Seeds trace_descriptions() {
 
 // In the format that Lockstep writes, where the library checksums all but the attributes' text.
 Seeds small_traces() {
-  const auto wanted = [](Site site) { return site.kind == SiteKind::Embed; };
+  const auto wanted = [](Site site) { return site.name == SiteKind::Embed; };
   capture(samples().model, {}, plan_job({1, 2}, 0, "2"), {folder() / "small.h5", wanted});
   return {contents("small.h5")};
 }

@@ -3,7 +3,8 @@
 #include "engine/avx/backend.hpp"
 #include "engine/session.hpp"
 #include "harness/capture/lockstep_dump.h"
-#include "harness/judge/check.hpp"
+#include "harness/commands/check.hpp"
+#include "harness/run/open_trace.hpp"
 #include "tests/support/fixtures.hpp"
 
 namespace lockstep {
@@ -16,7 +17,7 @@ struct Dumper final : engine::Observer {
   bool wants(Site /*site*/) const override { return true; }
 
   void observe(Site site, std::span<const float> values, size_t rows) override {
-    const std::string name(site.name());
+    const std::string name(site.name.text());
     const size_t cols = values.size() / rows;
     std::vector<uint16_t> bits(values.size());
     std::ranges::transform(values, bits.begin(),

@@ -3,8 +3,8 @@
 #include <bit>
 
 #include "engine/avx/backend.hpp"
-#include "harness/bisect/sweep.hpp"
-#include "harness/judge/verify.hpp"
+#include "harness/commands/bisect/sweep.hpp"
+#include "harness/commands/verify.hpp"
 #include "tests/support/fixtures.hpp"
 
 // Engines whose kernels err in ways that no fault on the command line has.

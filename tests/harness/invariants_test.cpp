@@ -1,4 +1,4 @@
-#include "harness/judge/invariants.hpp"
+#include "harness/commands/invariants.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "harness/judge/noise.hpp"
+#include "harness/numerics/noise.hpp"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "reference/rope.hpp"
+#include "reference/families/rope_frequencies.hpp"
 #include "tests/support/fixtures.hpp"
 
 // Correct computations that round badly. None may raise an alarm, and beside each a small fault
@@ -24,7 +24,7 @@ struct Case {
   Timeline timeline = {};
 
   double score_with(const Numerics& numerics, float gain = 1) const {
-    reference::Call call{timeline, inputs[0].rows, {}, {2, &reference::openblas_products}};
+    reference::Call call{timeline, inputs[0].rows, {}, {2, &openblas_products}};
     for (const Matrix& input : inputs) call.inputs.push_back(&input);
     Floats scaled = output;
     for (float& value : scaled) value *= gain;

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "harness/judge/op_replay.hpp"
+#include "harness/replay/op_replay.hpp"
 #include "tests/support/fixtures.hpp"
 
 // Engines that take a rounding step in another, equally correct way than replay does.

@@ -1,4 +1,4 @@
-#include "harness/bisect/shrink.hpp"
+#include "harness/commands/bisect/shrink.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,10 +1,10 @@
-#include "harness/judge/tally.hpp"
+#include "harness/findings/tally.hpp"
 
 #include <gtest/gtest.h>
 
 #include <cmath>
 
-#include "harness/judge/noise.hpp"
+#include "harness/numerics/noise.hpp"
 
 namespace lockstep {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "reference/dense_math.hpp"
-#include "reference/session.hpp"
+#include "harness/support/dense_math.hpp"
+#include "reference/graph/session.hpp"
 #include "tests/support/fixtures.hpp"
 
 namespace lockstep {
@@ -46,27 +46,28 @@ TEST(Reference, GivesTheValuesOfTheFormulas) {
 
 TEST(Reference, DoesNotDependOnStepsOrThreads) {
   const Model model = awkward_model();
+  const reference::Graph graph = reference::build_graph(model);
   const std::vector<Token> tokens = some_tokens(12);
-  reference::Session stepped(model, {3});
+  reference::Session stepped(graph, {3});
   stepped.feed(std::span(tokens).first(7));
   stepped.feed(std::span(tokens).subspan(7, 4));
-  EXPECT_EQ(stepped.feed(std::span(tokens).last(1)), reference::Session(model, {1}).feed(tokens));
+  EXPECT_EQ(stepped.feed(std::span(tokens).last(1)), reference::Session(graph, {1}).feed(tokens));
 }
 
 TEST(Reference, OpenBlasAgreesWithTheScalarProducts) {
   const Model model = awkward_model();
+  const reference::Graph graph = reference::build_graph(model);
   for (const size_t rows : {1, 33}) {
-    expect_near(
-        reference::Session(model, {2, &reference::openblas_products}).feed(some_tokens(rows)),
-        reference::Session(model, {}).feed(some_tokens(rows)));
+    expect_near(reference::Session(graph, {2, &openblas_products}).feed(some_tokens(rows)),
+                reference::Session(graph, {}).feed(some_tokens(rows)));
   }
 }
 
 TEST(Reference, DenseExpIsExpToTheLastFewBits) {
   for (int step = -70000; step <= 3000; step += 7)
-    ASSERT_NEAR(reference::dense_exp(step / 100.0) / std::exp(step / 100.0), 1, 1e-15) << step;
-  EXPECT_EQ(reference::dense_exp(-INFINITY), 0);
-  EXPECT_TRUE(std::isnan(reference::dense_exp(NAN)));
+    ASSERT_NEAR(dense_exp(step / 100.0) / std::exp(step / 100.0), 1, 1e-15) << step;
+  EXPECT_EQ(dense_exp(-INFINITY), 0);
+  EXPECT_TRUE(std::isnan(dense_exp(NAN)));
 }
 
 TEST(Timeline, FollowsSequencesAndRewinds) {

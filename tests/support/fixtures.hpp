@@ -4,12 +4,14 @@
 
 #include "engine/model/model.hpp"
 #include "engine/ops.hpp"
-#include "harness/judge/noise.hpp"
-#include "harness/judge/tally.hpp"
+#include "harness/findings/tally.hpp"
+#include "harness/numerics/noise.hpp"
+#include "harness/products/library.hpp"
 #include "harness/support/files.hpp"
 #include "harness/support/random.hpp"
 #include "harness/synth/quantize.hpp"
 #include "harness/synth/random_model.hpp"
+#include "reference/families/decoder.hpp"
 
 namespace lockstep::fixtures {
 

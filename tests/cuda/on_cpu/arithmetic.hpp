@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "engine/precision.hpp"
-#include "reference/dequantize.hpp"
+#include "reference/codecs/dequantize.hpp"
 
 namespace cuda_on_cpu {
 

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "harness/commands/bisect/shrink.hpp"
+#include "harness/commands/options.hpp"
+#include "harness/run/runner.hpp"
+
+namespace lockstep {
+
+// Verifies the job and, if it diverges, gives the verdict on the smallest input that diverges at
+// the same place. For a backend it also tests whether the reference's op in that place mends the
+// logits.
+reports::Verdict bisect(const Model& model, const RunSpec& spec, const Job& job,
+                        const JudgeOptions& options);
+reports::Verdict bisect_with(decltype(shrink) shrinker, const Model& model, const RunSpec& spec,
+                             const Job& job, const JudgeOptions& options);
+
+}  // namespace lockstep

@@ -1,0 +1,130 @@
+#include "harness/commands/conclude.hpp"
+
+#include "engine/model/error.hpp"
+#include "engine/model/text.hpp"
+#include "harness/compare/sampling.hpp"
+#include "harness/diagnosis/causes.hpp"
+#include "harness/trace/filter.hpp"
+#include "reports/levels.hpp"
+
+namespace lockstep {
+namespace {
+
+using reports::SiteStatus;
+
+void name_tokens(reports::Verdict& verdict, const Model& model) {
+  try {
+    for (reports::Finding& finding : verdict.findings)
+      finding.token_text = model.tokenizer().bytes_of(finding.token);
+    for (reports::TokenLabel& label : verdict.tokens)
+      label.text = model.tokenizer().bytes_of(label.id);
+  } catch (const Error&) {
+    return;  // without a tokenizer the ids stand alone
+  }
+}
+
+bool has_status(const reports::Verdict& verdict, SiteStatus status) {
+  return std::ranges::count(verdict.sites, status, &reports::SiteResult::status) > 0;
+}
+
+// A row whose embedding alone was compared has been through no kernel, so it counts only if that is
+// all there is.
+size_t count_judged_rows(const std::vector<SiteJudgement>& sites, size_t rows) {
+  const auto judged =
+      std::ranges::count_if(sites, [](const SiteJudgement& site) { return site.result.judged(); });
+  std::vector<bool> is_judged(rows);
+  for (const SiteJudgement& site : sites) {
+    if (site.result.judged() && (judged == 1 || site.site.name != sites::embed))
+      site.rows.mark_in(is_judged);
+  }
+  return static_cast<size_t>(std::ranges::count(is_judged, true));
+}
+
+}  // namespace
+
+std::string describe_backend(const Trace& trace) {
+  const TraceInfo& info = trace.info;
+  if (info.backend.empty()) return trace.name;
+  return fmt::format("the {} backend{}", info.backend,
+                     info.device.empty() ? "" : fmt::format(" ({})", info.device));
+}
+
+reports::Verdict start_verdict(const Trace& trace, const Model* model) {
+  reports::Verdict verdict;
+  verdict.model = model != nullptr ? model->path().string() : "";
+  verdict.candidate = trace.name;
+  if (!trace.info.backend.empty())
+    verdict.candidate += fmt::format(", from {}", describe_backend(trace));
+  for (const std::string_view fault : split(trace.info.injected, " "))
+    verdict.injected.emplace_back(fault);
+  verdict.rows = trace.timeline.size();
+  verdict.steps = trace.timeline.step_sizes();
+  const size_t bins = reports::bins_for(verdict.rows);
+  for (size_t bin = 0; bin < bins; ++bin) {
+    const RowInfo& first = trace.timeline[(bin * verdict.rows + bins - 1) / bins];
+    verdict.tokens.push_back({first.position, first.token, {}});
+  }
+  if (model != nullptr && !model->files().ignored_settings.empty()) {
+    verdict.notes.push_back(fmt::format("the model was run without its unknown settings: {}",
+                                        fmt::join(model->files().ignored_settings, ", ")));
+  }
+  if (trace.unchecked_datasets > 0) {
+    verdict.notes.push_back(fmt::format("{} datasets have no checksum", trace.unchecked_datasets));
+  }
+  return verdict;
+}
+
+bool diverges_at_positions(reports::Verdict& verdict, const Trace& trace, const Model* model) {
+  const auto fault = find_position_fault(trace.timeline);
+  if (!fault) return false;
+  verdict.findings.push_back(*fault);
+  explain_position(verdict.findings.back());
+  verdict.notes.emplace_back(
+      "positions must count up from 0 in each sequence, unless a rewind is recorded");
+  conclude(verdict, model, {}, {});
+  return true;
+}
+
+std::optional<reports::Finding> wrong_token(reports::Verdict& verdict, const Trace& trace,
+                                            const Timeline& due, const Pairing& pairing,
+                                            const Model* model, size_t vocab) {
+  if (auto sample = find_wrong_sample(trace, vocab, verdict.notes)) {
+    explain_sample(sample->finding, trace, sample->row, vocab);
+    return sample->finding;
+  }
+  std::optional<reports::Finding> finding = pairing.token_difference;
+  if (finding) explain_tokens(*finding, due, trace.timeline, model);
+  return finding;
+}
+
+void conclude(reports::Verdict& verdict, const Model* model,
+              const std::vector<SiteJudgement>& sites,
+              const std::optional<reports::Finding>& token_difference) {
+  for (const SiteJudgement& site : sites) {
+    verdict.sites.push_back(site.result);
+    verdict.reaches_logits =
+        verdict.reaches_logits || (site.site.name == sites::logits && site.result.judged());
+    // An inherited NaN is no news, unless its source was not judged.
+    if (site.finding && (site.result.status == SiteStatus::Diverges || verdict.findings.empty())) {
+      verdict.findings.push_back(*site.finding);
+    }
+  }
+  verdict.judged_rows = count_judged_rows(sites, verdict.rows);
+  if (token_difference) verdict.findings.push_back(*token_difference);
+  if (model != nullptr && !verdict.findings.empty()) name_tokens(verdict, *model);
+
+  if (has_status(verdict, SiteStatus::Omitted) && verdict.rows > attention_weights_limit) {
+    verdict.notes.push_back(
+        fmt::format("past {} tokens, attn_scores and attn_probs are recorded only with --sites all",
+                    attention_weights_limit));
+  }
+  if (verdict.findings.empty() && verdict.judged() == 0) {
+    throw Error("nothing was judged: {}",
+                has_status(verdict, SiteStatus::Unjudged)
+                    ? "at every chosen site the rounding noise rivals the signal"
+                    : "the trace holds none of the chosen sites");
+  }
+  verdict.outcome = verdict.findings.empty() ? reports::Outcome::Pass : reports::Outcome::Diverged;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,211 @@
+#include "harness/commands/invariants.hpp"
+
+#include "engine/model/error.hpp"
+#include "harness/commands/check.hpp"
+#include "harness/commands/conclude.hpp"
+#include "harness/commands/verify.hpp"
+#include "harness/compare/compare.hpp"
+#include "harness/diagnosis/causes.hpp"
+#include "harness/run/effect.hpp"
+#include "harness/run/open_trace.hpp"
+#include "harness/run/record.hpp"
+#include "harness/support/files.hpp"
+
+namespace lockstep {
+namespace {
+
+using reports::Verdict;
+
+void add_rows(Job& job, std::span<const Token> tokens, int32_t sequence) {
+  job.tokens.insert(job.tokens.end(), tokens.begin(), tokens.end());
+  job.sequences.resize(job.tokens.size(), sequence);
+  job.steps.back() += tokens.size();
+}
+
+// Half of the tokens, then a longer wrong turn that is taken back, then the rest.
+Job with_rollback(const Job& job, size_t vocab) {
+  const std::span tokens(job.tokens);
+  const size_t kept = tokens.size() / 2;
+  Job turned{{}, 0, {0}};
+  add_rows(turned, tokens.first(kept), 0);
+  add_rows(turned, seeded_tokens(vocab, tokens.size() - kept + 1, 3), 0);
+  turned.rewinds.push_back({1, 0, static_cast<int32_t>(kept)});
+  turned.steps.push_back(0);
+  add_rows(turned, tokens.subspan(kept), 0);
+  return turned;
+}
+
+// Each step's rows between those of a sequence that grows more slowly and one that starts ahead.
+Job among_others(const Job& job, size_t vocab) {
+  Job mixed;
+  std::span rest(job.tokens);
+  for (const size_t rows : job.steps) {
+    const uint64_t seed = 4 + 2 * mixed.steps.size();
+    mixed.steps.push_back(0);
+    add_rows(mixed, seeded_tokens(vocab, (rows + 3) / 4, seed), 1);
+    add_rows(mixed, rest.first(rows / 2), 0);
+    add_rows(mixed, seeded_tokens(vocab, mixed.steps.size() == 1 ? rows + 1 : 1, seed + 1), 2);
+    add_rows(mixed, rest.subspan(rows / 2, rows - rows / 2), 0);
+    rest = rest.subspan(rows);
+  }
+  return mixed;
+}
+
+// Watches nothing, and keeps what each step returns.
+struct Results final : Sink {
+  bool wants(Site /*site*/) const override { return false; }
+  void take(Site /*site*/, std::span<const float> /*values*/, size_t /*rows*/) override {}
+  void take(Site /*site*/, std::span<const double> /*values*/, size_t /*rows*/) override {}
+  void take_result(std::span<const float> logits) override {
+    by_step.emplace_back(logits.begin(), logits.end());
+  }
+
+  std::vector<std::vector<float>> by_step;
+};
+
+class Checker {
+ public:
+  Checker(const Model& model, const RunSpec& spec, Job job, const JudgeOptions& options)
+      : model_(model),
+        spec_(spec),
+        job_(std::move(job)),
+        options_(options),
+        base_(record(spec_, job_, "base.h5")) {}
+
+  Verdict run() {
+    add("chunks", "in several steps", replayed(*base_));
+    add("prefill", "as one step", rebatched(std::to_string(job_.rows())));
+    add("decode", "one by one", rebatched("1"));
+    add("repeat", "twice in a row", identical(spec_, job_));
+    if (spec_.external) {
+      shown_.notes.emplace_back(
+          "a --run command cannot be asked for resets, rollbacks, sequences or threads");
+    } else {
+      run_session_checks();
+    }
+    shown_.candidate = describe_backend(*base_);
+    shown_.invariants = std::move(invariants_);
+    return std::move(shown_);
+  }
+
+ private:
+  void run_session_checks() {
+    const size_t vocab = model_.config().vocab;
+    add("rollback", "after a rollback", replayed(with_rollback(job_, vocab)));
+    add("sequences", "batched with other sequences", replayed(among_others(job_, vocab)));
+    Job after_reset = job_;
+    after_reset.follows_reset = true;
+    Verdict reset = identical(spec_, after_reset);
+    explain_after_reset(reset, model_, spec_, after_reset, options_);
+    add("reset", "after a reset, and fresh", std::move(reset));
+    RunSpec rethreaded = spec_;
+    rethreaded.options.threads = spec_.options.threads == 1 ? 3 : 1;
+    add("threads",
+        fmt::format("with {} and {} threads", spec_.options.threads, rethreaded.options.threads),
+        identical(rethreaded, job_));
+    add("recording", "recorded and not", unrecorded());
+    Job poisoned = job_;
+    poisoned.poisons_cache = true;
+    add("nan-slots", "with NaN in unused cache slots", identical(spec_, poisoned));
+  }
+
+  std::unique_ptr<Trace> record(const RunSpec& spec, const Job& job,
+                                const char* name = "other.h5") const {
+    const size_t longest = job.longest();
+    const auto wants = [&](Site site) {
+      if (site.layout() == SiteLayout::Keys) return options_.filter.records(site, longest);
+      return site.name == SiteKind::Logits || options_.filter.trusts(site);
+    };
+    return capture(model_, spec, job, {scratch_.path() / name, wants});
+  }
+
+  void add(const char* name, const std::string& claim, Verdict verdict) {
+    const bool fails = !verdict.findings.empty();
+    invariants_.push_back({name, claim, verdict.method.empty() ? "replay" : verdict.method,
+                           fails ? std::optional(verdict.findings.front()) : std::nullopt});
+    if (invariants_.size() == 1 || (fails && shown_.findings.empty())) shown_ = std::move(verdict);
+  }
+
+  Verdict replayed(const Trace& trace) const { return check(trace, model_, options_, job_.tokens); }
+  Verdict rebatched(const std::string& steps) const {
+    return replayed(*record(spec_, plan_job(job_.tokens, 0, steps)));
+  }
+  Verdict replayed(const Job& job) const { return check(*record(spec_, job), model_, options_); }
+
+  Verdict identical(const RunSpec& spec, const Job& job) const {
+    const auto other = record(spec, job);
+    Verdict verdict = start_verdict(*other, &model_);
+    verdict.method = "exact";
+    const QkOrder order = model_.qk_order();
+    if (other->timeline.size() != base_->timeline.size() ||
+        shapes_of(*other) != shapes_of(*base_)) {
+      throw Error("two runs of the same input recorded different rows or sites");
+    }
+    const AlignedTrace expected(*base_, order, order);
+    const AlignedTrace actual(*other, order, order);
+    const Pairing pairing(base_->timeline, other->timeline);
+    std::optional<reports::Finding> other_token = pairing.token_difference;
+    if (other_token) explain_tokens(*other_token, base_->timeline, other->timeline, nullptr);
+    conclude(verdict, &model_, compare({expected, actual, pairing}, options_.filter, Limits{}),
+             other_token);
+    return verdict;
+  }
+
+  // Only the logits that each step returns can be seen without recording.
+  Verdict unrecorded() const {
+    Results results;
+    lockstep::run(model_, spec_, job_, &results);
+    const Site site{SiteKind::Logits};
+    Tally tally(site, {0, model_.config().vocab}, base_->timeline);
+    const std::vector<double> no_error(model_.config().vocab);
+    for (size_t step = 0, end = 0; step < job_.steps.size(); ++step) {
+      end += job_.steps[step];
+      const std::vector<double> actual(results.by_step[step].begin(), results.by_step[step].end());
+      tally.add_row(end - 1, std::array{compare_elements(base_->read(site, {end - 1, end}).values,
+                                                         actual, no_error)});
+    }
+    Verdict verdict = start_verdict(*base_, &model_);
+    verdict.method = "exact";
+    conclude(verdict, &model_, {tally.finish("exact")}, {});
+    return verdict;
+  }
+
+  const Model& model_;
+  const RunSpec& spec_;
+  Job job_;
+  const JudgeOptions& options_;
+  ScratchFolder scratch_;
+  std::unique_ptr<Trace> base_;
+  std::vector<reports::Invariant> invariants_;
+  Verdict shown_;
+};
+
+}  // namespace
+
+engine::SessionLimits invariant_limits(const RunSpec& spec, const Job& job,
+                                       bool attention_weights) {
+  Job crowded = among_others(job.forced(std::vector<Token>(job.rows())), 1);
+  crowded.poisons_cache = true;
+  engine::SessionLimits limits = session_limits(spec, crowded, attention_weights);
+  limits.step_rows =
+      std::max(limits.step_rows, job.rows() + 1);  // the wrong turn before a rollback
+  return limits;
+}
+
+Verdict check_invariants(const Model& model, const RunSpec& spec, const Job& job,
+                         const JudgeOptions& options) {
+  if (spec.backend == BackendKind::Reference)
+    throw Error("invariants are for an optimised backend; choose avx, cuda or auto");
+  if (job.rows() < 2) throw Error("invariants need at least 2 tokens");
+  options.filter.require_layers_within(model.config().layers);
+  require_runnable(model, spec, job);
+  Job fresh = job;
+  fresh.follows_reset = false;
+  const RunSpec chooser = spec.external ? RunSpec{} : spec;
+  RunSpec strict = spec;
+  if (strict.external) strict.external->must_keep_steps = true;
+  return Checker(model, strict, fresh.forced(run(model, chooser, fresh, nullptr).tokens), options)
+      .run();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+
+#include "engine/model/model.hpp"
+#include "harness/numerics/numerics.hpp"
+#include "harness/products/library.hpp"
+#include "harness/trace/filter.hpp"
+#include "harness/trace/trace.hpp"
+#include "reports/verdict.hpp"
+
+namespace lockstep {
+
+// What the user has said about how to judge. Whatever is unset comes from the trace or the model.
+struct JudgeOptions {
+  SiteFilter filter;
+  std::optional<Precision> precision;
+  std::optional<std::string> cache;
+  const Profile* profile = nullptr;
+  std::string numerics;  // single settings as JSON, which override the trace's and the profile's
+  std::optional<QkOrder> qk_order;
+  const reference::Products* products = nullptr;
+  bool leaves_gpu_alone = false;  // for the sake of the user's engine, which may need all of it
+  size_t threads = 1;
+  bool allow_partial = false;
+  bool allows_missing_sites = false;  // but not missing rows, as allow_partial does
+  std::string_view excuse_for_gaps = "--allow-partial excuses that";
+  bool names_causes = true;
+
+  // Scalar products for a short job and cuBLAS or else OpenBLAS for a long one, unless the user
+  // chose.
+  reference::Compute compute_for(const Model& model, size_t rows) const;
+};
+
+struct ResolvedNumerics {
+  Numerics numerics;
+  reports::NumericsUsed used;
+};
+
+// From `stated`, else from the trace's attributes, else from its values.
+ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated);
+
+// Never fitted from the values, which would hide a pairing fault.
+QkOrder resolve_qk_order(const Trace& trace, std::optional<QkOrder> stated, QkOrder fallback);
+
+}  // namespace lockstep

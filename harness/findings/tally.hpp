@@ -1,0 +1,88 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "harness/findings/cell.hpp"
+#include "harness/findings/detail.hpp"
+#include "harness/findings/pattern.hpp"
+#include "harness/trace/row_set.hpp"
+#include "reference/graph/graph.hpp"
+#include "reports/verdict.hpp"
+
+namespace lockstep {
+
+reports::Place place_of(Site site);
+Site site_at(const reports::Place& place);
+
+// A finding at `row`, with the fields that the timeline gives.
+reports::Finding finding_at(Site site, const Timeline& timeline, size_t row,
+                            std::string_view method);
+
+struct SiteJudgement {
+  Site site;
+  reports::SiteResult result;
+  std::optional<reports::Finding> finding;
+  size_t finding_row = 0;
+  // If no value fails: the row whose errors have the largest RMS. Its ratio is to row_rms_limit.
+  std::optional<reports::Finding> largest_rms = {};
+  std::optional<Site> span_start = {};  // if it was judged across sites that are missing
+  std::vector<GainFit> gains = {};      // by head
+  RowSet rows = {};                     // that were compared
+};
+
+// For a site that was chosen but is not in the trace.
+SiteJudgement not_recorded(Site site);
+
+// Sums up the cells of one site.
+class Tally {
+ public:
+  Tally(Site site, reference::RowShape shape, const Timeline& timeline);
+
+  struct JudgedRow {
+    size_t row = 0;
+    std::vector<Cell> cells;  // one for each head
+    AttentionLines attention;
+  };
+
+  // The slow half of adding a row, which several threads may do at once. Each value may be off by
+  // `factor` times its limit.
+  JudgedRow judge_row(size_t row, std::span<const double> expected, std::span<const double> actual,
+                      std::span<const double> limits, double factor = 1);
+  void add_row(const JudgedRow& judged);
+  // One cell for each head.
+  void add_row(size_t row, std::span<const Cell> cells);
+  // Beside cells, for the pictures of attention.
+  void add_attention(size_t row, std::span<const double> expected, std::span<const double> actual);
+  SiteJudgement finish(std::string_view method);
+
+ private:
+  struct Failure {
+    size_t row;
+    size_t head;
+    Cell cell;
+  };
+
+  reports::Finding describe(const Failure& failure, std::string_view method) const;
+
+  Site site_;
+  reference::RowShape shape_;
+  const Timeline& timeline_;
+  std::optional<Failure> first_;
+  std::optional<Failure> largest_rms_;
+  double largest_rms_ratio_ = 0;
+  size_t rows_past_rms_limit_ = 0;
+  std::mutex adding_to_pattern_;
+  PatternFinder pattern_;
+  DetailCollector detail_;
+  std::vector<float> sensitivities_;
+  std::vector<GainFit> gains_;  // by head
+  std::vector<bool> wrong_heads_;
+  std::vector<size_t> blind_rows_;  // by head
+  RowSet rows_;
+  size_t wrong_rows_ = 0;
+  bool fails_on_finite_inputs_ = false;
+  double worst_ = 0;
+};
+
+}  // namespace lockstep

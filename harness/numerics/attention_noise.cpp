@@ -1,0 +1,255 @@
+#include <numeric>
+
+#include "harness/numerics/op_noise.hpp"
+#include "harness/products/attention_blocks.hpp"
+#include "harness/support/dense_math.hpp"
+
+namespace lockstep::noise {
+namespace {
+
+using namespace reference;
+
+constexpr double largest_score_error = 30;  // keeps exp() of it finite
+
+template <typename Task>
+void for_each_head(const AttentionShape& shape, const Call& call, const Task& task) {
+  call.compute.for_each(call.rows, [&](size_t row) {
+    const VisibleKeys visible = visible_keys(shape, call, row);
+    for (size_t head = 0; head < shape.heads; ++head) task(row, head, visible);
+  });
+}
+
+// The variance of a score, for an engine that rounds scores by `u`.
+struct ScoreNoise {
+  ScoreNoise(const AttentionShape& shape, double roundoff)
+      : scale_squared(square(shape.scale)),
+        relative(std::sqrt(square(roundoff) + square(e) * static_cast<double>(shape.head_dim))),
+        cap(shape.cap),
+        u(roundoff) {}
+
+  // `terms` is the sum of (q k)^2.
+  double operator()(double terms, double score) const {
+    return product_variance(scale_squared * terms, score, relative, cap, u);
+  }
+
+  double scale_squared;
+  double relative;
+  double cap;
+  double u;
+};
+
+double squared_terms(std::span<const double> a, std::span<const double> b) {
+  double terms = 0;
+#pragma omp simd reduction(+ : terms)
+  for (size_t i = 0; i < a.size(); ++i) terms += square(a[i] * b[i]);
+  return terms;
+}
+
+// A value that is not finite fails whatever the noise, and must not spread to rows that mask it.
+Matrix finite(Matrix values) {
+  for (double& value : values.values) value = std::isfinite(value) ? value : 0;
+  return values;
+}
+
+Matrix squared(Matrix values) {
+  for (double& value : values.values) value *= value;
+  return values;
+}
+
+// A sum that is taken in a rotated basis errs alike in all of a head's columns.
+void spread_over(std::span<double> head) {
+  double mean_square = 0;
+  for (const double noise : head) mean_square += square(noise) / static_cast<double>(head.size());
+  for (double& noise : head) noise = std::sqrt(square(noise) + mean_square);
+}
+
+// From the variance of each score to the square of how far that moves its probability.
+LOCKSTEP_FOR_EACH_CPU void move_probabilities(std::span<double> variances, const double* p) {
+  constexpr double small = 1e-8;  // expm1 of its root is that root, near enough
+  double* moved = variances.data();
+  double largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (size_t i = 0; i < variances.size(); ++i) {
+    const double variance = moved[i];
+    moved[i] = p[i] > 0 ? variance : 0;
+    largest = moved[i] > largest ? moved[i] : largest;
+  }
+  for (size_t i = 0; largest > small && i < variances.size(); ++i) {
+    const double shift = std::sqrt(moved[i]);
+    const double grown =
+        square(dense_exp(shift < largest_score_error ? shift : largest_score_error) - 1);
+    moved[i] = moved[i] > small ? grown : moved[i];
+  }
+  for (size_t i = 0; i < variances.size(); ++i) moved[i] *= square(p[i]);
+}
+
+class BlockNoise {
+ public:
+  BlockNoise(const AttentionShape& shape, const Subject& subject, const AttentionBlock& block)
+      : shape_(shape),
+        subject_(subject),
+        block_(block),
+        u_(product_roundoff(subject.numerics)),
+        probability_u_(std::max(u_, info(subject.rounding.probabilities).roundoff)),
+        may_underflow_(subject.numerics.precision == Precision::F16 ||
+                       subject.rounding.probabilities == Precision::F16) {}
+
+  void fill(Matrix& noise) {
+    weigh_keys();
+    const Matrix v = finite(block_.values(subject_.call.input(2)));
+    const Matrix spread = block_.product(own_, squared(v));
+    const Matrix pulled = block_.product(moved_, v);
+    const Matrix underflow = may_underflow_ ? block_.product(lost_, v) : Matrix();
+    const SumVariance of_sum = subject_.rounding.value_sum;
+    const Matrix* ties = subject_.ties_of(2);
+    const Matrix tied =
+        ties != nullptr ? block_.product(squared(p_), squared(block_.values(*ties))) : Matrix();
+    for (size_t row = block_.rows().begin; row < block_.rows().end; ++row) {
+      const auto y = shape_.head_of(subject_.y[row], block_.head());
+      const auto n = static_cast<double>(block_.seen_by(row).size());
+      const double all_moved = std::reduce(moved_[row].begin(), moved_[row].end());
+      const double of_result = rounding(u_, n) + square(e * n / 4);
+      for (size_t i = 0; i < y.size(); ++i) {
+        // A probability that is off by m moves y by m (v - y). The sum of those squares is
+        // multiplied out here, so that matrix products can compute it.
+        const double of_keys =
+            std::max(0.0, spread[row][i] - 2 * y[i] * pulled[row][i] + all_moved * square(y[i]));
+        noise[row][block_.head() * y.size() + i] = std::sqrt(
+            of_keys + of_result * square(y[i]) + (may_underflow_ ? square(underflow[row][i]) : 0) +
+            (ties != nullptr ? tied[row][i] : 0) +
+            (of_sum != nullptr
+                 ? of_sum(block_.seen_by(row), p_[row], block_.times_seen()[row], v[i])
+                 : 0));
+      }
+      if (subject_.rounding.rotates())
+        spread_over(noise[row].subspan(block_.head() * y.size(), y.size()));
+    }
+  }
+
+ private:
+  double rounding(double u, double keys) const {
+    return square(u) + square(e) * (static_cast<double>(shape_.head_dim) + keys);
+  }
+
+  void weigh_keys() {
+    const Matrix q = block_.queries(subject_.call.input(0));
+    const Matrix k = block_.keys(subject_.call.input(1));
+    own_ = block_.scores(q, k);
+    moved_ = score_variances(q, k, own_);
+    p_ = block_.probabilities(own_);
+    const Matrix* query_ties = subject_.ties_of(0);
+    const Matrix tied = query_ties != nullptr
+                            ? block_.product(squared(block_.queries(*query_ties)), squared(k))
+                            : Matrix();
+    if (may_underflow_) lost_ = p_;
+    for (double& lost : lost_.values) lost = underflow_of(lost);
+    for (size_t row = block_.rows().begin; row < block_.rows().end; ++row) {
+      move_probabilities(moved_[row], p_[row].data());
+      if (query_ties != nullptr) move_together(row, tied[row]);
+      const double of_probability =
+          rounding(probability_u_, static_cast<double>(block_.seen_by(row).size()));
+      std::ranges::transform(p_[row], moved_[row], own_[row].begin(), [=](double p, double moved) {
+        return of_probability * square(p) + moved;
+      });
+    }
+    for (size_t i = 0; i < lost_.values.size(); ++i) own_.values[i] += square(lost_.values[i]);
+  }
+
+  // A tie in Q moves all the scores at once, so where tokens repeat their errors add up. This is
+  // half of the Cauchy-Schwarz bound on that sum.
+  void move_together(size_t row, std::span<const double> tied) {
+    const auto p = p_[row];
+    double variance = 0;
+    for (size_t key = 0; key < p.size(); ++key) variance += p[key] > 0 ? p[key] * tied[key] : 0;
+    for (size_t key = 0; key < p.size(); ++key)
+      moved_[row][key] += p[key] * square(shape_.scale / 2) * variance;
+  }
+
+  Matrix score_variances(const Matrix& q, const Matrix& k, const Matrix& scores) const {
+    const Numerics& numerics = subject_.numerics;
+    const ScoreNoise of_score(
+        shape_, numerics.eager_attention || numerics.precision == Precision::Tf32 ? u_ : 0);
+    Matrix variances = block_.product(squared(q), squared(k));
+    std::ranges::transform(variances.values, scores.values, variances.values.begin(), of_score);
+    const auto add_ties = [&](const Matrix& of_queries, const Matrix& of_keys) {
+      std::ranges::transform(
+          variances.values, block_.product(squared(of_queries), squared(of_keys)).values,
+          variances.values.begin(),
+          [&](double variance, double tied) { return variance + of_score.scale_squared * tied; });
+    };
+    if (const Matrix* ties = subject_.ties_of(0)) add_ties(block_.queries(*ties), k);
+    if (const Matrix* ties = subject_.ties_of(1)) add_ties(q, block_.keys(*ties));
+    return variances;
+  }
+
+  // What f16 may lose of a subnormal probability. Where one key takes nearly all the attention (a
+  // sink), thousands of others are this small, and their errors add up instead of cancelling.
+  double underflow_of(double probability) const {
+    if (!may_underflow_ || probability >= smallest_normal_f16) return 0;
+    return subject_.numerics.flush_to_zero ? probability : std::min(probability, f16_underflow);
+  }
+
+  const AttentionShape& shape_;
+  const Subject& subject_;
+  const AttentionBlock& block_;
+  double u_;
+  double probability_u_;
+  bool may_underflow_;
+  // By row and key:
+  Matrix p_;
+  Matrix moved_;  // the square of how far the noise of its score moves a probability
+  Matrix own_;    // what multiplies the square of a value
+  Matrix lost_;
+};
+
+}  // namespace
+
+void predict(const Scores& op, const Subject& subject, Matrix& noise) {
+  const Call& call = subject.call;
+  const AttentionShape& shape = op.shape;
+  const ScoreNoise of_score(shape, product_roundoff(subject.numerics));
+  const Matrix* query_ties = subject.ties_of(0);
+  const Matrix* key_ties = subject.ties_of(1);
+  std::ranges::fill(noise.values, not_judged);
+  for_each_head(shape, call, [&](size_t row, size_t head, const VisibleKeys& visible) {
+    const auto q = shape.head_of(call.input(0)[row], head);
+    size_t i = head * call.timeline.longest() + visible.first_column;
+    for (const size_t key : visible.rows) {
+      const auto k = shape.kv_head_of(call.input(1)[key], head);
+      double tied = 0;
+      if (query_ties != nullptr) tied += squared_terms(shape.head_of((*query_ties)[row], head), k);
+      if (key_ties != nullptr) tied += squared_terms(q, shape.kv_head_of((*key_ties)[key], head));
+      noise[row][i] = std::sqrt(of_score(squared_terms(q, k), subject.y[row][i]) +
+                                of_score.scale_squared * tied);
+      ++i;
+    }
+  });
+}
+
+void predict(const Softmax& op, const Subject& subject, Matrix& noise) {
+  const Call& call = subject.call;
+  const double u = storage_roundoff(subject.numerics);
+  for_each_head(op.shape, call, [&](size_t row, size_t head, const VisibleKeys& visible) {
+    const size_t first = head * call.timeline.longest() + visible.first_column;
+    const auto s = call.input(0)[row].subspan(first, visible.rows.size());
+    const auto p = subject.y[row].subspan(first, s.size());
+    const auto n = static_cast<double>(s.size());
+    const double highest = std::ranges::max(s);
+    // The recorded scores may be rounded copies of those that the softmax saw.
+    double shared = 0;
+    for (size_t j = 0; j < s.size(); ++j) shared += square(p[j] * u * s[j]);
+    for (size_t j = 0; j < s.size(); ++j) {
+      const double shift = std::min(largest_score_error, u * std::abs(s[j]) + std::sqrt(shared));
+      noise[row][first + j] = p[j] * combined(u, 2 * e, e * std::sqrt(n), e * n / 4,
+                                              e * (highest - s[j]), std::expm1(shift));
+    }
+  });
+}
+
+void predict(const Attention& op, const Subject& subject, Matrix& noise) {
+  for_each_block(op.shape, subject.call, [&](const AttentionBlock& block) {
+    BlockNoise(op.shape, subject, block).fill(noise);
+  });
+}
+
+}  // namespace lockstep::noise

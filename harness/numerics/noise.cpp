@@ -1,0 +1,39 @@
+#include "harness/numerics/noise.hpp"
+
+#include "harness/numerics/op_noise.hpp"
+#include "harness/support/dense_math.hpp"
+
+namespace lockstep {
+namespace {
+
+LOCKSTEP_FOR_EACH_CPU void add_floor(std::span<double> noise, double floor) {
+  // Far above the floor, the root would give the noise back unchanged.
+  const double unaffected = floor * 0x1p28;
+  const size_t count = noise.size();
+  double least = HUGE_VAL;
+#pragma omp simd reduction(min : least)
+  for (size_t i = 0; i < count; ++i) {
+    const double value = noise[i];
+    least = value < least ? value : least;
+  }
+  for (size_t i = 0; least < unaffected && i < count; ++i)
+    noise[i] = noise[i] == not_judged ? not_judged : noise::combined(noise[i], floor);
+}
+
+}  // namespace
+
+double storage_roundoff(const Numerics& numerics) {
+  // tf32 touches only products, and an f64 run is held to f32, in which traces are stored.
+  return numerics.precision == Precision::Tf32 ? noise::e : noise::product_roundoff(numerics);
+}
+
+Matrix predict_noise(const reference::Op& op, const reference::Call& call, const Matrix& exact,
+                     const Numerics& numerics, const Rounding& rounding, const Ties& ties) {
+  const noise::Subject subject{call, exact, numerics, rounding, ties};
+  Matrix result(exact.rows, exact.cols);
+  std::visit([&](const auto& one) { noise::predict(one, subject, result); }, op);
+  call.compute.for_each(exact.rows, [&](size_t row) { add_floor(result[row], subject.t); });
+  return result;
+}
+
+}  // namespace lockstep

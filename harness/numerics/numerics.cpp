@@ -1,0 +1,133 @@
+#include "harness/numerics/numerics.hpp"
+
+#include <ranges>
+
+#include "engine/model/json_file.hpp"
+
+namespace lockstep {
+namespace {
+
+Json settings_in(std::string_view details) {
+  return parse_json_object(details.empty() ? "{}" : details);
+}
+
+Json details_of(const Numerics& numerics) {
+  Json json = {{"attention", numerics.eager_attention ? "eager" : "fused"},
+               {"flush_to_zero", numerics.flush_to_zero},
+               {"f16_activation_table", numerics.f16_activation_table},
+               {"truncating_accumulator", numerics.truncating_accumulator},
+               {"split_k", numerics.split_k}};
+  if (numerics.ggml_kernels)
+    json.update({{"ggml_kernels", true}, {"f16_value_sum", numerics.f16_value_sum}});
+  if (numerics.value_cache) json["kv_values"] = info(*numerics.value_cache).name;
+  if (const auto& mixed = numerics.cache.mixed) {
+    json.update({{"cold_keys", info(mixed->keys).name},
+                 {"cold_values", info(mixed->values).name},
+                 {"cold_layers", mixed->layers}});
+  }
+  return json;
+}
+
+// Replay follows a mixed cache by its recorded events, so its other options do not matter.
+CacheSpec read_cache(std::string_view name, const Json& json) {
+  CacheSpec cache = parse_cache(name);
+  if (!cache.mixed) return cache;
+  cache.mixed->keys = parse_cold_type(field<std::string>(json, "cold_keys"));
+  cache.mixed->values = parse_cold_type(field<std::string>(json, "cold_values"));
+  cache.mixed->layers = field(json, "cold_layers", std::set<int>());
+  return cache;
+}
+
+}  // namespace
+
+const std::vector<Profile>& profiles() {
+  static const std::vector<Profile> table = {
+      {"eager", {}},
+      {"fused", {.eager_attention = false}},
+      {"tensor-cores", {.truncating_accumulator = true, .split_k = 8}},
+      {"llama.cpp",
+       {.ggml_kernels = true, .f16_value_sum = true, .cache = {WeightType::F16}},
+       true},
+  };
+  return table;
+}
+
+std::string numerics_details(const Numerics& numerics) { return details_of(numerics).dump(); }
+
+Numerics parse_numerics(std::string_view precision, std::string_view cache,
+                        std::string_view details) {
+  const Json json = settings_in(details);
+  const Json known = details_of(
+      {.ggml_kernels = true, .cache = parse_cache("mixed"), .value_cache = WeightType::F16});
+  for (const auto& [key, value] : json.items()) {
+    if (known.contains(key)) continue;
+    throw Error("unknown numerics setting '{}' (known: {})", key,
+                fmt::join(known.get<std::map<std::string, Json>>() | std::views::keys, ", "));
+  }
+  const auto attention = field<std::string>(json, "attention", "eager");
+  if (attention != "eager" && attention != "fused") {
+    throw Error("attention is '{}'; it must be eager or fused", attention);
+  }
+  return {
+      .precision = parse_precision(precision),
+      .eager_attention = attention == "eager",
+      .flush_to_zero = field(json, "flush_to_zero", false),
+      .f16_activation_table = field(json, "f16_activation_table", false),
+      .truncating_accumulator = field(json, "truncating_accumulator", false),
+      .split_k = field<size_t>(json, "split_k", 1),
+      .ggml_kernels = field(json, "ggml_kernels", false),
+      .f16_value_sum = field(json, "f16_value_sum", false),
+      .cache = read_cache(cache, json),
+      .value_cache = has_field(json, "kv_values") && cache != "mixed"
+                         ? std::optional(parse_cache(field<std::string>(json, "kv_values")).type)
+                         : std::nullopt};
+}
+
+void require_plausible(const Numerics& numerics) {
+  constexpr size_t most_parts = 1024;
+  if (numerics.split_k > most_parts)
+    throw Error("split_k is {}; a product is summed from at most {} parts", numerics.split_k,
+                most_parts);
+}
+
+std::string overridden(std::string_view details, std::string_view by) {
+  Json json = settings_in(details);
+  json.update(settings_in(by));
+  return json.dump();
+}
+
+void validate_settings(std::string_view details) {
+  const std::string complete =
+      overridden(numerics_details({.cache = parse_cache("mixed")}), details);
+  for (const char* cache : {"f32", "mixed"})
+    require_plausible(parse_numerics("f32", cache, complete));
+}
+
+std::string numerics_from_words(const std::vector<std::string>& words, std::string_view details) {
+  Json json = settings_in(details);
+  for (const std::string& word : words) {
+    const size_t equals = word.find('=');
+    const std::string value = equals == std::string::npos ? "true" : word.substr(equals + 1);
+    json[replace_all(word.substr(0, equals), "-", "_")] =
+        Json::accept(value) ? Json::parse(value) : Json(value);
+  }
+  const std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace);
+  validate_settings(text);
+  return text;
+}
+
+std::vector<std::string> widening_settings(std::string_view details, std::string_view except) {
+  const Json json = settings_in(details);
+  const Json stated = settings_in(except);
+  std::vector<std::string> words;
+  for (const auto& [key, value] : json.items()) {
+    if (stated.contains(key)) continue;
+    if (value == true) words.push_back(key);
+    if (key == "split_k" && value > 1) words.push_back(fmt::format("{}={}", key, value.dump()));
+    if (key == "kv_values" && value.is_string())
+      words.push_back(fmt::format("{}={}", key, value.get<std::string>()));
+  }
+  return words;
+}
+
+}  // namespace lockstep

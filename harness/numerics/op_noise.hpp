@@ -1,0 +1,75 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "harness/numerics/noise.hpp"
+
+// The noise of each op, and what those formulas share.
+namespace lockstep::noise {
+
+inline constexpr double e = 0x1p-24;  // the roundoff of f32, in which every engine accumulates
+inline constexpr double f16_roundoff = 0x1p-11;
+inline constexpr double smallest_normal_f16 = 0x1p-14;
+inline constexpr double f16_underflow = 0x1p-25;  // the most that rounding moves a smaller value
+
+inline double square(double x) { return x * x; }
+
+// Independent errors add in quadrature. Squares of f32 values cannot overflow an f64.
+template <typename... Terms>
+double combined(Terms... terms) {
+  return std::sqrt((square(terms) + ...));
+}
+
+// Of the inputs and results of matrix products.
+inline double product_roundoff(const Numerics& numerics) {
+  return std::max(e, info(numerics.precision).roundoff);
+}
+
+// For a sum whose terms have squares that add up to `terms`, and that gives `y` after any soft cap.
+// A cap flattens the sum's error, and rounds three times itself; its tanh may cancel near 0.
+inline double product_variance(double terms, double y, double relative, double cap, double u) {
+  if (cap == 0) return square(relative) * (terms + square(y));
+  const double slope = 1 - square(y / cap);
+  return square(relative) * (square(slope) * terms + square(y)) + square(u * y) + square(e * cap);
+}
+
+// The least noise of any value: what underflow may lose.
+inline double floor_of(const Numerics& numerics) {
+  if (numerics.precision != Precision::F16) return 1e-37;
+  return numerics.flush_to_zero ? smallest_normal_f16 : 0x1p-24;
+}
+
+// One call of an op, its exact result, and how an engine rounds it.
+struct Subject {
+  const reference::Call& call;
+  const Matrix& y;
+  const Numerics& numerics;
+  const Rounding& rounding;
+  const Ties& ties;
+  double u = storage_roundoff(numerics);
+  double t = floor_of(numerics);
+
+  const Matrix* ties_of(size_t input) const { return input < ties.size() ? ties[input] : nullptr; }
+
+  // How far a value moves that is too small for f16's full precision, if the engine casts it.
+  double underflow_of(double value) const {
+    if (numerics.precision != Precision::F16 || !(std::abs(value) < smallest_normal_f16)) return 0;
+    if (numerics.flush_to_zero) return std::abs(value);
+    return std::abs(round_to(Precision::F16, static_cast<float>(value)) - value);
+  }
+};
+
+// Each fills `noise`, which starts as zeros.
+void predict(const reference::Stored& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Embed& op, const Subject& subject, Matrix& noise);
+void predict(const reference::RmsNorm& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Linear& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Rope& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Scores& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Softmax& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Attention& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Add& op, const Subject& subject, Matrix& noise);
+void predict(const reference::GatedActivation& op, const Subject& subject, Matrix& noise);
+
+}  // namespace lockstep::noise

@@ -1,0 +1,70 @@
+#include <numeric>
+
+#include "harness/numerics/op_noise.hpp"
+#include "harness/products/library.hpp"
+#include "harness/support/dense_math.hpp"
+
+namespace lockstep::noise {
+namespace {
+
+using namespace reference;
+
+LOCKSTEP_FOR_EACH_CPU void from_squared_terms(std::span<double> terms, const double* bias,
+                                              const double* y, double relative, double cap,
+                                              double u) {
+  for (size_t i = 0; i < terms.size(); ++i)
+    terms[i] = std::sqrt(product_variance(terms[i] + square(bias[i]), y[i], relative, cap, u));
+}
+
+// Adds to a product's squared terms, which are later multiplied by the square of `relative`.
+void add_underflow_of_weights(const CodedWeight& weight, const Matrix& squared_inputs,
+                              double relative, const Subject& subject, Matrix& noise) {
+  const std::optional<Weight> stored = weight.as_tensor();
+  if (stored && stored->type == WeightType::F16 && !subject.numerics.flush_to_zero) return;
+  // Rounding moves a weight by little, so a bound will do. Flushing loses it, so those are
+  // summed.
+  std::vector<double> mean_squares(weight.rows, square(f16_underflow));
+  subject.call.compute.for_each({0, subject.numerics.flush_to_zero ? weight.rows : 0},
+                                [&](size_t output) {
+                                  double sum = 0;
+                                  for (const double value : weight.row(output))
+                                    sum += square(subject.underflow_of(value));
+                                  mean_squares[output] = sum / static_cast<double>(weight.cols);
+                                });
+  subject.call.compute.for_each(subject.y.rows, [&](size_t row) {
+    const double inputs =
+        std::reduce(squared_inputs[row].begin(), squared_inputs[row].end()) / square(relative);
+    for (size_t i = 0; i < subject.y.cols; ++i) noise[row][i] += inputs * mean_squares[i];
+  });
+}
+
+}  // namespace
+
+void predict(const Linear& op, const Subject& subject, Matrix& noise) {
+  const auto width = static_cast<double>(op.weight.cols);
+  const double summing =
+      e * (std::sqrt(width) + (subject.numerics.truncating_accumulator ? width / 16 : 0));
+  const double parts =
+      std::max(1.0, std::min(static_cast<double>(subject.numerics.split_k), width) / 2);
+  const double relative = combined(product_roundoff(subject.numerics), summing) * std::sqrt(parts);
+  const Matrix* ties = subject.ties_of(0);
+  Matrix squares(subject.y.rows, op.weight.cols);
+  subject.call.compute.for_each(subject.y.rows, [&](size_t row) {
+    std::ranges::transform(subject.call.input(0)[row], squares[row].begin(), square);
+    // An engine rounds a tie as replay does, or a whole step the other way. Counting half a step
+    // as noise keeps both well within the limit.
+    for (size_t i = 0; ties != nullptr && i < squares.cols; ++i)
+      squares[row][i] += square((*ties)[row][i] / 2 / relative);
+    for (size_t i = 0; subject.numerics.precision == Precision::F16 && i < squares.cols; ++i)
+      squares[row][i] += square(subject.underflow_of(subject.call.input(0)[row][i]) / relative);
+  });
+  project_squares(subject.call.compute, squares, op.weight, noise);
+  if (subject.numerics.precision == Precision::F16)
+    add_underflow_of_weights(op.weight, squares, relative, subject, noise);
+  const std::vector<double> bias = op.biases();
+  subject.call.compute.for_each(subject.y.rows, [&](size_t row) {
+    from_squared_terms(noise[row], bias.data(), subject.y[row].data(), relative, op.cap, subject.u);
+  });
+}
+
+}  // namespace lockstep::noise

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "harness/numerics/grid.hpp"
+#include "harness/numerics/numerics.hpp"
+#include "reference/graph/graph.hpp"
+
+namespace lockstep {
+
+// The variance that a way of summing adds to one column of attention's result. The last three
+// arguments are indexed by the first's keys.
+using SumVariance = double (*)(std::span<const size_t> keys, std::span<const double> probabilities,
+                               std::span<const double> times_seen, std::span<const double> values);
+
+// One way in which a correct engine may round around an op. Replay reproduces what it can of this,
+// which is far sharper than allowing for it as noise.
+struct Rounding {
+  Grid input = Grid::Exact;         // of a product's input, or of Q
+  bool scales_query_first = false;  // Q is rounded with the scores' scale in it
+  // Unless they are 0, stretches of this size are rounded in a Hadamard basis.
+  size_t key_rotation = 0;  // of Q and K
+  size_t value_rotation = 0;
+  bool has_cache_ties = false;         // the cache's blocks may fall either way at a tie
+  Grid unrounded_cache = Grid::Exact;  // of K and V, if the cache itself keeps them exact
+  // These count as noise.
+  Precision probabilities = Precision::F32;
+  SumVariance value_sum = nullptr;
+  bool f16_gelu_table = false;
+
+  bool rotates() const { return key_rotation > 0 || value_rotation > 0; }
+  bool operator==(const Rounding&) const = default;
+};
+
+// One row of a node, on its way through an engine.
+struct RowOfNode {
+  const reference::Node& node;
+  const Numerics& numerics;
+  const Timeline& timeline;
+  size_t row;
+  bool has_finer_inputs;  // they were recorded with more bits than the engine's precision has
+};
+
+// How an engine may round around one kind of op.
+struct RoundingRule {
+  reference::OpKind kind;
+  std::vector<Rounding> (*ways)(const RowOfNode& where);
+  bool is_always_taken = false;  // if not, the engine may also round nothing
+};
+
+// Engines choose kernels by the weights and the size of a step, so a row may have taken any of
+// these. The coarsest comes first.
+std::vector<Rounding> roundings_of(const RowOfNode& where);
+
+// The engine's numerics, in the precision that the model gives this node if it gives one.
+Numerics numerics_at(const reference::Node& node, Numerics numerics);
+
+}  // namespace lockstep

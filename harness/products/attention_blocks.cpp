@@ -1,0 +1,118 @@
+#include "harness/products/attention_blocks.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "harness/support/dense_math.hpp"
+
+namespace lockstep {
+namespace {
+
+LOCKSTEP_FOR_EACH_CPU void masked_softmax(double* scores, const double* times_seen, size_t size) {
+  double highest = -HUGE_VAL;
+#pragma omp simd reduction(max : highest)
+  for (size_t i = 0; i < size; ++i) {
+    const double score = scores[i];
+    const double seen = times_seen[i] > 0 ? score : -HUGE_VAL;
+    highest = seen > highest ? seen : highest;
+  }
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (size_t i = 0; i < size; ++i) {
+    const double term = times_seen[i] * dense_exp(scores[i] - highest);
+    scores[i] = times_seen[i] > 0 ? term : 0;
+    total += scores[i];
+  }
+  const double share = 1 / total;
+  for (size_t i = 0; i < size; ++i) scores[i] *= share;
+}
+
+}  // namespace
+
+BlockMask::BlockMask(const AttentionShape& shape, const Call& call, RowRange rows)
+    : keys{SIZE_MAX, 0} {
+  for (size_t row = rows.begin; row < rows.end; ++row) {
+    const auto [first, last] =
+        std::ranges::minmax(seen.emplace_back(visible_keys(shape, call, row).rows));
+    keys = {std::min(keys.begin, first), std::max(keys.end, last + 1)};
+  }
+  times_seen = Matrix(rows, keys.size());
+  for (size_t row = rows.begin; row < rows.end; ++row) {
+    for (size_t& key : seen[row - rows.begin]) ++times_seen[row][key -= keys.begin];
+  }
+}
+
+AttentionBlock::AttentionBlock(const AttentionShape& shape, const Call& call, const BlockMask& mask,
+                               size_t head)
+    : shape_(shape), products_(*call.compute.products), mask_(mask), head_(head) {}
+
+Matrix AttentionBlock::queries(const Matrix& all) const {
+  Matrix own(rows(), shape_.head_dim);
+  for (size_t row = own.rows.begin; row < own.rows.end; ++row)
+    std::ranges::copy(shape_.head_of(all[row], head_), own[row].begin());
+  return own;
+}
+
+Matrix AttentionBlock::keys(const Matrix& all) const {
+  Matrix own({0, mask_.keys.size()}, shape_.head_dim);
+  for (size_t key = 0; key < own.rows.end; ++key)
+    std::ranges::copy(shape_.kv_head_of(all[mask_.keys.begin + key], head_), own[key].begin());
+  return own;
+}
+
+Matrix AttentionBlock::values(const Matrix& all) const {
+  constexpr size_t line = 8;  // keys at a time, so that whole cache lines are written
+  const double* source = shape_.kv_head_of(all[mask_.keys.begin], head_).data();
+  Matrix own({0, shape_.head_dim}, mask_.keys.size());
+  for (size_t first = 0; first < own.cols; first += line) {
+    for (size_t i = 0; i < shape_.head_dim; ++i) {
+      for (size_t key = first; key < std::min(first + line, own.cols); ++key)
+        own[i][key] = source[key * all.cols + i];
+    }
+  }
+  return own;
+}
+
+Matrix AttentionBlock::product(const Matrix& left, const Matrix& right) const {
+  Matrix out(rows(), right.rows.size());
+  products_.multiply(left, right, out);
+  return out;
+}
+
+Matrix AttentionBlock::scores(const Matrix& queries, const Matrix& keys) const {
+  Matrix scores = product(queries, keys);
+  const double scale = shape_.scale;
+  for (double& score : scores.values) score *= scale;
+  if (shape_.cap == 0) return scores;
+  for (double& score : scores.values) score = reference::soft_cap(score, shape_.cap);
+  return scores;
+}
+
+Matrix AttentionBlock::probabilities(Matrix scores) const {
+  for (size_t row = scores.rows.begin; row < scores.rows.end; ++row)
+    masked_softmax(scores[row].data(), times_seen()[row].data(), scores.cols);
+  return scores;
+}
+
+void for_each_block(const AttentionShape& shape, const Call& call,
+                    const std::function<void(const AttentionBlock&)>& task) {
+  constexpr size_t block_rows = 96;
+  for (size_t first = call.rows.begin; first < call.rows.end; first += block_rows) {
+    const BlockMask mask(shape, call, {first, std::min(first + block_rows, call.rows.end)});
+    call.compute.for_each({0, shape.heads}, [&](size_t head) { task({shape, call, mask, head}); });
+  }
+}
+
+Matrix attend_in_blocks(const AttentionShape& shape, const Call& call) {
+  Matrix y(call.rows, shape.heads * shape.head_dim);
+  for_each_block(shape, call, [&](const AttentionBlock& block) {
+    const Matrix probs =
+        block.probabilities(block.scores(block.queries(call.input(0)), block.keys(call.input(1))));
+    const Matrix mixed = block.product(probs, block.values(call.input(2)));
+    for (size_t row = mixed.rows.begin; row < mixed.rows.end; ++row)
+      std::ranges::copy(mixed[row], &y[row][block.head() * shape.head_dim]);
+  });
+  return y;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,155 @@
+#include "harness/products/library.hpp"
+
+#include <cblas.h>
+
+#include <memory>
+#include <mutex>
+
+#include "harness/products/attention_blocks.hpp"
+#include "harness/products/spot_check.hpp"
+#include "harness/support/dense_math.hpp"
+
+namespace lockstep {
+namespace {
+
+using reference::CodedWeight;
+using reference::Compute;
+
+// The tiles are already spread over threads.
+void keep_openblas_on_one_thread() {
+  static std::once_flag once;
+  std::call_once(once, openblas_set_num_threads, 1);
+}
+
+// Returns the largest of the values (or of their squares), and writes each one's share of it. A
+// share that is not 0 is kept so large that no product of two underflows.
+LOCKSTEP_FOR_EACH_CPU double to_shares(std::span<const double> values, bool squares,
+                                       float* shares) {
+  constexpr double least_share = 1e-18;
+  const size_t count = values.size();
+  double largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (size_t i = 0; i < count; ++i) {
+    const double value = values[i] * (squares ? values[i] : 1);
+    largest = value > largest ? value : largest;
+  }
+  const double per_largest = 1 / largest;
+  for (size_t i = 0; i < count; ++i) {
+    const double value = values[i] * (squares ? values[i] : 1);
+    const double share = value * per_largest;
+    shares[i] = static_cast<float>(value == 0 ? 0 : share < least_share ? least_share : share);
+  }
+  return largest;
+}
+
+// Rows of values that are not negative, in f32 whatever their range.
+struct RoughRows {
+  RoughRows(RowRange range, size_t width)
+      : rows(range),
+        cols(width),
+        shares(std::make_unique_for_overwrite<float[]>(range.size() * width)),
+        scales(range.size()) {}
+
+  void set(size_t row, std::span<const double> values, bool squares) {
+    scales[row - rows.begin] = to_shares(values, squares, &shares[(row - rows.begin) * cols]);
+  }
+
+  // Counting from the first of these rows.
+  std::span<const float> shares_of(size_t index) const { return {&shares[index * cols], cols}; }
+
+  RowRange rows;
+  size_t cols;
+  std::unique_ptr<float[]> shares;
+  std::vector<double> scales;
+};
+
+void multiply_roughly(const RoughRows& x, const RoughRows& weights, Matrix& out) {
+  keep_openblas_on_one_thread();
+  const size_t outputs = weights.rows.size();
+  const auto sums = std::make_unique_for_overwrite<float[]>(x.rows.size() * outputs);
+  const auto inputs = static_cast<blasint>(x.cols);
+  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, static_cast<blasint>(x.rows.size()),
+              static_cast<blasint>(outputs), inputs, 1, x.shares.get(), inputs,
+              weights.shares.get(), inputs, 0, sums.get(), static_cast<blasint>(outputs));
+  spot_check(
+      "OpenBLAS", {0, x.rows.size()}, {0, outputs}, [&](size_t row) { return x.shares_of(row); },
+      [&](size_t output) { return weights.shares_of(output); },
+      [&](size_t row, size_t output) { return sums[row * outputs + output]; });
+  for (size_t row = 0; row < x.rows.size(); ++row) {
+    double* own = &out[x.rows.begin + row][weights.rows.begin];
+    for (size_t i = 0; i < outputs; ++i)
+      own[i] = sums[row * outputs + i] * x.scales[row] * weights.scales[i];
+  }
+}
+
+class QuickProducts final : public LibraryProducts {
+  void project_squares(const Matrix& x, const CodedWeight& weight, size_t threads,
+                       Matrix& out) const override {
+    const Compute compute{threads};
+    RoughRows inputs(out.rows, x.cols);
+    compute.for_each(out.rows, [&](size_t row) { inputs.set(row, x[row], false); });
+    compute.for_each_tile(weight.rows, [&](RowRange outputs) {
+      RoughRows squares(outputs, weight.cols);
+      for (size_t row = outputs.begin; row < outputs.end; ++row)
+        squares.set(row, weight.row(row), true);
+      multiply_roughly(inputs, squares, out);
+    });
+  }
+};
+
+const QuickProducts quick_products;
+
+void project_squares_in_f64(const Compute& compute, const Matrix& x, const CodedWeight& weight,
+                            Matrix& out) {
+  compute.for_each_tile(weight.rows, [&](RowRange outputs) {
+    Matrix tile = weight.decode(outputs);
+    for (double& value : tile.values) value *= value;
+    compute.products->multiply(x, tile, out);
+  });
+}
+
+const LibraryProducts* library_of(const Compute& compute) {
+  return dynamic_cast<const LibraryProducts*>(compute.products);
+}
+
+}  // namespace
+
+const LibraryProducts openblas_products;
+const LibraryProducts& quick_openblas_products = quick_products;
+
+void LibraryProducts::multiply(const Matrix& x, const Matrix& weights, Matrix& out) const {
+  keep_openblas_on_one_thread();
+  const auto inputs = static_cast<blasint>(x.cols);
+  cblas_dgemm(CblasRowMajor, CblasNoTrans, CblasTrans, static_cast<blasint>(out.rows.size()),
+              static_cast<blasint>(weights.rows.size()), inputs, 1, x[out.rows.begin].data(),
+              inputs, weights.values.data(), inputs, 0, &out.values[weights.rows.begin],
+              static_cast<blasint>(out.cols));
+  spot_check(
+      "OpenBLAS", out.rows, weights.rows, [&](size_t row) { return x[row]; },
+      [&](size_t output) { return weights[output]; },
+      [&](size_t row, size_t output) { return out[row][output]; });
+}
+
+std::optional<Matrix> LibraryProducts::attend(const reference::AttentionShape& shape,
+                                              const reference::Call& call) const {
+  // Blocks multiply the values that a row does not see by 0, which would not hide a NaN.
+  const auto is_finite = [](double value) { return std::isfinite(value); };
+  if (!std::ranges::all_of(call.input(2).values, is_finite)) return std::nullopt;
+  return attend_in_blocks(shape, call);
+}
+
+void LibraryProducts::project_squares(const Matrix& x, const CodedWeight& weight, size_t threads,
+                                      Matrix& out) const {
+  project_squares_in_f64({threads, this}, x, weight, out);
+}
+
+bool uses_library(const Compute& compute) { return library_of(compute) != nullptr; }
+
+void project_squares(const Compute& compute, const Matrix& x, const CodedWeight& weight,
+                     Matrix& out) {
+  if (const LibraryProducts* library = library_of(compute))
+    return library->project_squares(x, weight, compute.threads, out);
+  project_squares_in_f64(compute, x, weight, out);
+}
+
+}  // namespace lockstep

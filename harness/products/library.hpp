@@ -1,0 +1,30 @@
+#pragma once
+
+#include "reference/ops/products.hpp"
+
+namespace lockstep {
+
+// The reference's products from OpenBLAS, for long jobs. Scalar code checks a sample of each.
+class LibraryProducts : public reference::Products {
+ public:
+  std::string_view name() const override { return "openblas"; }
+  void multiply(const Matrix& x, const Matrix& weights, Matrix& out) const override;
+  std::optional<Matrix> attend(const reference::AttentionShape& shape,
+                               const reference::Call& call) const override;
+  // As `project_squares` below.
+  virtual void project_squares(const Matrix& x, const reference::CodedWeight& weight,
+                               size_t threads, Matrix& out) const;
+};
+
+extern const LibraryProducts openblas_products;
+// The same, but it multiplies squares in f32. That is twice as fast and close enough for a noise,
+// though the last digits differ by CPU, which a stored golden could not bear.
+extern const LibraryProducts& quick_openblas_products;
+
+bool uses_library(const reference::Compute& compute);
+
+// The product of `x`, which is not negative, with the squares of the weights. Noise needs it.
+void project_squares(const reference::Compute& compute, const Matrix& x,
+                     const reference::CodedWeight& weight, Matrix& out);
+
+}  // namespace lockstep

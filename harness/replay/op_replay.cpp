@@ -1,0 +1,239 @@
+#include "harness/replay/op_replay.hpp"
+
+#include <algorithm>
+
+#include "harness/findings/cell.hpp"
+
+namespace lockstep {
+namespace {
+
+void append(Replayed& whole, Replayed part) {
+  if (whole.values.exact.values.empty()) {
+    whole = std::move(part);
+    return;
+  }
+  whole.noise.append(part.noise);
+  whole.values.exact.append(part.values.exact);
+  for (size_t run = 0; run < part.values.noisy.size(); ++run)
+    whole.values.noisy[run].append(part.values.noisy[run]);
+}
+
+// An epoch is a stretch of rows that all see a mixed cache in the same state.
+size_t end_of_epoch(const Timeline& timeline, size_t first, size_t end) {
+  int32_t next_event = INT32_MAX;
+  for (const Quantization& event : timeline.quantizations()) {
+    if (event.step > timeline[first].step) next_event = std::min(next_event, event.step);
+  }
+  size_t row = first + 1;
+  while (row < end && timeline[row].step < next_event) ++row;
+  return row;
+}
+
+// The op under one way of rounding.
+class Attempt {
+ public:
+  // In a span, nothing shows which of several ways the engine took. With `is_one_of_several`, the
+  // noisy runs therefore start from unrounded inputs, so that the noise covers the difference.
+  Attempt(const OpReplay& op, const Rounding& rounding, RowRange rows, bool is_one_of_several)
+      : op_(op), rounding_(rounding), rows_(rows), rounded_(op.inputs.size()) {
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      const RowRounding how = rounding_of_input(i);
+      if (how.grid == Grid::Exact) continue;
+      const RowRange needed = is_cached(i) ? op.inputs[i]->exact.rows : rows;
+      SpanValues source{op.inputs[i]->exact.slice(needed), {}};
+      for (const Matrix& run : op.inputs[i]->noisy) source.noisy.push_back(run.slice(needed));
+      if (is_one_of_several && op.with_noise && source.noisy.empty()) source.noisy = {source.exact};
+      rounded_[i].emplace(std::move(source), how, op.compute);
+    }
+  }
+
+  Replayed run() {
+    const std::optional<MixedCache>& mixed = op_.numerics.cache.mixed;
+    if (!is_cached(1) || !mixed || !mixed->applies_to(op_.node.site.layer)) return run_epoch(rows_);
+    Replayed whole;
+    for (RowRange epoch{0, rows_.begin}; epoch.end < rows_.end;) {
+      epoch = {epoch.end, end_of_epoch(op_.timeline, epoch.end, rows_.end)};
+      for (size_t i = 1; i < rounded_.size(); ++i) {
+        rounded_[i]->age(op_.timeline, op_.timeline[epoch.begin].step,
+                         grid_of(i == 1 ? mixed->keys : mixed->values));
+      }
+      append(whole, run_epoch(epoch));
+    }
+    return whole;
+  }
+
+ private:
+  bool is_cached(size_t input) const { return reference::reads_history(op_.node.op, input); }
+
+  RowRounding rounding_of_input(size_t input) const {
+    if (!is_cached(1)) {
+      return {.grid = input == 0 ? rounding_.input : Grid::Exact,
+              .has_ties = rounding_.input >= Grid::Q8_0};
+    }
+    const reference::AttentionShape& shape = *reference::attention_shape(op_.node.op);
+    const bool values = input == 2;
+    const WeightType type = values ? op_.numerics.value_type() : op_.numerics.cache.type;
+    const Grid cached = grid_of(type) == Grid::Exact ? rounding_.unrounded_cache : grid_of(type);
+    return {.grid = input == 0 ? rounding_.input : cached,
+            .heads = values ? HeadLayout() : op_.keys,
+            .rotation = values ? rounding_.value_rotation : rounding_.key_rotation,
+            .scale = input == 0 && rounding_.scales_query_first ? shape.scale : 1,
+            .has_ties = rounding_.has_cache_ties || (input == 0 && rounding_.scales_query_first)};
+  }
+
+  const SpanValues& input(size_t index) const {
+    return rounded_[index] ? rounded_[index]->values() : *op_.inputs[index];
+  }
+
+  // Of the exact inputs, or of a noisy run's.
+  std::unique_ptr<Trial> prepare(RowRange rows, std::optional<size_t> run) const {
+    auto trial = std::make_unique<Trial>(op_.node, op_.timeline, rows, op_.numerics, op_.compute);
+    for (size_t i = 0; i < rounded_.size(); ++i) {
+      trial->inputs.push_back(run ? &input(i).run(*run) : &input(i).exact);
+      trial->ties.push_back(rounded_[i] ? rounded_[i]->ties() : nullptr);
+    }
+    if (op_.alteration) op_.alteration(*trial);
+    return trial;
+  }
+
+  Replayed run_epoch(RowRange rows) const {
+    const auto trial = prepare(rows, {});
+    Replayed replayed;
+    replayed.values.exact = trial->evaluate();
+    if (!op_.with_noise) return replayed;
+    const Matrix& exact = replayed.values.exact;
+    replayed.noise = op_.node.type.dtype == reference::Dtype::Integer
+                         ? Matrix(exact.rows, exact.cols)
+                         : predict_noise(trial->op, trial->call(), exact, trial->numerics,
+                                         rounding_, trial->ties);
+    for (size_t i = 0; trial->result_roundoff > 0 && i < replayed.noise.values.size(); ++i)
+      replayed.noise.values[i] += trial->result_roundoff * std::abs(exact.values[i]);
+    for (const size_t index : trial->unsure) replayed.noise.values[index] = not_judged;
+    size_t runs = 0;
+    for (size_t i = 0; i < rounded_.size(); ++i) runs = std::max(runs, input(i).noisy.size());
+    for (size_t run = 0; run < runs; ++run)
+      replayed.values.noisy.push_back(prepare(rows, run)->evaluate());
+    return replayed;
+  }
+
+  const OpReplay& op_;
+  const Rounding& rounding_;
+  RowRange rows_;
+  std::vector<std::optional<RoundedRows>> rounded_;  // by input
+};
+
+// Above 1 if the row fails. Without noise, only the order of these means anything.
+double misfit(const Replayed& replayed, const Matrix& actual, size_t row) {
+  const auto exact = replayed.values.exact[row];
+  if (!replayed.noise.values.empty())
+    return compare_elements(exact, actual[row], replayed.noise[row]).ratio / noise_limit;
+  double squares = 0;
+  for (size_t i = 0; i < exact.size(); ++i)
+    squares += (actual[row][i] - exact[i]) * (actual[row][i] - exact[i]);
+  return squares;
+}
+
+Replayed attempt_on(const OpReplay& op, const Rounding& way, RowRange rows, size_t width) {
+  Replayed replayed = Attempt(op, way, rows, false).run();
+  add_span_noise(replayed, width);
+  replayed.values.noisy.clear();
+  return replayed;
+}
+
+// Each way that is tried costs a whole replay. So one row, and only a few of a product's outputs,
+// are used to find the way that will probably fit.
+void put_likeliest_first(OpReplay op, std::vector<Rounding>& ways, RowRange rows,
+                         const Matrix& actual, size_t width) {
+  constexpr size_t many_rows = 128;
+  constexpr size_t few_outputs = 32;
+  const bool is_cut = reference::output_weights(op.node.op) != nullptr && !op.alteration &&
+                      actual.cols > few_outputs;
+  if (!op.with_noise || ways.size() == 1 || (!is_cut && rows.size() < many_rows)) return;
+  if (is_cut) op.alteration = [](Trial& trial) { trial.outputs = {0, few_outputs}; };
+  const size_t row = rows.begin + rows.size() / 2;
+  const auto fitting = std::ranges::find_if(ways, [&](const Rounding& way) {
+    return misfit(attempt_on(op, way, {row, row + 1}, is_cut ? few_outputs : width), actual, row) <=
+           1;
+  });
+  if (fitting != ways.end()) std::rotate(ways.begin(), fitting, fitting + 1);
+}
+
+// Keeps for each row the first way that passes, or else the nearest.
+Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
+                 const Matrix& actual, size_t width) {
+  const auto attempt = [&](const Rounding& way, RowRange some) {
+    return attempt_on(op, way, some, width);
+  };
+  put_likeliest_first(op, ways, rows, actual, width);
+  Replayed best = attempt(ways.front(), rows);
+  const auto is_settled = [&](size_t row) {
+    return op.with_noise && misfit(best, actual, row) <= 1;
+  };
+  for (const Rounding& way : std::span(ways).subspan(1)) {
+    while (rows.size() > 0 && is_settled(rows.begin)) ++rows.begin;
+    while (rows.size() > 0 && is_settled(rows.end - 1)) --rows.end;
+    if (rows.size() == 0) break;
+    const Replayed other = attempt(way, rows);
+    for (size_t row = rows.begin; row < rows.end; ++row) {
+      if (is_settled(row) || !(misfit(other, actual, row) < misfit(best, actual, row))) continue;
+      std::ranges::copy(other.values.exact[row], best.values.exact[row].begin());
+      if (op.with_noise) std::ranges::copy(other.noise[row], best.noise[row].begin());
+    }
+  }
+  return best;
+}
+
+// Whether Q, K or V was recorded with more bits than the engine's 16.
+bool has_finer_inputs(const OpReplay& op) {
+  const Precision type = op.numerics.precision;
+  if ((type != Precision::F16 && type != Precision::Bf16) || !op.inputs_are_recorded ||
+      reference::kind_of(op.node.op) != reference::OpKind::Attention)
+    return false;
+  const auto is_finer = [&](double value) {
+    return round_to(type, static_cast<float>(value)) != value && !std::isnan(value);
+  };
+  return std::ranges::any_of(op.inputs, [&](const SpanValues* input) {
+    return std::ranges::any_of(input->exact.values, is_finer);
+  });
+}
+
+// Joins the results of replay(ways, rows) for each stretch of rows that may round in the same ways.
+template <typename Replay>
+Replayed by_roundings(const OpReplay& op, RowRange rows, const Replay& replay) {
+  const auto ways_of = [&op, finer = has_finer_inputs(op)](size_t row) {
+    return roundings_of({op.node, op.numerics, op.timeline, row, finer});
+  };
+  Replayed whole;
+  for (RowRange alike{0, rows.begin}; alike.end < rows.end;) {
+    alike.begin = alike.end;
+    const std::vector<Rounding> ways = ways_of(alike.begin);
+    while (alike.end < rows.end && ways_of(alike.end) == ways) ++alike.end;
+    append(whole, replay(ways, alike));
+  }
+  return whole;
+}
+
+}  // namespace
+
+Replayed OpReplay::nearest(const Matrix& actual, size_t width) const {
+  return by_roundings(*this, actual.rows, [&](const std::vector<Rounding>& ways, RowRange rows) {
+    return best_of(*this, ways, rows, actual, width);
+  });
+}
+
+Replayed OpReplay::coarsest(RowRange rows) const {
+  return by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {
+    return Attempt(*this, ways.front(), some, false).run();
+  });
+}
+
+SpanValues OpReplay::unseen(RowRange rows, uint64_t seed) const {
+  Replayed replayed =
+      by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {
+        return Attempt(*this, ways.front(), some, ways.size() > 1).run();
+      });
+  return with_noise ? continue_span(std::move(replayed), noisy_runs_for(timeline), seed)
+                    : std::move(replayed.values);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "harness/numerics/rounding.hpp"
+#include "harness/replay/rounded_rows.hpp"
+#include "harness/replay/trial.hpp"
+
+namespace lockstep {
+
+// Recomputes one op from given inputs, as an engine of given numerics rounds them.
+struct OpReplay {
+  const reference::Node& node;
+  const Timeline& timeline;
+  std::vector<const SpanValues*> inputs;
+  const Numerics& numerics;
+  HeadLayout keys;
+  reference::Compute compute;
+  Alteration alteration = {};  // a supposed fault
+  bool with_noise = true;
+  bool inputs_are_recorded = false;  // none is computed across missing sites
+
+  // For a site in the trace: each row as rounded in the way that explains it best. The noise
+  // includes that of any span, pooled over `width` values.
+  Replayed nearest(const Matrix& actual, size_t width) const;
+
+  // As rounded in the coarsest way.
+  Replayed coarsest(RowRange rows) const;
+
+  // For a site that the trace lacks.
+  SpanValues unseen(RowRange rows, uint64_t seed) const;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+#include "harness/replay/recomputer.hpp"
+
+namespace lockstep {
+
+Recomputer::Recomputer(const ReplayPlan& plan, bool with_noise)
+    : compute(plan.options.compute), plan_(plan), with_noise_(with_noise) {}
+
+template <typename Use>
+auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alteration,
+                         const Use& use) const {
+  const reference::Node& node = plan_.graph[index];
+  const reference::AttentionShape* attention = reference::attention_shape(node.op);
+  const HeadLayout keys{attention != nullptr ? attention->head_dim : 0, plan_.trace.stored_order(),
+                        plan_.trace.wanted_order()};
+  OpReplay op{node, plan_.timeline, {},         plan_.options.numerics,
+              keys, compute,        alteration, with_noise_};
+  op.inputs_are_recorded = !plan_.span_start(index);
+  std::vector<Held> inputs;
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const size_t input = node.inputs[i];
+    const RowRange read = reference::reads_history(node.op, i) ? RowRange{0, rows.end} : rows;
+    inputs.push_back(held_.contains(input)
+                         ? held_.at(input)
+                         : std::make_shared<SpanValues>(SpanValues{plan_.read(input, read), {}}));
+    op.inputs.push_back(inputs.back().get());
+  }
+  return use(op);
+}
+
+SpanValues Recomputer::compute_unseen(size_t index, RowRange rows,
+                                      const Alteration& alteration) const {
+  return with_op(index, rows, alteration,
+                 [&](const OpReplay& op) { return op.unseen(rows, index); });
+}
+
+void Recomputer::hold(size_t index, RowRange rows, const Alteration& alteration) {
+  SpanValues values = plan_.is_computed(index)
+                          ? compute_unseen(index, rows, alteration)
+                          : SpanValues{{rows, plan_.shape_of(index).cols()}, {}};
+  for (const RowRange part :
+       plan_.trusted_rows(index).intersect(RowSet(rows)).parts(values.exact.cols)) {
+    const Matrix recorded = plan_.read(index, part);
+    std::ranges::copy(recorded.values, values.exact[part.begin].begin());
+    for (Matrix& run : values.noisy) std::ranges::copy(recorded.values, run[part.begin].begin());
+  }
+  held_[index] = std::make_shared<SpanValues>(std::move(values));
+}
+
+Replayed Recomputer::replay(size_t index, const Matrix& actual,
+                            const Alteration& alteration) const {
+  // A diagnosis may ask for only some of a product's outputs, which need not be whole heads.
+  const RowShape shape = plan_.shape_of(index);
+  const size_t width = actual.cols == shape.cols() ? shape.width : actual.cols;
+  return with_op(index, actual.rows, alteration,
+                 [&](const OpReplay& op) { return op.nearest(actual, width); });
+}
+
+}  // namespace lockstep

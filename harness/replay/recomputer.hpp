@@ -1,0 +1,35 @@
+#pragma once
+
+#include "harness/replay/op_replay.hpp"
+#include "harness/replay/plan.hpp"
+
+namespace lockstep {
+
+// Recomputes the sites of a plan. It holds the values of those that it is told to, and reads any
+// other input from the trace. A copy shares what is held.
+class Recomputer {
+ public:
+  Recomputer(const ReplayPlan& plan, bool with_noise);
+
+  // From the trace if it has these rows, or else computed.
+  void hold(size_t index, RowRange rows, const Alteration& alteration = {});
+  void release(size_t index) { held_.erase(index); }
+
+  SpanValues compute_unseen(size_t index, RowRange rows, const Alteration& alteration = {}) const;
+  // What the rows of `actual` should be.
+  Replayed replay(size_t index, const Matrix& actual, const Alteration& alteration = {}) const;
+
+  reference::Compute compute;
+
+ private:
+  using Held = std::shared_ptr<const SpanValues>;
+
+  template <typename Use>
+  auto with_op(size_t index, RowRange rows, const Alteration& alteration, const Use& use) const;
+
+  const ReplayPlan& plan_;
+  bool with_noise_;
+  std::map<size_t, Held> held_;  // by node
+};
+
+}  // namespace lockstep

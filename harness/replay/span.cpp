@@ -1,0 +1,73 @@
+#include "harness/replay/span.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "harness/support/random.hpp"
+
+namespace lockstep {
+namespace {
+
+// Equal values round alike, so their errors do not average out where attention sums many of them,
+// as over a repeated token. Values of a column that agree in their leading bits therefore share a
+// draw.
+uint64_t leading_bits(double value) {
+  constexpr int dropped = 52 - 10;  // of the significand
+  return (std::bit_cast<uint64_t>(value) + (uint64_t{1} << (dropped - 1))) >> dropped;
+}
+
+}  // namespace
+
+size_t noisy_runs_for(const Timeline& timeline) {
+  // A head's error is usually a sum over many keys, so that each run tells much about its size.
+  // Where a few tokens fill the input it is nearly one random number, and takes more runs.
+  constexpr size_t usual_runs = 4;
+  constexpr size_t runs_for_repeats = 16;
+  constexpr size_t many = 8;  // repeats of one token, and one over their share of the input
+  std::map<Token, size_t> counts;
+  size_t most = 0;
+  for (const RowInfo& row : timeline.rows()) most = std::max(most, ++counts[row.token]);
+  return most >= many && most * many >= timeline.size() ? runs_for_repeats : usual_runs;
+}
+
+SpanValues continue_span(Replayed replayed, size_t noisy_runs, uint64_t seed) {
+  SpanValues values = std::move(replayed.values);
+  values.noisy.resize(noisy_runs, Matrix(values.run(0)));
+  const Matrix& exact = values.exact;
+  for (size_t row = exact.rows.begin; row < exact.rows.end; ++row) {
+    for (size_t column = 0; column < exact.cols; ++column) {
+      Random random({seed, column, leading_bits(exact[row][column])});
+      const double noise = std::max(0.0, replayed.noise[row][column]);
+      for (Matrix& run : values.noisy) run[row][column] += noise * random.uniform();
+    }
+  }
+  return values;
+}
+
+void add_span_noise(Replayed& replayed, size_t width) {
+  if (replayed.values.noisy.empty()) return;
+  const std::vector<double>& exact = replayed.values.exact.values;
+  std::vector<double> variance(width);
+  for (size_t start = 0; start < exact.size(); start += width) {
+    // A few runs say little about one value, so the head's mean is a floor for all of them.
+    double pooled = 0;
+    double judged = 0;
+    for (size_t i = 0; i < width; ++i) {
+      variance[i] = 0;
+      for (const Matrix& run : replayed.values.noisy) {
+        const double deviation = run.values[start + i] - exact[start + i];
+        variance[i] += deviation * deviation / static_cast<double>(replayed.values.noisy.size());
+      }
+      pooled += variance[i];
+      judged += variance[i] > 0 ? 1 : 0;
+    }
+    for (size_t i = 0; i < width; ++i) {
+      double& noise = replayed.noise.values[start + i];
+      if (noise != not_judged && variance[i] > 0)
+        noise = std::sqrt(noise * noise + variance[i] + pooled / judged);
+    }
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "harness/numerics/noise.hpp"
+
+// Judging across sites that a trace lacks. The missing ops are computed exactly, and a few more
+// times with their rounding noise added; the spread of those runs is the noise of the whole span.
+namespace lockstep {
+
+// A site's exact values and, unless they come from the trace, the noisy runs.
+struct SpanValues {
+  Matrix exact;
+  std::vector<Matrix> noisy;
+
+  const Matrix& run(size_t index) const {
+    return noisy.empty() ? exact : noisy[index % noisy.size()];
+  }
+};
+
+struct Replayed {
+  SpanValues values;  // noisy only if an input is
+  Matrix noise;       // of this op alone
+};
+
+// For a site that the trace lacks: its values, with its own noise added to each noisy run.
+SpanValues continue_span(Replayed replayed, size_t noisy_runs, uint64_t seed);
+size_t noisy_runs_for(const Timeline& timeline);
+
+// For a site that ends a span: its own noise with that of the span, pooled over `width` values.
+void add_span_noise(Replayed& replayed, size_t width);
+
+}  // namespace lockstep

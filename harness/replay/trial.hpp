@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+
+#include "harness/numerics/noise.hpp"
+
+namespace lockstep {
+
+// A weight's rows as a faulty engine reads them.
+using Misreading = std::function<Matrix(RowRange)>;
+
+// The rows `outputs` of a weight, as f32 values in `memory`.
+Weight materialize(const Misreading& misread, RowRange outputs, size_t cols,
+                   std::vector<float>& memory);
+
+// A reference op about to be evaluated, which a supposed fault may change first.
+class Trial {
+ public:
+  Trial(const reference::Node& node, const Timeline& of_run, RowRange wanted, Numerics rounding,
+        reference::Compute compute);
+  Trial(const Trial&) = delete;
+  Trial& operator=(const Trial&) = delete;
+
+  const Site site;
+  const Timeline& timeline;
+  const RowRange rows;
+  reference::Op op;
+  Numerics numerics;
+  std::vector<const Matrix*> inputs;
+  Ties ties;
+
+  // For a product: only these outputs are computed, and from these weights if there are any.
+  std::optional<RowRange> outputs;
+  Misreading misread;
+
+  std::function<void(Matrix&)> afterwards;  // changes the result
+  std::vector<size_t> unsure;               // values of the result that may be anything
+
+  double result_roundoff = 0;  // more noise, as a share of each value
+
+  const Matrix* keep(Matrix values) { return &owned_.emplace_back(std::move(values)); }
+  // Replaces an input, and its ties with it.
+  void rearrange(size_t input, const std::function<Matrix(const Matrix&)>& change);
+  void replace(size_t input, Matrix values) { inputs[input] = keep(std::move(values)); }
+  void move_positions(const std::function<int32_t(size_t row)>& position_of);
+  // change(row, keys) edits the keys that each row attends to.
+  void change_mask(const std::function<void(size_t row, std::vector<size_t>& keys)>& change);
+
+  reference::Call call() const {
+    return {moved_ ? *moved_ : timeline, rows, inputs, compute_, mask_.empty() ? nullptr : &mask_};
+  }
+  // Leaves `op` as it was evaluated.
+  Matrix evaluate();
+
+ private:
+  reference::Compute compute_;
+  std::optional<Timeline> moved_;
+  std::deque<Matrix> owned_;
+  std::vector<float> weights_;
+  reference::KeyMask mask_;
+};
+
+using Alteration = std::function<void(Trial&)>;
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "engine/model/site.hpp"
+#include "reference/ops/op.hpp"
+#include "reference/tensor/tensor_type.hpp"
+
+namespace lockstep::reference {
+
+struct Node {
+  Site site;
+  Op op;                       // with its weights and settings
+  std::vector<size_t> inputs;  // earlier nodes, in the order of the op's signature
+  TensorType type;
+  // The built-in site whose part it plays, which says what faults it may have.
+  std::optional<SiteKind> role = {};
+};
+
+// A model without state, as nodes in the order in which they are computed. The last gives the
+// logits. It holds views of the weights.
+using Graph = std::vector<Node>;
+
+// For each node, the last node that reads it (itself, if none does).
+inline std::vector<size_t> last_readers(const Graph& graph) {
+  std::vector<size_t> readers(graph.size());
+  for (size_t index = 0; index < graph.size(); ++index) {
+    readers[index] = index;
+    for (const size_t input : graph[index].inputs) readers[input] = index;
+  }
+  return readers;
+}
+
+}  // namespace lockstep::reference

@@ -1,0 +1,131 @@
+#pragma once
+
+#include "reference/ops/call.hpp"
+
+namespace lockstep::reference {
+
+struct AttentionShape {
+  size_t heads = 0;
+  size_t kv_heads = 0;
+  size_t head_dim = 0;
+  double scale = 1;
+  double cap = 0;
+  size_t window = 0;  // unless it is 0, a row sees only this many keys, up to its own
+
+  std::span<const double> head_of(std::span<const double> row, size_t head) const {
+    return row.subspan(head * head_dim, head_dim);
+  }
+  std::span<const double> kv_head_of(std::span<const double> row, size_t head) const {
+    return head_of(row, head / (heads / kv_heads));
+  }
+  Operands operands() const { return {{{"scale", scale}, {"cap", cap}, {"window", window}}}; }
+};
+
+// The keys that a row attends to: their rows, and the first one's column among the scores.
+struct VisibleKeys {
+  std::vector<size_t> rows;
+  size_t first_column = 0;
+};
+
+inline VisibleKeys visible_keys(const AttentionShape& shape, const Call& call, size_t row) {
+  const std::vector<size_t> history = call.timeline.history(row);
+  const size_t seen = shape.window == 0 ? history.size() : std::min(history.size(), shape.window);
+  if (call.mask != nullptr) return {call.mask->at(row), history.size() - seen};
+  return {{history.end() - static_cast<ptrdiff_t>(seen), history.end()}, history.size() - seen};
+}
+
+inline std::vector<double> head_scores(const AttentionShape& shape,
+                                       std::span<const double> query_row, const Matrix& keys,
+                                       const VisibleKeys& visible, size_t head) {
+  std::vector<double> scores;
+  scores.reserve(visible.rows.size());
+  for (const size_t key : visible.rows) {
+    const double product = dot(shape.head_of(query_row, head), shape.kv_head_of(keys[key], head));
+    scores.push_back(soft_cap(shape.scale * product, shape.cap));
+  }
+  return scores;
+}
+
+inline std::vector<double> softmax(std::span<const double> scores) {
+  const double highest = *std::ranges::max_element(scores);
+  std::vector<double> p(scores.size());
+  double total = 0;
+  for (size_t j = 0; j < p.size(); ++j) total += p[j] = std::exp(scores[j] - highest);
+  for (double& probability : p) probability /= total;
+  return p;
+}
+
+// Calls fill(row, head, visible keys, y) for each head, of `size` values, of a new matrix of zeros.
+template <typename Fill>
+Matrix by_head(const Call& call, const AttentionShape& shape, size_t size, const Fill& fill) {
+  return call.by_row(shape.heads * size, [&](size_t row, std::span<double> y) {
+    const VisibleKeys visible = visible_keys(shape, call, row);
+    for (size_t head = 0; head < shape.heads; ++head)
+      fill(row, head, visible, y.subspan(head * size, size));
+  });
+}
+
+// soft_cap(scale * q . k) for each visible key, and 0 for the rest
+struct Scores {
+  static inline const Signature signature{
+      "scores", {{"q"}, {"k", Reads::EarlierRowsToo}}, OpKind::Attention};
+
+  AttentionShape shape;
+
+  Matrix formula(const Call& call) const {
+    const auto fill = [&](size_t row, size_t head, const VisibleKeys& visible,
+                          std::span<double> y) {
+      const auto scores = head_scores(shape, call.input(0)[row], call.input(1), visible, head);
+      std::ranges::copy(scores, &y[visible.first_column]);
+    };
+    return by_head(call, shape, call.timeline.longest(), fill);
+  }
+
+  Operands operands() const { return shape.operands(); }
+};
+
+// exp(s) / sum(exp(s)) over the visible keys, and 0 for the rest
+struct Softmax {
+  static inline const Signature signature{"softmax", {{"scores"}}};
+
+  AttentionShape shape;
+
+  Matrix formula(const Call& call) const {
+    const auto fill = [&](size_t row, size_t head, const VisibleKeys& visible,
+                          std::span<double> y) {
+      const size_t first = head * y.size() + visible.first_column;
+      const auto scores = call.input(0)[row].subspan(first, visible.rows.size());
+      std::ranges::copy(softmax(scores), &y[visible.first_column]);
+    };
+    return by_head(call, shape, call.timeline.longest(), fill);
+  }
+
+  Operands operands() const { return {{{"window", shape.window}}}; }
+};
+
+// The sum over visible keys of softmax(scores) * v
+struct Attention {
+  static inline const Signature signature{
+      "attention",
+      {{"q"}, {"k", Reads::EarlierRowsToo}, {"v", Reads::EarlierRowsToo}},
+      OpKind::Attention};
+
+  AttentionShape shape;
+
+  Matrix formula(const Call& call) const {
+    if (auto product = call.compute.products->attend(shape, call)) return std::move(*product);
+    const auto fill = [&](size_t row, size_t head, const VisibleKeys& visible,
+                          std::span<double> y) {
+      const auto p = softmax(head_scores(shape, call.input(0)[row], call.input(1), visible, head));
+      for (size_t j = 0; j < p.size(); ++j) {
+        const auto v = shape.kv_head_of(call.input(2)[visible.rows[j]], head);
+        for (size_t i = 0; i < y.size(); ++i) y[i] += p[j] * v[i];
+      }
+    };
+    return by_head(call, shape, shape.head_dim, fill);
+  }
+
+  Operands operands() const { return shape.operands(); }
+};
+
+}  // namespace lockstep::reference

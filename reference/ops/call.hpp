@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cmath>
+#include <map>
+#include <variant>
+
+#include "reference/ops/products.hpp"
+#include "reference/tensor/timeline.hpp"
+
+// What every op is written in terms of.
+namespace lockstep::reference {
+
+// The kinds of kernel around which engines round in ways of their own.
+enum class OpKind { Other, Product, Attention, Activation };
+
+// Which rows of an input one row of the result needs.
+enum class Reads { OwnRow, EarlierRowsToo };
+
+struct Input {
+  std::string_view name;
+  Reads reads = Reads::OwnRow;
+};
+
+struct Signature {
+  std::string_view name;
+  std::vector<Input> inputs;
+  OpKind kind = OpKind::Other;
+};
+
+// All that an op takes beside other nodes' values, by name.
+struct Operands {
+  std::map<std::string_view, std::variant<double, size_t, std::string_view>> settings = {};
+  std::map<std::string_view, std::vector<double>> vectors = {};    // small weights, decoded
+  std::map<std::string_view, std::vector<double>> constants = {};  // that follow from settings
+  const CodedWeight* table = nullptr;                              // with a row for each token id
+};
+
+// By row, the rows of the keys that it attends to.
+using KeyMask = std::map<size_t, std::vector<size_t>>;
+
+// A request for some rows of an op's result.
+struct Call {
+  const Timeline& timeline;
+  RowRange rows;
+  std::vector<const Matrix*> inputs;
+  Compute compute = {};
+  const KeyMask* mask = nullptr;  // without one, attention is causal
+
+  const Matrix& input(size_t index) const { return *inputs[index]; }
+
+  // Calls fill(row, y) for each row of a new matrix of zeros.
+  template <typename Fill>
+  Matrix by_row(size_t cols, const Fill& fill) const {
+    Matrix out(rows, cols);
+    compute.for_each(rows, [&](size_t row) { fill(row, out[row]); });
+    return out;
+  }
+};
+
+inline double dot(std::span<const double> a, std::span<const double> b) {
+  double sum = 0;
+  for (size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+// A cap of 0 is none.
+inline double soft_cap(double x, double cap) { return cap == 0 ? x : cap * std::tanh(x / cap); }
+
+}  // namespace lockstep::reference

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "reference/ops/call.hpp"
+
+namespace lockstep::reference {
+
+// A small weight as a node of its own, so that any op can take it as an input.
+struct Stored {
+  static inline const Signature signature{"stored", {}};
+
+  CodedWeight weight;
+
+  Matrix formula(const Call& call) const {
+    const std::vector<double> values = weight.decode({0, weight.rows}).values;
+    return call.by_row(values.size(),
+                       [&](size_t, std::span<double> y) { std::ranges::copy(values, y.begin()); });
+  }
+
+  Operands operands() const {
+    return {.vectors = {{"weight", weight.decode({0, weight.rows}).values}}};
+  }
+};
+
+// scale * table[token]. Its callers have checked the ids.
+struct Embed {
+  static inline const Signature signature{"embed", {}};
+
+  CodedWeight table;
+  double scale = 1;
+
+  Matrix formula(const Call& call) const {
+    return call.by_row(table.cols, [&](size_t row, std::span<double> y) {
+      const auto entry = table.row(static_cast<size_t>(call.timeline[row].token));
+      for (size_t i = 0; i < y.size(); ++i) y[i] = scale * entry[i];
+    });
+  }
+
+  Operands operands() const { return {.settings = {{"scale", scale}}, .table = &table}; }
+};
+
+// soft_cap(weight x + bias)
+struct Linear {
+  static inline const Signature signature{"linear", {{"x"}}, OpKind::Product};
+
+  CodedWeight weight;
+  CodedWeight bias = {};
+  double cap = 0;
+  size_t first_output = 0;  // if the weight has been cut to some of its rows
+
+  Matrix formula(const Call& call) const {
+    Matrix y(call.rows, weight.rows);
+    call.compute.products->project(call.input(0), weight, call.compute.threads, y);
+    if (bias.empty() && cap == 0) return y;
+    const std::vector<double> b = biases();
+    call.compute.for_each(call.rows, [&](size_t row) {
+      for (size_t i = 0; i < y.cols; ++i) y[row][i] = soft_cap(y[row][i] + b[i], cap);
+    });
+    return y;
+  }
+
+  // Zeros if there is none.
+  std::vector<double> biases() const {
+    if (bias.empty()) return std::vector<double>(weight.rows);
+    return bias.decode({0, 1}).columns({first_output, first_output + weight.rows}).values;
+  }
+
+  Operands operands() const { return {{{"cap", cap}}, {{"bias", biases()}}}; }
+};
+
+}  // namespace lockstep::reference

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+namespace lockstep::reference {
+
+// One token's row of a tensor: `width` values, for each of `heads` if it has any.
+struct RowShape {
+  size_t heads = 0;
+  size_t width = 0;
+
+  size_t cols() const { return heads == 0 ? width : heads * width; }
+  bool operator==(const RowShape&) const = default;
+};
+
+enum class AxisMark { None, Token, Head, Key, Expert };
+
+struct Axis {
+  AxisMark mark = AxisMark::None;
+  size_t size = 0;  // the input decides that of tokens and keys
+};
+
+// A model may fix the type of a tensor, as many do for RoPE's angles. Integers must be exact.
+enum class Dtype { OfEngine, F32, F16, Bf16, Integer };
+
+// Whatever its rank, a tensor's values are held as a Matrix with a row for each token. One
+// without a token axis is a weight or follows from weights, and is the same in every row.
+struct TensorType {
+  std::vector<Axis> axes;
+  Dtype dtype = Dtype::OfEngine;
+
+  bool has(AxisMark mark) const { return std::ranges::count(axes, mark, &Axis::mark) > 0; }
+
+  // Heads or experts are judged one by one if they lead a row. The other axes run together.
+  RowShape row(size_t keys = 0) const {
+    RowShape shape{0, 1};
+    bool leads = true;
+    for (const auto [mark, size] : axes) {
+      if (mark == AxisMark::Token) continue;
+      if (leads && (mark == AxisMark::Head || mark == AxisMark::Expert)) {
+        shape.heads = size;
+      } else {
+        shape.width *= mark == AxisMark::Key ? keys : size;
+      }
+      leads = false;
+    }
+    return shape;
+  }
+};
+
+}  // namespace lockstep::reference

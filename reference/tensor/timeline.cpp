@@ -1,0 +1,76 @@
+#include "reference/tensor/timeline.hpp"
+
+#include <algorithm>
+
+#include "engine/model/error.hpp"
+
+namespace lockstep {
+
+void Timeline::append(const RowInfo& row) {
+  std::vector<size_t>& live = live_rows_[row.sequence];
+  depths_.push_back(live.size());
+  previous_.push_back(live.empty() ? rows_.size() : live.back());
+  cold_from_.push_back(INT32_MAX);
+  followed_.push_back(false);
+  if (!live.empty()) followed_[live.back()] = true;
+  live.push_back(rows_.size());
+  rows_.push_back(row);
+  longest_ = std::max(longest_, live.size());
+}
+
+void Timeline::append_step(std::span<const Token> tokens) {
+  const int32_t step = rows_.empty() ? 0 : rows_.back().step + 1;
+  for (const Token token : tokens)
+    append({token, static_cast<int32_t>(live_rows_[0].size()), step, 0});
+}
+
+void Timeline::rewind(const Rewind& rewind) {
+  std::vector<size_t>& live = live_rows_[rewind.sequence];
+  if (rewind.kept < 0 || static_cast<size_t>(rewind.kept) > live.size()) {
+    throw Error("step {} rewinds sequence {} to {} tokens, but it has {}", rewind.step,
+                rewind.sequence, rewind.kept, live.size());
+  }
+  live.resize(static_cast<size_t>(rewind.kept));
+  rewinds_.push_back(rewind);
+}
+
+void Timeline::quantize(const Quantization& event) {
+  const std::vector<size_t>& live = live_rows_[event.sequence];
+  if (event.begin < 0 || event.begin > event.end || static_cast<size_t>(event.end) > live.size()) {
+    throw Error("step {} quantises positions {} to {} of sequence {}, which has {} tokens",
+                event.step, event.begin, event.end, event.sequence, live.size());
+  }
+  for (auto depth = static_cast<size_t>(event.begin); depth < static_cast<size_t>(event.end);
+       ++depth) {
+    cold_from_[live[depth]] = std::min(cold_from_[live[depth]], event.step);
+  }
+  quantizations_.push_back(event);
+}
+
+size_t Timeline::length(int32_t sequence) const {
+  const auto live = live_rows_.find(sequence);
+  return live == live_rows_.end() ? 0 : live->second.size();
+}
+
+std::vector<size_t> Timeline::step_sizes() const {
+  std::vector<size_t> sizes;
+  for (size_t row = 0; row < rows_.size(); ++row) {
+    if (row == 0 || rows_[row].step != rows_[row - 1].step) sizes.push_back(0);
+    ++sizes.back();
+  }
+  return sizes;
+}
+
+RowRange Timeline::step_of(size_t row) const {
+  const auto step = std::ranges::equal_range(rows_, rows_[row].step, {}, &RowInfo::step);
+  return {static_cast<size_t>(step.begin() - rows_.begin()),
+          static_cast<size_t>(step.end() - rows_.begin())};
+}
+
+std::vector<size_t> Timeline::history(size_t row) const {
+  std::vector<size_t> rows(depths_[row] + 1);
+  for (size_t depth = rows.size(); depth-- > 0; row = previous_[row]) rows[depth] = row;
+  return rows;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/model/config.hpp"
+#include "reference/tensor/matrix.hpp"
+
+namespace lockstep {
+
+struct RowInfo {
+  Token token = 0;
+  int32_t position = 0;
+  int32_t step = 0;
+  int32_t sequence = 0;
+};
+
+// Before `step`, `sequence` is cut back to its first `kept` tokens.
+struct Rewind {
+  int32_t step = 0;
+  int32_t sequence = 0;
+  int32_t kept = 0;
+};
+
+// From `step` on, positions [begin, end) of `sequence` are read from the cold part of a mixed
+// cache.
+struct Quantization {
+  int32_t step = 0;
+  int32_t sequence = 0;
+  int32_t begin = 0;
+  int32_t end = 0;
+};
+
+// The rows of a run in the order they were computed, and which earlier rows each one follows.
+class Timeline {
+ public:
+  void append(const RowInfo& row);
+  // The next step of sequence 0.
+  void append_step(std::span<const Token> tokens);
+  void rewind(const Rewind& rewind);
+  void quantize(const Quantization& event);
+
+  size_t size() const { return rows_.size(); }
+  const RowInfo& operator[](size_t row) const { return rows_[row]; }
+  const std::vector<RowInfo>& rows() const { return rows_; }
+  const std::vector<Rewind>& rewinds() const { return rewinds_; }
+  const std::vector<Quantization>& quantizations() const { return quantizations_; }
+  bool is_cold(size_t row, int32_t step) const { return step >= cold_from_[row]; }
+  size_t length(int32_t sequence) const;
+  std::vector<size_t> step_sizes() const;
+  // The rows of the forward call that computed a row.
+  RowRange step_of(size_t row) const;
+
+  // How many tokens of its sequence come before a row. In a correct run this is its position.
+  size_t depth(size_t row) const { return depths_[row]; }
+  std::optional<size_t> previous(size_t row) const {
+    return depths_[row] == 0 ? std::nullopt : std::optional(previous_[row]);
+  }
+  // Whether no later row follows on from this one.
+  bool is_last(size_t row) const { return !followed_[row]; }
+  // The rows at depths 0 to depth(row) of its sequence.
+  std::vector<size_t> history(size_t row) const;
+  // The length of the longest history.
+  size_t longest() const { return longest_; }
+
+ private:
+  std::vector<RowInfo> rows_;
+  std::vector<Rewind> rewinds_;
+  std::vector<Quantization> quantizations_;
+  std::vector<int32_t> cold_from_;
+  std::vector<size_t> depths_;
+  std::vector<size_t> previous_;
+  std::vector<bool> followed_;
+  std::map<int32_t, std::vector<size_t>> live_rows_;  // by sequence
+  size_t longest_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,92 @@
+"""Fails if an include points back up, or if a room uses a word that belongs to another.
+
+Usage: check_layers.py [ROOT]. docs/development.md describes the rooms.
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# Each room, and those just below it. It may also include whatever those may.
+BELOW: dict[str, list[str]] = {
+    "engine/model": [],
+    "engine": ["engine/model"],
+    "engine/avx": ["engine"],
+    "cuda": ["engine"],
+    "reports": [],
+    "reference/tensor": ["engine/model"],
+    "reference/codecs": ["reference/tensor"],
+    "reference/ops": ["reference/codecs"],
+    "reference/graph": ["reference/ops"],
+    "reference/families": ["reference/graph"],
+    "harness/capture": [],
+    "harness/support": ["engine/model"],
+    "harness/products": ["harness/support", "reference/ops"],
+    "harness/cublas": ["harness/products", "cuda"],
+    "harness/trace": ["harness/support", "reference/codecs"],
+    "harness/numerics": ["harness/products", "reference/graph", "engine"],
+    "harness/findings": ["harness/numerics", "harness/trace", "reports"],
+    "harness/replay": ["harness/findings"],
+    "harness/compare": ["harness/findings"],
+    "harness/faults": ["harness/replay", "reference/families"],
+    "harness/diagnosis": ["harness/faults"],
+    "harness/testing": ["harness/replay", "reference/families"],
+    "harness/synth": ["harness/trace", "reference/ops", "engine"],
+    "harness/conversion": ["harness/trace", "reference/ops", "reports"],
+    "harness/run": ["harness/faults", "harness/cublas", "engine/avx"],
+    "harness/commands": ["harness/run", "harness/diagnosis", "harness/compare"],
+    "harness/cli": ["harness/commands", "harness/synth", "harness/conversion"],
+}
+
+JUDGES = ["harness/numerics", "harness/findings", "harness/replay", "harness/compare"]
+
+# What is banned, where, and what to do instead.
+BANS = [
+    (r"\bSiteKind\b", [*JUDGES, "harness/trace"], "use the site's name, or ask its node"),
+    (r"\bModel(Config)?\b", [*JUDGES, "reference/graph", "reference/ops"], "take a graph"),
+    (
+        r"\b(holds_alternative|get_if)<reference::",
+        [room for room in BELOW if room != "reference/ops"],
+        "ask a question in reference/ops/op.hpp",
+    ),
+]
+
+
+def room_of(path: str) -> str | None:
+    return max((room for room in BELOW if path.startswith(room + "/")), key=len, default=None)
+
+
+def within_reach(room: str) -> set[str]:
+    return {room}.union(*map(within_reach, BELOW[room]))
+
+
+def problems_in(path: str, text: str) -> Iterator[str]:
+    room = room_of(path)
+    if room is None:
+        yield f"{path}: its folder is not among the rooms of scripts/check_layers.py"
+        return
+    for number, line in enumerate(text.splitlines(), 1):
+        included = re.match(r'#include "(.*)"', line)
+        other = room_of(included[1]) if included else None
+        if other and other not in within_reach(room):
+            yield f"{path}:{number}: {room} may not include {other}"
+        for pattern, rooms, advice in BANS:
+            if room in rooms and (found := re.search(pattern, line)):
+                yield f"{path}:{number}: {room} may not use {found[0]}; {advice}"
+
+
+def main() -> None:
+    root = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent
+    problems = [
+        problem
+        for top in sorted({room.split("/")[0] for room in BELOW})
+        for file in sorted((root / top).rglob("*"))
+        if file.suffix in {".cpp", ".cu", ".cuh", ".h", ".hpp"}
+        for problem in problems_in(file.relative_to(root).as_posix(), file.read_text())
+    ]
+    sys.exit("\n".join(problems) or None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+#include <gtest/gtest.h>
+
+#include "harness/diagnosis/diagnoser.hpp"
+#include "reference/graph/session.hpp"
+#include "tests/support/fixtures.hpp"
+
+// Replay of a graph that belongs to no family, under names that no table has.
+namespace lockstep {
+namespace {
+
+using namespace fixtures;
+using reference::AxisMark;
+
+// Levels in one tensor, and a scale for each row in another.
+Matrix scaled_by_row(std::span<const Weight> buffers, RowRange rows) {
+  Matrix values = reference::dequantize(buffers[0], rows);
+  const std::vector<double> scales = reference::dequantize_row(buffers[1], 0);
+  for (size_t row = rows.begin; row < rows.end; ++row) {
+    for (double& value : values[row]) value *= scales[row];
+  }
+  return values;
+}
+
+// A run of the reference, stored in f32.
+struct TraceInMemory final : Trace, reference::Observer {
+  explicit TraceInMemory(const reference::Graph& graph) {
+    const std::vector<Token> tokens = {3, 1, 4, 1, 5, 2};
+    timeline.append_step(tokens);
+    reference::Session(graph, {}).feed(tokens, this);
+    for (const reference::Node& node : graph) {
+      if (node.type.has(AxisMark::Token)) sites[node.site] = {node.type.row(), all_rows()};
+    }
+  }
+
+  bool wants(Site /*site*/) const override { return true; }
+  void observe(Site site, const Matrix& rows) override {
+    values[site] = rows;
+    for (double& value : values[site].values) value = static_cast<float>(value);
+  }
+  Matrix read(Site site, RowRange rows) const override { return values.at(site).slice(rows); }
+
+  std::map<Site, Matrix> values;
+};
+
+class OpenGraph : public ::testing::Test {
+ protected:
+  OpenGraph() {
+    const reference::TensorType flat{{{AxisMark::Token}, {.size = 8}}};
+    const reference::TensorType by_expert{
+        {{AxisMark::Token}, {AxisMark::Expert, 2}, {.size = 3}, {.size = 2}}};
+    const reference::CodedWeight scaled(scaled_by_row, {*levels, *scales}, 12, 8);
+    graph = {{{sites::embed}, reference::Embed{*table}, {}, flat},
+             {norm, reference::RmsNorm{*gain, 1e-5}, {0}, flat, SiteKind::FfnNorm},
+             {experts, reference::Linear{scaled}, {1}, by_expert},
+             {{SiteName("offset"), 0}, reference::Stored{*scales}, {}, {{{.size = 12}}}},
+             {sum, reference::Add{}, {2, 3}, by_expert}};
+  }
+
+  std::vector<SiteJudgement> judge(const Trace& trace) const {
+    const AlignedTrace aligned(trace, QkOrder::Halves, QkOrder::Halves);
+    const ReplayOptions options{{}, trace.all_rows(), {}, {}};
+    const ReplayPlan plan(aligned, graph, options);
+    std::vector<SiteJudgement> judgements = replay(plan);
+    name_causes(plan, awkward_model(), judgements);
+    return judgements;
+  }
+
+  std::vector<std::string> failing(const Trace& trace) const {
+    std::vector<std::string> paths;
+    for (const SiteJudgement& one : judge(trace)) {
+      if (one.finding) paths.push_back(one.finding->place.path());
+    }
+    return paths;
+  }
+
+  Random random{7};
+  const OwnedWeight table{normal_values(random, 6 * 8), 8};
+  const OwnedWeight gain{normal_values(random, 8), 8};
+  const OwnedWeight levels{normal_values(random, 12 * 8), 8, WeightType::F16};
+  const OwnedWeight scales{normal_values(random, 12), 12};
+  // In the reverse of the order in which they sort.
+  const Site norm{SiteName("z.norm"), 0};
+  const Site experts{SiteName("m.experts"), 0};
+  const Site sum{SiteName("a.sum"), 0};
+  reference::Graph graph;
+};
+
+TEST_F(OpenGraph, IsJudgedInItsOwnOrderWithoutItsWeights) {
+  std::vector<std::string> paths;
+  int order = -1;
+  for (const SiteJudgement& one : judge(TraceInMemory(graph))) {
+    EXPECT_EQ(one.result.status, reports::SiteStatus::Agrees);
+    EXPECT_FALSE(one.span_start);
+    EXPECT_LT(std::exchange(order, one.result.place.order), one.result.place.order);
+    paths.push_back(one.site.path());
+  }
+  EXPECT_EQ(paths, (std::vector<std::string>{"embed", "layers/0/z.norm", "layers/0/m.experts",
+                                             "layers/0/a.sum"}));
+}
+
+TEST_F(OpenGraph, AWrongValueIsPlacedInItsExpertAcrossAGap) {
+  TraceInMemory trace(graph);
+  trace.sites.erase(experts);
+  trace.values[sum][4][7] += 0.01;
+  const SiteJudgement last = judge(trace).back();
+  ASSERT_TRUE(last.finding);
+  EXPECT_EQ(last.span_start, norm);
+  EXPECT_EQ(last.finding->position, 4);
+  EXPECT_EQ(last.finding->heads, std::vector<size_t>{1});
+  EXPECT_EQ(last.finding->column, 1U);
+}
+
+TEST_F(OpenGraph, ScalesInAnotherTensorCount) {
+  reference::Graph unscaled = graph;
+  unscaled[2].op = reference::Linear{*levels};
+  EXPECT_EQ(failing(TraceInMemory(unscaled)), std::vector{experts.path()});
+  const reference::CodedWeight& weight = *reference::output_weights(graph[2].op);
+  EXPECT_EQ(weight.part({5, 9}).row(1)[2],
+            reference::dequantize_row(*levels, 6)[2] * reference::dequantize_row(*scales, 0)[6]);
+}
+
+TEST_F(OpenGraph, AFaultIsMatchedByRole) {
+  reference::Graph faulty = graph;
+  faulty[1].op = reference::RmsNorm{*gain, 0.1};
+  const TraceInMemory trace(faulty);
+  EXPECT_EQ(judge(trace)[1].finding.value().cause.value().name, "norm-eps");
+  graph[1].role.reset();
+  EXPECT_FALSE(judge(trace)[1].finding.value().cause);
+}
+
+TEST_F(OpenGraph, ANodesOwnTypeSetsItsNoise) {
+  TraceInMemory trace(graph);
+  const auto passes_as = [&](reference::Dtype dtype) {
+    graph.back().type.dtype = dtype;
+    return failing(trace).empty();
+  };
+  EXPECT_TRUE(passes_as(reference::Dtype::F32));
+  EXPECT_FALSE(passes_as(reference::Dtype::Integer));
+  for (double& value : trace.values[sum].values)
+    value = round_to(Precision::Bf16, static_cast<float>(value));
+  EXPECT_TRUE(passes_as(reference::Dtype::Bf16));
+  EXPECT_FALSE(passes_as(reference::Dtype::OfEngine));
+}
+
+}  // namespace
+}  // namespace lockstep
