@@ -59,6 +59,32 @@ void predict(const RmsNorm& op, const Subject& subject, Matrix& noise) {
   });
 }
 
+void predict(const LayerNorm& op, const Subject& subject, Matrix& noise) {
+  const std::vector<double> gain = op.gain.row(0);
+  const std::vector<double> bias = op.biases();
+  const size_t width = gain.size();
+  const double summing = e * std::sqrt(width) / 2;
+  subject.call.compute.for_each(noise.rows, [&](size_t row) {
+    for (size_t start = 0; start < noise.cols; start += width) {
+      const auto x = subject.call.input(0)[row].subspan(start, width);
+      const auto [mean, deviation] = op.moments(x);
+      // The variance may be taken as mean(x^2) - mean(x)^2, which cancels by this factor.
+      const double cancelling = 1 + square(mean / deviation);
+      const double relative =
+          combined(subject.u, 2 * e, cancelling * combined(e, summing, swamped_share(x) / 4));
+      // An error in the mean shifts every value alike, however small it is.
+      const double shift = combined(subject.u * mean / deviation, summing * std::sqrt(cancelling));
+      for (size_t i = 0; i < width; ++i) {
+        const double normed = (x[i] - mean) / deviation;
+        noise[row][start + i] =
+            combined(gain[i] * combined(relative * normed, shift, subject.t),
+                     subject.u * subject.y[row][start + i], normed * subject.underflow_of(gain[i]),
+                     subject.underflow_of(bias[i]));
+      }
+    }
+  });
+}
+
 void predict(const Rope& op, const Subject& subject, Matrix& noise) {
   subject.call.compute.for_each(subject.y.rows, [&](size_t row) {
     const auto y = subject.y[row];

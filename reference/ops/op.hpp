@@ -10,8 +10,8 @@ namespace lockstep::reference {
 
 // Every op. One that lacks a `signature`, a `formula`, `operands` or its noise in
 // harness/numerics/op_noise.hpp does not compile.
-using Op = std::variant<Stored, Embed, RmsNorm, Linear, Rope, Scores, Softmax, Attention, Add,
-                        GatedActivation>;
+using Op = std::variant<Stored, Embed, RmsNorm, LayerNorm, Linear, Rope, Scores, Softmax, Attention,
+                        Add, GatedActivation>;
 
 // Other code asks these questions, and never which op it has.
 
