@@ -12,13 +12,15 @@ add_library(lockstep_reports
   gate.cpp
   html.cpp
   json.cpp
-  json_reader.cpp
+  json_encoding.cpp
+  json_schema.cpp
   junit.cpp
   markdown.cpp
   model_comparison.cpp
   outline.cpp
   site_map.cpp
   text.cpp
+  verdict_fields.cpp
   wording.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/assets.cpp)
 target_link_libraries(lockstep_reports

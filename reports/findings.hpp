@@ -16,9 +16,13 @@ struct FoldedFault {
 // first fault.
 std::vector<FoldedFault> fold(const Verdict& verdict);
 
+// What a format may show by colour.
+enum class Tone { Plain, Good, Doubtful, Bad };
+
 struct Line {
   std::string label;
   std::string text;  // any bytes
+  Tone tone = Tone::Plain;
 };
 
 std::string name_of(const Place& place);

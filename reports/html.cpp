@@ -60,16 +60,16 @@ std::string data_of(const Verdict& verdict, size_t cells) {
 }
 
 std::string html_of(const Block& block, size_t depth) {
-  const char* kind = block.mark == "PASS"         ? "pass"
-                     : block.mark == "NOT JUDGED" ? "error"
-                                                  : "diverged";
+  const char* kind = block.tone == Tone::Good       ? "pass"
+                     : block.tone == Tone::Doubtful ? "error"
+                                                    : "diverged";
   std::string html = fmt::format(
       "<h{0}>{1}{2}</h{0}>\n<dl>\n", depth,
       block.mark.empty() ? "" : fmt::format(R"(<span class="mark {}">{}</span>)", kind, block.mark),
       markup_text(block.title));
-  for (const auto& [label, content] : block.lines)
-    html +=
-        fmt::format("<dt>{0}</dt><dd data-label=\"{0}\">{1}</dd>\n", label, markup_text(content));
+  for (const Line& line : block.lines)
+    html += fmt::format("<dt>{0}</dt><dd data-label=\"{0}\">{1}</dd>\n", line.label,
+                        markup_text(line.text));
   return html + "</dl>\n";
 }
 
@@ -82,7 +82,7 @@ std::string html_of(const std::vector<Check>& checks, const std::vector<size_t>&
     const std::string name = markup_text(checks[i].name);
     html += fmt::format(
         "<tr><td><span class=\"mark {0}\">{0}</span></td><td>{1}</td><td>{2}</td></tr>\n",
-        checks[i].status,
+        name_of(checks[i].status),
         std::ranges::count(linked, i) > 0 ? fmt::format(R"(<a href="#case-{}">{}</a>)", i, name)
                                           : name,
         markup_text(checks[i].note));

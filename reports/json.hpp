@@ -15,6 +15,8 @@ inline constexpr std::array status_names = {"agrees",   "diverges", "inherits",
 std::string render_json(const Verdict& verdict);
 // On one line, and with the details of every site.
 std::string render_compact_json(const Verdict& verdict);
+// The text of docs/verdict.schema.json.
+std::string render_verdict_schema();
 
 // `order_of` gives Place::order for a site's name. Throws if the text is not a verdict.
 Verdict parse_json(const std::string& text, const std::function<int(const std::string&)>& order_of);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <map>
 
-#include "reports/json.hpp"
 #include "reports/outline.hpp"
 #include "reports/text.hpp"
 #include "reports/wording.hpp"
@@ -14,9 +13,9 @@ namespace lockstep::reports {
 namespace {
 
 std::string_view element_of(const Check& check) {
-  if (check.status == "pass") return "";
+  if (check.status == CheckStatus::Pass) return "";
   if (!check.fails) return "skipped";
-  return check.status == "diverged" ? "failure" : "error";
+  return check.status == CheckStatus::Diverged ? "failure" : "error";
 }
 
 }  // namespace
@@ -28,8 +27,8 @@ std::string render_junit(const Verdict& verdict) {
   const bool tells_outcome =
       verdict.outcome == Outcome::Pass || std::ranges::any_of(checks, &Check::fails);
   if (checks.empty() || !tells_outcome)
-    checks.push_back({"verdict", outcome_names.at(static_cast<size_t>(verdict.outcome)),
-                      verdict.outcome != Outcome::Pass, gist_of(verdict)});
+    checks.push_back({"verdict", status_of(verdict.outcome), verdict.outcome != Outcome::Pass,
+                      gist_of(verdict)});
 
   std::map<std::string_view, size_t> counts;
   std::string cases;

@@ -34,9 +34,9 @@ std::string escaped(std::string_view bytes) {
 
 std::string markdown_of(const Block& block, size_t depth) {
   std::string text = fmt::format("{} {}\n\n", std::string(depth, '#'), escaped(block.heading()));
-  for (const auto& [label, content] : block.lines)
-    text += fmt::format("- {}{}\n", label.empty() ? "" : fmt::format("**{}** ", label),
-                        escaped(content));
+  for (const Line& line : block.lines)
+    text += fmt::format("- {}{}\n", line.label.empty() ? "" : fmt::format("**{}** ", line.label),
+                        escaped(line.text));
   return block.lines.empty() ? text : text + "\n";
 }
 
@@ -46,8 +46,8 @@ std::string markdown_of(std::vector<Check> checks) {
   std::string text = "| result | case | note |\n| --- | --- | --- |\n";
   for (const auto& [name, status, fails, note] :
        std::span(checks).first(std::min(checks.size(), most_checks)))
-    text += fmt::format("| {0}{1}{0} | {2} | {3} |\n", fails ? "**" : "", status, escaped(name),
-                        escaped(note));
+    text += fmt::format("| {0}{1}{0} | {2} | {3} |\n", fails ? "**" : "", name_of(status),
+                        escaped(name), escaped(note));
   if (checks.size() > most_checks)
     text += fmt::format("| | and {} more | |\n", checks.size() - most_checks);
   return text + "\n";

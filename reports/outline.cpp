@@ -4,9 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
 
-#include "reports/json.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep::reports {
@@ -27,7 +27,7 @@ std::vector<Block> describe_faults(const Verdict& verdict) {
   for (size_t i = 0; i < std::min(faults.size(), most_shown); ++i) {
     blocks.push_back({i == 0 ? "DIVERGED" : "Also",
                       fmt::format(" at {}", where_is(*faults[i].first)),
-                      i == 0 ? details_of(faults[i]) : outline_of(faults[i])});
+                      i == 0 ? details_of(faults[i]) : outline_of(faults[i]), Tone::Bad});
   }
   if (faults.size() > most_shown)
     blocks.push_back({"", fmt::format("And {} more", faults.size() - most_shown), {}});
@@ -64,15 +64,17 @@ std::string what_agrees(const Verdict& verdict) {
 }
 
 Block describe_pass(const Verdict& verdict) {
-  Block block{"PASS", ": " + what_agrees(verdict) + caveats_of(verdict), {}};
+  Block block{"PASS", ": " + what_agrees(verdict) + caveats_of(verdict), {}, Tone::Good};
   if (verdict.sweep || !verdict.invariants.empty()) return block;
   const auto last =
       std::find_if(verdict.sites.rbegin(), verdict.sites.rend(), std::mem_fn(&SiteResult::judged));
   if (!verdict.reaches_logits && last != verdict.sites.rend())
-    block.lines.push_back(
-        {"but", "the logits were not judged, nor anything after " + name_of(last->place)});
+    block.lines.push_back({"but",
+                           "the logits were not judged, nor anything after " + name_of(last->place),
+                           Tone::Doubtful});
   if (const size_t noisy = places_with(verdict, SiteStatus::Unjudged).size(); noisy > 0)
-    block.lines.push_back({"but", fmt::format("too noisy to judge: {}", counted(noisy, "site"))});
+    block.lines.push_back(
+        {"but", fmt::format("too noisy to judge: {}", counted(noisy, "site")), Tone::Doubtful});
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
   if (closest != verdict.sites.end() && closest->ratio > 0)
     block.lines.push_back({"closest", fmt::format("{}, at {:.2g} of the limit",
@@ -140,13 +142,15 @@ Block describe_gate(const Verdict& verdict) {
                                           [](const GateCase& one) { return one.verdict.outcome; });
   const auto skipped = std::ssize(gate.cases) - failing - passing;
   constexpr std::array marks = {"PASS", "DIVERGED", "NOT JUDGED"};
+  constexpr std::array tones = {Tone::Good, Tone::Bad, Tone::Doubtful};
   Block block{
       marks.at(static_cast<size_t>(verdict.outcome)),
       fmt::format(": {} of {} {}{}{}", failing > 0 ? failing : passing,
                   counted(gate.cases.size(), "case"), failing > 0 ? "failed" : "passed",
                   skipped > 0 ? fmt::format(", {} skipped", skipped) : "",
                   gate.shards > 1 ? fmt::format(" (shard {}/{})", gate.shard, gate.shards) : ""),
-      {}};
+      {},
+      tones.at(static_cast<size_t>(verdict.outcome))};
   if (verdict.outcome == Outcome::Error) block.lines.push_back({"reason", verdict.error});
   for (const std::string& update : gate.updates) block.lines.push_back({"golden", update});
   return block;
@@ -218,13 +222,24 @@ std::string gist_of(const Finding& finding) {
 
 }  // namespace
 
+CheckStatus status_of(Outcome outcome) {
+  constexpr std::array statuses = {CheckStatus::Pass, CheckStatus::Diverged, CheckStatus::Error};
+  return statuses.at(static_cast<size_t>(outcome));
+}
+
+std::string_view name_of(CheckStatus status) {
+  constexpr std::array names = {"pass", "diverged", "error", "skipped"};
+  return names.at(static_cast<size_t>(status));
+}
+
 std::vector<Block> conclusions_of(const Verdict& verdict) {
   if (verdict.gate) return {describe_gate(verdict)};
   std::vector<Block> blocks = describe_faults(verdict);
   if (verdict.outcome == Outcome::Pass) blocks = {describe_pass(verdict)};
-  if (verdict.outcome == Outcome::Error) blocks = {{"NOT JUDGED", "", {{"reason", verdict.error}}}};
+  if (verdict.outcome == Outcome::Error)
+    blocks = {{"NOT JUDGED", "", {{"reason", verdict.error}}, Tone::Doubtful}};
   for (const std::string& warning : verdict.warnings)
-    blocks.front().lines.push_back({"warning", warning});
+    blocks.front().lines.push_back({"warning", warning, Tone::Doubtful});
   if (verdict.sweep) blocks.push_back(describe_sweep(*verdict.sweep));
   if (verdict.bisection) blocks.push_back(describe_bisection(*verdict.bisection));
   return blocks;
@@ -237,16 +252,15 @@ std::vector<Check> checks_of(const Verdict& verdict) {
       std::string note = gist_of(one.verdict);
       for (const std::string& warning : one.verdict.warnings)
         note += fmt::format("; warning: {}", warning);
-      checks.push_back(
-          {one.name,
-           one.is_skipped ? "skipped" : outcome_names.at(static_cast<size_t>(one.verdict.outcome)),
-           one.fails(), note});
+      checks.push_back({one.name,
+                        one.is_skipped ? CheckStatus::Skipped : status_of(one.verdict.outcome),
+                        one.fails(), note});
     }
     return checks;
   }
   for (const auto& [name, claim, method, first] : verdict.invariants) {
     checks.push_back(
-        {name, first ? "diverged" : "pass", first.has_value(),
+        {name, first ? CheckStatus::Diverged : CheckStatus::Pass, first.has_value(),
          fmt::format(
              "{} ({}){}", claim, method,
              first ? fmt::format(": {}, position {}", gist_of(*first), first->position) : "")});

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include "reports/findings.hpp"
 
 // A verdict in words, before any format. All of its text may hold any bytes.
@@ -9,14 +11,21 @@ struct Block {
   std::string mark;  // "DIVERGED", "PASS", "NOT JUDGED", "Also", or none
   std::string title;
   std::vector<Line> lines;
+  Tone tone = Tone::Plain;  // of the mark
 
   std::string heading() const { return mark + title; }
 };
 
+enum class CheckStatus { Pass, Diverged, Error, Skipped };
+
+CheckStatus status_of(Outcome outcome);
+// "pass", "diverged", "error" or "skipped"
+std::string_view name_of(CheckStatus status);
+
 // A case of a gate, or an invariant.
 struct Check {
   std::string name;
-  std::string status;  // "pass", "diverged", "error" or "skipped"
+  CheckStatus status = CheckStatus::Pass;
   bool fails = false;
   std::string note;
 };

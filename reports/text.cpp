@@ -11,13 +11,13 @@ namespace {
 
 std::string text_of(const Block& block, const Palette& palette) {
   std::string text = printable(block.title) + "\n";
-  if (block.mark == "PASS") text.insert(0, palette.good(block.mark));
-  if (block.mark == "NOT JUDGED") text.insert(0, palette.doubtful(block.mark));
-  if (block.mark == "DIVERGED" || block.mark == "Also")
+  if (block.tone == Tone::Good) text.insert(0, palette.good(block.mark));
+  if (block.tone == Tone::Doubtful) text.insert(0, palette.doubtful(block.mark));
+  if (block.tone == Tone::Bad)
     text = palette.bad(block.mark) + palette.strong(printable(block.title)) + "\n";
-  for (const auto& [label, content] : block.lines) {
-    const bool is_doubt = label == "but" || label == "warning";
-    text += is_doubt ? palette.doubtful(labelled(label, content)) : labelled(label, content);
+  for (const auto& [label, content, tone] : block.lines) {
+    const std::string line = labelled(label, content);
+    text += tone == Tone::Doubtful ? palette.doubtful(line) : line;
   }
   return text;
 }
@@ -27,7 +27,7 @@ std::string text_of(const std::vector<Check>& checks, const Palette& palette) {
   for (const Check& check : checks) width = std::max(width, printable(check.name).size());
   std::string text;
   for (const auto& [name, status, fails, note] : checks) {
-    const std::string mark = fmt::format("{:<8}", status);
+    const std::string mark = fmt::format("{:<8}", name_of(status));
     text += fmt::format("  {}  {:<{}}  {}\n", fails ? palette.bad(mark) : mark, printable(name),
                         width, printable(note));
   }

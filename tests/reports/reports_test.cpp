@@ -1,6 +1,10 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
 
 #include "reports/json.hpp"
 #include "reports/text.hpp"
@@ -51,6 +55,17 @@ TEST(Json, HoldsBrokenTextAndValuesThatAreNotFinite) {
   EXPECT_TRUE(holds(json, R"("token_text": "\ufffd")")) << json;
   EXPECT_TRUE(holds(json, R"("actual": "nan")"));
   EXPECT_TRUE(holds(json, R"("ratio": 1e+300)"));
+}
+
+TEST(Json, TheStoredSchemaIsCurrent) {
+  const auto path =
+      std::filesystem::path(__FILE__).parent_path() / "../../docs/verdict.schema.json";
+  const char* update = std::getenv("LOCKSTEP_UPDATE_SCHEMA");
+  if (update != nullptr && std::string_view(update) == "1")
+    std::ofstream(path) << render_verdict_schema();
+  std::ostringstream stored;
+  stored << std::ifstream(path).rdbuf();
+  EXPECT_EQ(stored.str(), render_verdict_schema()) << "LOCKSTEP_UPDATE_SCHEMA=1 rewrites " << path;
 }
 
 }  // namespace
