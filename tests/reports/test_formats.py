@@ -34,7 +34,7 @@ def gate(tmp_path):
         "verify",
         "verify absent.gguf",
         "verify --inject rope-theta --inject activation-kind@1",
-        "verify --inject attn-scale=99 --inject softmax-unstable --sites layer_out --layers 0",
+        "verify --inject attn-scale=1e39 --sites layer_out --layers 0",  # gives NaN
         "verify --inject bos-missing",
         "invariants --tokens 1,2,3,4 --inject mask-offset@1",
         "bisect --inject attn-scale@1 --tokens 1,2,3",
