@@ -84,6 +84,9 @@ void add_places(std::vector<Line>& lines, const FoldedFault& fault) {
   lines.push_back({"after it", by_site({fault.places.begin() + 1, fault.places.end()})});
 }
 
+// That sign means nothing, and JSON does not keep it.
+double without_sign_of_nan(double value) { return std::isnan(value) ? std::abs(value) : value; }
+
 void add_value(std::vector<Line>& lines, const Finding& first) {
   if (first.method.starts_with("max_") || first.method.starts_with("min_")) {
     return lines.push_back({"limit", fmt::format("{} is {:.3g}, and the logits give {:.3g}",
@@ -96,7 +99,8 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
                    first.step, first.token,
                    first.token_text ? fmt::format(" \"{}\"", *first.token_text) : "")});
   const std::string values =
-      fmt::format("expected {:.9g}, got {:.9g}", first.expected, first.actual);
+      fmt::format("expected {:.9g}, got {:.9g}", without_sign_of_nan(first.expected),
+                  without_sign_of_nan(first.actual));
   if (first.place.site == "tokens" || first.place.site == "positions")
     return lines.push_back({"value", values});
 

@@ -12,6 +12,10 @@
 namespace lockstep::reports {
 namespace {
 
+// JSON holds any figure that is not finite as `infinite_ratio`, and a report must read the same
+// whether or not its verdict was stored.
+double shown(double figure) { return bounded(figure) >= infinite_ratio ? INFINITY : figure; }
+
 std::vector<Place> places_with(const Verdict& verdict, SiteStatus status) {
   std::vector<Place> places;
   for (const SiteResult& site : verdict.sites) {
@@ -97,7 +101,8 @@ Block describe_bisection(const Bisection& bisection) {
   block.lines.push_back({"blame", result});
   block.lines.push_back(
       {"", fmt::format("with the reference's {}, their drift goes from {:.2g} to {:.2g}",
-                       by_site(blame->replaced), blame->drift_before, blame->drift_after)});
+                       by_site(blame->replaced), shown(blame->drift_before),
+                       shown(blame->drift_after))});
   return block;
 }
 
@@ -161,8 +166,8 @@ Block describe_drift(const Verdict& verdict) {
   if (const auto& drift = verdict.logit_drift) {
     block.lines = {
         {"logits", fmt::format("off by up to {:.2g} ({:.2g} of a row); KL mean {:.2g}, max {:.2g}",
-                               drift->largest_difference, drift->relative, drift->mean_kl,
-                               drift->largest_kl)},
+                               shown(drift->largest_difference), shown(drift->relative),
+                               shown(drift->mean_kl), shown(drift->largest_kl))},
         {"top token",
          fmt::format("the same in {} of {}", drift->same_top, counted(drift->rows, "row"))}};
   }
@@ -170,8 +175,8 @@ Block describe_drift(const Verdict& verdict) {
   for (size_t i = 0; i < verdict.layer_drift.size(); ++i) {
     if (i % per_line == 0) block.lines.push_back({i == 0 ? "by layer" : "", ""});
     const LayerDrift& drift = verdict.layer_drift[i];
-    block.lines.back().text +=
-        fmt::format("{}{}: {:.0e}", i % per_line == 0 ? "" : "  ", drift.layer, drift.relative);
+    block.lines.back().text += fmt::format("{}{}: {:.0e}", i % per_line == 0 ? "" : "  ",
+                                           drift.layer, shown(drift.relative));
   }
   return block;
 }
