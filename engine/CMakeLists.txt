@@ -12,6 +12,7 @@ add_library(lockstep_model
   model/model_files.cpp
   model/safetensors.cpp
   model/site.cpp
+  model/vocabulary.cpp
   model/tensor_store.cpp
   model/tensors.cpp
   model/text.cpp

@@ -2,6 +2,18 @@ add_library(lockstep_products products/attention_blocks.cpp products/library.cpp
 target_link_libraries(lockstep_products PUBLIC lockstep_reference PRIVATE OpenMP::OpenMP_CXX PkgConfig::OpenBLAS)
 target_compile_options(lockstep_products PRIVATE ${LOCKSTEP_HOT_CODE} -fno-trapping-math)
 
+# The Python that describes a model becomes strings in the program.
+set(package ${CMAKE_CURRENT_SOURCE_DIR}/capture/python/lockstep)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${package} ${package}/describing/*.py ${package}/*_sites.py)
+foreach(source ${sources})
+  file(READ ${package}/${source} text)
+  string(APPEND DESCRIBER_SOURCES "{\"${source}\", R\"python(${text})python\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${package}/${source})
+endforeach()
+configure_file(models/describer_sources.cpp.in describer_sources.cpp @ONLY)
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/describer_sources.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
+
 add_library(lockstep_harness
   compare/compare.cpp
   compare/drift.cpp
@@ -21,8 +33,11 @@ add_library(lockstep_harness
   numerics/llama_cpp.cpp
   numerics/noise.cpp
   numerics/product_noise.cpp
+  numerics/program_noise.cpp
   numerics/rounding.cpp
   numerics/row_noise.cpp
+  replay/choice_search.cpp
+  replay/choices.cpp
   replay/drift_limits.cpp
   replay/op_replay.cpp
   replay/plan.cpp
@@ -82,9 +97,15 @@ add_library(lockstep_harness_cold OBJECT
   faults/in_precision.cpp
   faults/in_products.cpp
   faults/in_rope.cpp
+  faults/in_routing.cpp
   faults/in_row_ops.cpp
   faults/injection.cpp
+  models/any_model.cpp
+  models/described_folder.cpp
+  models/describer.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/describer_sources.cpp
   numerics/numerics.cpp
+  replay/expert_blame.cpp
   replay/gain_warnings.cpp
   replay/trial.cpp
   run/backend_choice.cpp
@@ -92,6 +113,7 @@ add_library(lockstep_harness_cold OBJECT
   run/external.cpp
   run/open_trace.cpp
   run/record.cpp
+  support/child.cpp
   trace/dump_shape.cpp
   trace/filter.cpp
   trace/trace.cpp)
@@ -99,7 +121,7 @@ target_compile_options(lockstep_harness_cold PRIVATE ${LOCKSTEP_COLD_CODE})
 target_sources(lockstep_harness PRIVATE $<TARGET_OBJECTS:lockstep_harness_cold>)
 foreach(part lockstep_harness lockstep_harness_cold)
   target_link_libraries(${part}
-    PUBLIC lockstep_avx lockstep_cublas lockstep_cuda lockstep_products lockstep_reports
+    PUBLIC lockstep_avx lockstep_cublas lockstep_cuda lockstep_import lockstep_products lockstep_reports
     PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash
       tomlplusplus::tomlplusplus)
 endforeach()
@@ -115,6 +137,7 @@ target_link_libraries(lockstep_cublas PUBLIC lockstep_cuda lockstep_products)
 
 add_library(lockstep_cli OBJECT
   cli/arguments.cpp
+  cli/describe_command.cpp
   cli/export_command.cpp
   cli/faults_command.cpp
   cli/gate_commands.cpp

@@ -1,4 +1,5 @@
 add_library(lockstep_reference
+  codecs/assembled_weight.cpp
   codecs/cache_rounding.cpp
   codecs/dequantize.cpp
   families/decoder.cpp
@@ -6,6 +7,15 @@ add_library(lockstep_reference
   graph/session.cpp
   ops/op.cpp
   ops/products.cpp
+  ops/programs.cpp
+  programs/machine.cpp
+  programs/primitives.cpp
+  programs/program.cpp
   tensor/timeline.cpp)
 target_link_libraries(lockstep_reference PUBLIC lockstep_model PRIVATE OpenMP::OpenMP_CXX)
 target_compile_options(lockstep_reference PRIVATE ${LOCKSTEP_HOT_CODE})
+
+add_library(lockstep_import import/description.cpp import/node_reader.cpp import/program_reader.cpp)
+target_link_libraries(lockstep_import PUBLIC lockstep_reference PRIVATE nlohmann_json::nlohmann_json)
+target_compile_options(lockstep_import PRIVATE ${LOCKSTEP_COLD_CODE})
+lockstep_compile_as_one(lockstep_import)

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <list>
 #include <map>
 
 #include "reports/wording.hpp"
@@ -75,7 +76,8 @@ void add_cause(std::vector<Line>& lines, const Finding& finding) {
   }
   if (!finding.candidates.empty())
     lines.push_back({"may be", fmt::format("{}", fmt::join(finding.candidates, " or "))});
-  if (finding.pattern) lines.push_back({"pattern", describe(*finding.pattern)});
+  if (finding.pattern && !finding.is_choice)
+    lines.push_back({"pattern", describe(*finding.pattern)});
 }
 
 void add_places(std::vector<Line>& lines, const FoldedFault& fault) {
@@ -86,6 +88,15 @@ void add_places(std::vector<Line>& lines, const FoldedFault& fault) {
 
 // That sign means nothing, and JSON does not keep it.
 double without_sign_of_nan(double value) { return std::isnan(value) ? std::abs(value) : value; }
+
+std::string describe_choice(const Finding& finding) {
+  if (finding.ratio > 1e30)
+    return fmt::format("it chose {:.9g}, which is no expert, is there twice, or is ruled out",
+                       without_sign_of_nan(finding.actual));
+  return fmt::format(
+      "it chose expert {} over expert {}, which leads by {:.3g} times what a near tie allows",
+      finding.actual, finding.expected, finding.ratio);
+}
 
 void add_value(std::vector<Line>& lines, const Finding& first) {
   if (first.method.starts_with("max_") || first.method.starts_with("min_")) {
@@ -105,8 +116,13 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
     return lines.push_back({"value", values});
 
   const std::string head = first.head_count > 0 ? fmt::format("head {}, ", first.head) : "";
-  lines.push_back({"value", fmt::format("{}column {}: {}", head, first.column, values)});
-  lines.push_back({"error", size_of_error(first)});
+  if (first.is_choice) {
+    lines.push_back({"choice", describe_choice(first)});
+  } else {
+    lines.push_back({"value", fmt::format("{}column {}: {}", head, first.column, values)});
+    lines.push_back({"error", size_of_error(first)});
+  }
+  if (first.module) lines.push_back({"module", *first.module});
   lines.push_back({"extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
                                          counted(first.rows, "row"))});
   if (first.after) {
@@ -135,16 +151,35 @@ std::string name_of(const Place& place) {
   return place.layer ? fmt::format("layer {}, {}", *place.layer, place.site) : place.site;
 }
 
-std::string by_site(const std::vector<Place>& places) {
-  std::map<int, std::pair<std::string, std::vector<size_t>>> groups;
-  for (const Place& place : places) {
-    auto& [site, layers] = groups[place.order];
-    site = place.site;
-    if (place.layer) layers.push_back(static_cast<size_t>(*place.layer));
+std::vector<std::vector<size_t>> group_by_site(const std::vector<Place>& places) {
+  using Groups = std::list<std::vector<size_t>>;
+  Groups groups;
+  Groups fresh;  // the latest sites, while they are all new and of one layer
+  std::map<std::pair<std::string, bool>, Groups::iterator> known;
+  for (size_t index = 0; index < places.size(); ++index) {
+    const Place& place = places[index];
+    if (index > 0 && place.layer != places[index - 1].layer) groups.splice(groups.end(), fresh);
+    const auto [group, is_new] = known.try_emplace({place.site, place.layer.has_value()});
+    if (is_new) {
+      group->second = fresh.emplace(fresh.end());
+    } else if (fresh.empty() || group->second->front() < fresh.front().front()) {
+      groups.splice(group->second, fresh);
+    }
+    group->second->push_back(index);
   }
+  groups.splice(groups.end(), fresh);
+  return {groups.begin(), groups.end()};
+}
+
+std::string by_site(const std::vector<Place>& places) {
+  const auto groups = group_by_site(places);
   std::vector<std::string> parts;
-  for (const auto& [order, group] : groups) {
-    const auto& [site, layers] = group;
+  for (const std::vector<size_t>& group : groups) {
+    const std::string& site = places[group.front()].site;
+    std::vector<size_t> layers;
+    for (const size_t index : group) {
+      if (places[index].layer) layers.push_back(static_cast<size_t>(*places[index].layer));
+    }
     if (parts.size() == most_listed) {
       parts.push_back(fmt::format("and {} more", groups.size() - most_listed));
       break;
@@ -158,6 +193,9 @@ std::string by_site(const std::vector<Place>& places) {
 }
 
 std::string where_is(const Finding& finding) {
+  if (!finding.experts.empty())
+    return fmt::format("{}, expert{} {}", name_of(finding.place),
+                       finding.experts.size() > 1 ? "s" : "", number_ranges(finding.experts));
   if (finding.heads.empty()) return name_of(finding.place);
   return fmt::format("{}, head{} {} (of {})", name_of(finding.place),
                      finding.heads.size() > 1 ? "s" : "", number_ranges(finding.heads),

@@ -26,6 +26,9 @@ struct Line {
 };
 
 std::string name_of(const Place& place);
+// Of places in graph order: the indices of those of each site, with the sites in the order of a
+// layer. Where layers differ, a site goes before the one that follows it in its own layer.
+std::vector<std::vector<size_t>> group_by_site(const std::vector<Place>& places);
 // "q_rope in layers 0-3; logits"
 std::string by_site(const std::vector<Place>& places);
 // "layer 1, q_rope, heads 0-7 (of 8)"

@@ -35,11 +35,10 @@ std::string render_json(const Verdict& verdict) {
 
 std::string render_compact_json(const Verdict& verdict) { return dump(verdict, -1); }
 
-Verdict parse_json(const std::string& text,
-                   const std::function<int(const std::string&)>& order_of) {
+Verdict parse_json(const std::string& text) {
   try {
     Verdict verdict;
-    encoding::fields_of(verdict).read(encoding::Parsed::parse(text), order_of);
+    encoding::fields_of(verdict).read(encoding::Parsed::parse(text));
     return verdict;
   } catch (const encoding::Parsed::exception& error) {
     const std::string_view message = error.what();

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <functional>
 
 #include "reports/verdict.hpp"
 
@@ -18,7 +17,7 @@ std::string render_compact_json(const Verdict& verdict);
 // The text of docs/verdict.schema.json.
 std::string render_verdict_schema();
 
-// `order_of` gives Place::order for a site's name. Throws if the text is not a verdict.
-Verdict parse_json(const std::string& text, const std::function<int(const std::string&)>& order_of);
+// Throws if the text is not a verdict.
+Verdict parse_json(const std::string& text);
 
 }  // namespace lockstep::reports

@@ -17,12 +17,12 @@ Json write_fields(const std::vector<Field>& fields) {
   return json;
 }
 
-void read_fields(const std::vector<Field>& fields, const Parsed& json, const SiteOrder& order_of) {
+void read_fields(const std::vector<Field>& fields, const Parsed& json) {
   for (const auto& [key, value, presence] : fields) {
     const bool is_needed = presence == Presence::Needed || presence == Presence::Essential;
     const bool is_given =
         json.contains(key) && (presence == Presence::Sparse || !json[key].is_null());
-    if ((is_needed || is_given) && value.is_read()) value.read(json.at(key), order_of);
+    if ((is_needed || is_given) && value.is_read()) value.read(json.at(key));
   }
 }
 
@@ -49,9 +49,7 @@ Json allowing_null(Json schema) {
 Encoding object(std::vector<Field> fields) {
   const auto shared = std::make_shared<const std::vector<Field>>(std::move(fields));
   return {[shared] { return write_fields(*shared); },
-          [shared](const Parsed& json, const SiteOrder& order_of) {
-            read_fields(*shared, json, order_of);
-          },
+          [shared](const Parsed& json) { read_fields(*shared, json); },
           [shared] { return describe_fields(*shared); }};
 }
 
@@ -61,8 +59,8 @@ Encoding when(bool condition, Encoding value) {
 }
 
 Encoding or_null(Encoding value) {
-  value.read = [read = std::move(value.read)](const Parsed& json, const SiteOrder& order_of) {
-    if (!json.is_null()) read(json, order_of);
+  value.read = [read = std::move(value.read)](const Parsed& json) {
+    if (!json.is_null()) read(json);
   };
   value.schema = [schema = std::move(value.schema)] { return allowing_null(schema()); };
   return value;
@@ -73,8 +71,8 @@ Encoding or_empty(Encoding value) {
     Json written = write();
     return written.is_null() ? Json::object() : written;
   };
-  value.read = [read = std::move(value.read)](const Parsed& json, const SiteOrder& order_of) {
-    if (!json.empty()) read(json, order_of);
+  value.read = [read = std::move(value.read)](const Parsed& json) {
+    if (!json.empty()) read(json);
   };
   return value;
 }
@@ -94,7 +92,7 @@ Encoding number_or_name(double& value) {
             if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
             return value;
           },
-          [&value](const Parsed& json, const SiteOrder&) {
+          [&value](const Parsed& json) {
             value = json.is_string() ? std::stod(json.get<std::string>()) : json.get<double>();
           },
           [] {
@@ -125,9 +123,8 @@ Encoding defined_at(Encoding value, const char* address) {
 }
 
 Encoding after_reading(Encoding value, std::function<void()> action) {
-  value.read = [read = std::move(value.read), then = std::move(action)](const Parsed& json,
-                                                                        const SiteOrder& order_of) {
-    read(json, order_of);
+  value.read = [read = std::move(value.read), then = std::move(action)](const Parsed& json) {
+    read(json);
     then();
   };
   return value;

@@ -32,13 +32,10 @@ requires(!std::same_as<Value, bool>) struct Checked<Value, void> : nlohmann::adl
 using Parsed = nlohmann::basic_json<std::map, std::vector, std::string, bool, int64_t, uint64_t,
                                     double, std::allocator, Checked>;
 
-// Gives Place::order for a site's name.
-using SiteOrder = std::function<int(const std::string&)>;
-
 // It refers to one value, which must outlive it.
 struct Encoding {
   std::function<Json()> write;
-  std::function<void(const Parsed&, const SiteOrder&)> read;
+  std::function<void(const Parsed&)> read;
   std::function<Json()> schema;
   std::function<bool()> is_read = [] { return true; };  // if not, its key is passed over
 };
@@ -99,8 +96,7 @@ Json plain_schema() {
 // A boolean, number or string, or a list of them, as it is.
 template <typename Value>
 Encoding plain(Value& value) {
-  return {[&value] { return Json(value); },
-          [&value](const Parsed& json, const SiteOrder&) { json.get_to(value); },
+  return {[&value] { return Json(value); }, [&value](const Parsed& json) { json.get_to(value); },
           plain_schema<Value>};
 }
 
@@ -117,8 +113,8 @@ Encoding list(std::vector<Item>& items, Encoder<Item> encode) {
             for (Item& item : items) json.push_back(encode(item).write());
             return json;
           },
-          [&items, encode](const Parsed& json, const SiteOrder& order_of) {
-            for (const Parsed& item : json) encode(items.emplace_back()).read(item, order_of);
+          [&items, encode](const Parsed& json) {
+            for (const Parsed& item : json) encode(items.emplace_back()).read(item);
           },
           [encode] {
             return Json{{"type", "array"}, {"items", schema_of<Item>(encode)}};
@@ -128,11 +124,10 @@ Encoding list(std::vector<Item>& items, Encoder<Item> encode) {
 // For a sparse field.
 template <typename Value>
 Encoding if_any(std::optional<Value>& value, Encoder<Value> encode) {
-  return {[&value, encode] { return value ? encode(*value).write() : Json(); },
-          [&value, encode](const Parsed& json, const SiteOrder& order_of) {
-            encode(value ? *value : value.emplace()).read(json, order_of);
-          },
-          [encode] { return schema_of<Value>(encode); }};
+  return {
+      [&value, encode] { return value ? encode(*value).write() : Json(); },
+      [&value, encode](const Parsed& json) { encode(value ? *value : value.emplace()).read(json); },
+      [encode] { return schema_of<Value>(encode); }};
 }
 
 template <typename Value>

@@ -2,14 +2,16 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
-#include <map>
 #include <set>
+
+#include "reports/findings.hpp"
+#include "reports/wording.hpp"
 
 namespace lockstep::reports {
 namespace {
 
-constexpr size_t label_width = 17;
 constexpr int most_spaced_layers = 32;
 
 struct Mark {
@@ -32,7 +34,7 @@ std::string painted(SiteStatus status, const Palette& palette) {
   return status == SiteStatus::Diverges ? palette.bad(symbol) : palette.doubtful(symbol);
 }
 
-std::string ruler(int layers, size_t cell) {
+std::string ruler(int layers, size_t cell, size_t label_width) {
   std::string line = fmt::format("  {:<{}}", "layer", label_width);
   const size_t origin = line.size();
   for (int layer = 0; layer < layers; layer += layers <= 10 ? 1 : 5) {
@@ -46,20 +48,26 @@ std::string ruler(int layers, size_t cell) {
 }  // namespace
 
 std::string render_site_map(const std::vector<SiteResult>& sites, const Palette& palette) {
-  std::map<int, std::vector<const SiteResult*>> lines;
+  std::vector<const SiteResult*> shown;
+  std::vector<Place> places;
+  size_t label_width = 17;
   std::set<SiteStatus> statuses;
   int layers = 0;
   for (const SiteResult& site : sites) {
     if (site.status == SiteStatus::Omitted) continue;
-    lines[site.place.order].push_back(&site);
+    shown.push_back(&site);
+    places.push_back(site.place);
+    label_width = std::max(label_width, site.place.site.size() + 1);
     statuses.insert(site.status);
     layers = std::max(layers, site.place.layer.value_or(-1) + 1);
   }
 
   const size_t cell = layers <= most_spaced_layers ? 2 : 1;
-  std::string map = layers > 0 ? ruler(layers, cell) : "";
-  for (const auto& [order, results] : lines) {
-    map += fmt::format("  {:<{}}", results.front()->place.site, label_width);
+  std::string map = layers > 0 ? ruler(layers, cell, label_width) : "";
+  for (const std::vector<size_t>& line : group_by_site(places)) {
+    std::vector<const SiteResult*> results(line.size());
+    std::ranges::transform(line, results.begin(), [&](size_t index) { return shown[index]; });
+    map += fmt::format("  {:<{}}", printable(results.front()->place.site), label_width);
     size_t column = 0;
     for (const SiteResult* site : results) {
       const size_t target = static_cast<size_t>(site->place.layer.value_or(0)) * cell;

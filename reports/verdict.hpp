@@ -21,7 +21,6 @@ inline double bounded(double figure) { return std::isfinite(figure) ? figure : i
 struct Place {
   std::optional<int> layer;
   std::string site;
-  int order = 0;  // of the site among the sites of a layer, or among those outside the layers
 
   std::string path() const {
     return layer ? "layers/" + std::to_string(*layer) + "/" + site : site;
@@ -88,6 +87,9 @@ struct Finding {
   std::optional<Cause> cause;
   std::vector<std::string> candidates;  // without a cause: the faults that cannot be ruled out
   std::optional<Pattern> pattern;
+  std::optional<std::string> module;  // transformers' path
+  std::vector<size_t> experts;        // to blame, or wrongly chosen
+  bool is_choice = false;             // the values are the numbers of experts
 };
 
 enum class SiteStatus {
@@ -233,7 +235,8 @@ struct Verdict {
   size_t rows = 0;
   std::vector<size_t> steps;
   std::vector<TokenLabel> tokens;
-  std::string method;    // "replay", "exact", "tolerance", "golden" or "drift"
+  std::string method;  // "replay", "exact", "tolerance", "golden" or "drift"
+  std::string claim;   // "model": wiring and kernels were held to a graph that is not the engine's
   std::string products;  // how replay multiplied: "scalar", "openblas" or "cublas"
   std::optional<NumericsUsed> numerics;
 

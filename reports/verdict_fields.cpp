@@ -16,7 +16,7 @@ using enum Presence;
 
 Encoding schema_number() {
   return {[] { return Json(1); },
-          [](const Parsed& json, const SiteOrder&) {
+          [](const Parsed& json) {
             if (json != 1)
               throw std::runtime_error(
                   fmt::format("schema {} is not supported; this release reads 1", json.dump()));
@@ -29,7 +29,7 @@ Encoding schema_number() {
 template <typename Enum, size_t Count>
 Encoding named(Enum& value, const std::array<const char*, Count>& names) {
   return {[&] { return Json(names.at(static_cast<size_t>(value))); },
-          [&](const Parsed& json, const SiteOrder&) {
+          [&](const Parsed& json) {
             const auto found = std::ranges::find(names, json.get<std::string>());
             if (found == names.end())
               throw std::runtime_error(fmt::format("{} is not a known status", json.dump()));
@@ -48,27 +48,20 @@ int layer_in_range(const Parsed& json) {
 
 Encoding layer_of(Place& place) {
   Encoding layer = if_any(place.layer, plain<int>);
-  layer.read = [&](const Parsed& json, const SiteOrder&) { place.layer = layer_in_range(json); };
+  layer.read = [&](const Parsed& json) { place.layer = layer_in_range(json); };
   return or_null(layer);
 }
 
-Encoding site_of(Place& place) {
-  Encoding site = plain(place.site);
-  site.read = [&](const Parsed& json, const SiteOrder& order_of) {
-    place.order = order_of(json.get_to(place.site));
-  };
-  return site;
-}
+Encoding site_of(Place& place) { return plain(place.site); }
 
 Encoding path_of(Place& place) {
   return {[&] { return Json(place.path()); },
-          [&](const Parsed& json, const SiteOrder& order_of) {
+          [&](const Parsed& json) {
             const auto path = json.get<std::string>();
             const size_t last = path.rfind('/');
             if (last != std::string::npos)
               place.layer = layer_in_range(std::stoi(path.substr(path.find('/') + 1)));
             place.site = path.substr(last + 1);
-            place.order = order_of(place.site);
           },
           plain_schema<std::string>};
 }
@@ -83,7 +76,7 @@ Encoding paths_with(const Verdict& verdict, SiteStatus status) {
 
 Encoding number_or_text(Setting& setting) {
   return {[&] { return setting.is_number ? Json::parse(setting.text) : Json(setting.text); },
-          [&](const Parsed& json, const SiteOrder&) {
+          [&](const Parsed& json) {
             setting = {json.is_number() ? json.dump() : json.get<std::string>(), json.is_number()};
           },
           [] {
@@ -95,7 +88,7 @@ Encoding first_and_last(Stretch& stretch) {
   return {[&] {
             return Json::array({stretch.first, stretch.last});
           },
-          [&](const Parsed& json, const SiteOrder&) {
+          [&](const Parsed& json) {
             stretch = {json.at(0), json.at(1)};
           },
           plain_schema<std::vector<size_t>>};
@@ -110,7 +103,7 @@ Encoding few_stretches(std::vector<Stretch>& stretches) {
 
 Encoding share_with_same_top(LogitDrift& drift) {
   return {[&] { return Json(drift.top_agreement()); },
-          [&](const Parsed& json, const SiteOrder&) {
+          [&](const Parsed& json) {
             const double share = std::clamp(json.get<double>(), 0.0, 1.0);
             drift.same_top =
                 static_cast<size_t>(std::round(share * static_cast<double>(drift.rows)));
@@ -132,9 +125,9 @@ Encoding finding_or_null(std::optional<Finding>& finding) {
 // Refusing a gate here also bounds how deep the reader goes.
 Encoding verdict_of_case(Verdict& verdict) {
   Encoding result = defined_at(encoding::fields_of(verdict), "#");
-  result.read = [read = std::move(result.read)](const Parsed& json, const SiteOrder& order_of) {
+  result.read = [read = std::move(result.read)](const Parsed& json) {
     if (json.contains("gate")) throw std::runtime_error("a case holds a gate");
-    read(json, order_of);
+    read(json);
   };
   return result;
 }
@@ -161,10 +154,11 @@ void require_findings_to_fit(const Verdict& verdict) {
 
 // The map of sites has one cell for each, and is drawn from left to right.
 void require_rising_layers(const std::vector<SiteResult>& sites) {
-  std::map<int, int> first_free;
+  std::map<std::pair<std::string, bool>, int> first_free;
   for (const SiteResult& site : sites) {
     const int layer = site.place.layer.value_or(0);
-    if (layer < std::exchange(first_free[site.place.order], layer + 1))
+    if (layer <
+        std::exchange(first_free[{site.place.site, site.place.layer.has_value()}], layer + 1))
       throw std::runtime_error(fmt::format("'{}' is repeated or out of order", site.place.path()));
   }
 }
@@ -405,6 +399,9 @@ Encoding fields_of(Finding& finding) {
       {"layer", layer_of(finding.place), Essential},
       {"site", site_of(finding.place), Essential},
       {"heads", after_reading(plain(finding.heads), guess_count), Promised},
+      {"module", nullable(finding.module)},
+      {"experts", plain(finding.experts)},
+      {"choice", plain(finding.is_choice)},
       {"sequence", plain(finding.sequence), Promised},
       {"position", plain(finding.position), Promised},
       {"step", plain(finding.step), Promised},
@@ -446,6 +443,7 @@ Encoding fields_of(Verdict& verdict) {
        Essential},
       {"faults", derived(fold(verdict), each_fault)},
       {"method", text_or_null(verdict.method)},
+      {"claim", text_or_null(verdict.claim)},
       {"numerics", or_empty(if_any(verdict.numerics, fields_of)), Essential},
       {"coverage", coverage_of(verdict), Essential},
       {"drift", drift_of(verdict), Needed},

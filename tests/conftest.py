@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,19 @@ def stories():
 @pytest.fixture(scope="session")
 def smollm2():
     return folder_from("LOCKSTEP_SMOLLM2")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return folder_from("LOCKSTEP_GPT2")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_of_graphs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCKSTEP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("LOCKSTEP_PYTHON", sys.executable)
+        yield
 
 
 @pytest.fixture(scope="session")

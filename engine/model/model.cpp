@@ -28,41 +28,12 @@ std::map<TensorId, Weight> bind_all(const ModelFiles& files) {
 Model::Model(const std::filesystem::path& path, const ModelOptions& options)
     : files_(read_model_files(path, options)),
       weights_(
-          concerning(fmt::format("model '{}'", path.string()), [&] { return bind_all(files_); })) {}
+          concerning(fmt::format("model '{}'", path.string()), [&] { return bind_all(files_); })),
+      tokenizer_(files_.path, files_.read_tokenizer) {}
 
 Weight Model::bias(Role role, int layer) const {
   const auto found = weights_.find({role, layer, true});
   return found == weights_.end() ? Weight{} : found->second;
-}
-
-const Tokenizer& Model::tokenizer() const {
-  if (!tokenizer_) {
-    try {
-      tokenizer_ = std::make_unique<Tokenizer>(files_.read_tokenizer());
-    } catch (const std::exception& error) {
-      throw Error("model '{}' has no usable tokenizer ({}); work with ids: --tokens, --ids",
-                  path().string(), error.what());
-    }
-  }
-  return *tokenizer_;
-}
-
-std::optional<Token> Model::bos() const {
-  try {
-    const std::vector<Token>& prefix = tokenizer().spec().prefix;
-    return prefix.empty() ? std::nullopt : std::optional(prefix.front());
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-}
-
-void Model::require_known(std::span<const Token> tokens) const {
-  for (size_t i = 0; i < tokens.size(); ++i) {
-    if (tokens[i] < 0 || static_cast<size_t>(tokens[i]) >= config().vocab) {
-      throw Error("token id {} at index {} is outside the vocabulary (0 to {})", tokens[i], i,
-                  config().vocab - 1);
-    }
-  }
 }
 
 }  // namespace lockstep

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "engine/model/model_files.hpp"
-#include "engine/model/tokenizer/tokenizer.hpp"
+#include "engine/model/vocabulary.hpp"
 
 namespace lockstep {
 
@@ -23,19 +23,16 @@ class Model {
   // Empty if the projection has none.
   Weight bias(Role role, int layer) const;
 
-  // Read on first use, so that a missing or unknown tokenizer still allows running on ids.
-  const Tokenizer& tokenizer() const;
-
-  // The id that the tokenizer puts first, if there is a tokenizer and it does.
-  std::optional<Token> bos() const;
-
-  // Throws unless every id is in the vocabulary.
-  void require_known(std::span<const Token> tokens) const;
+  const LazyTokenizer& lazy_tokenizer() const { return tokenizer_; }
+  const Tokenizer& tokenizer() const { return tokenizer_.get(); }
+  void require_known(std::span<const Token> tokens) const {
+    require_in_vocabulary(tokens, config().vocab);
+  }
 
  private:
   ModelFiles files_;
   std::map<TensorId, Weight> weights_;
-  mutable std::unique_ptr<Tokenizer> tokenizer_;
+  LazyTokenizer tokenizer_;
 };
 
 }  // namespace lockstep

@@ -53,11 +53,38 @@ std::strong_ordering Site::operator<=>(const Site& other) const {
   return key(*this) <=> key(other);
 }
 
+void refuse_site_name(std::string_view name, std::span<const SiteName> others) {
+  std::vector<SiteName> all(others.begin(), others.end());
+  for (const SiteInfo& site : site_table) all.emplace_back(site.kind);
+  const SiteName nearest =
+      std::ranges::min(all, {}, [&](SiteName one) { return edit_distance(name, one.text()); });
+  throw Error("unknown site '{}'; did you mean '{}'?", name, nearest.text());
+}
+
 SiteKind parse_site_kind(std::string_view name) {
   if (const SiteInfo* site = find_named(site_table, name)) return site->kind;
-  const auto* nearest = std::ranges::min_element(
-      site_table, {}, [&](const SiteInfo& site) { return edit_distance(name, site.name); });
-  throw Error("unknown site '{}'; did you mean '{}'?", name, nearest->name);
+  refuse_site_name(name);
+}
+
+Site parse_open_site(std::string_view text) {
+  constexpr size_t longest = 200;
+  constexpr std::array taken = {"layers", "events", "rows", "drift", "steps", "sequences"};
+  const std::vector<std::string_view> parts = split(text, "/.:");
+  const size_t at = parts.size() > 2 && parts[0] == "layers" ? 1 : 0;
+  const bool has_layer =
+      parts.size() > at + 1 && parts[at].find_first_not_of("0123456789") == std::string_view::npos;
+  const std::string_view name =
+      parts.empty()
+          ? ""
+          : text.substr(static_cast<size_t>(parts[has_layer ? at + 1 : 0].data() - text.data()));
+  const bool is_plain = std::ranges::all_of(name, [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_' || letter == '.' || letter == '-';
+  });
+  if (name.empty() || name.size() > longest || !is_plain ||
+      find_named(site_table, name) != nullptr ||
+      (!has_layer && std::ranges::count(taken, name) > 0))
+    return parse_site(text);
+  return {SiteName(name), has_layer ? static_cast<int>(parse_count(parts[at], "layer")) : no_layer};
 }
 
 Site parse_site(std::string_view text) {

@@ -4,13 +4,15 @@
 #include <compare>
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
 namespace lockstep {
 
-// The sites of the built-in families, in graph order. They are also the roles on which faults match
-// the nodes of any graph. Files hold the names, never these numbers.
+// The sites of the built-in families, in graph order. With the parts of a mixture of experts, they
+// are also the roles on which faults match the nodes of any graph. Files hold the names, never
+// these numbers.
 enum class SiteKind {
   Tokens,
   Positions,
@@ -30,6 +32,12 @@ enum class SiteKind {
   AttnPostNorm,
   AttnResidual,
   FfnNorm,
+  ExpertChoice,
+  ExpertScores,
+  ExpertWeights,
+  ExpertsOut,
+  SharedExpert,
+  ExpertsSum,
   FfnGate,
   FfnUp,
   FfnAct,
@@ -73,6 +81,12 @@ inline constexpr auto site_table = std::to_array<SiteInfo>({
     {SiteKind::AttnPostNorm, "attn_post_norm"},
     {SiteKind::AttnResidual, "attn_residual"},
     {SiteKind::FfnNorm, "ffn_norm"},
+    {SiteKind::ExpertChoice, "expert_choice"},
+    {SiteKind::ExpertScores, "expert_scores"},
+    {SiteKind::ExpertWeights, "expert_weights"},
+    {SiteKind::ExpertsOut, "experts_out"},
+    {SiteKind::SharedExpert, "shared_expert_out"},
+    {SiteKind::ExpertsSum, "experts_sum"},
     {SiteKind::FfnGate, "ffn_gate"},
     {SiteKind::FfnUp, "ffn_up"},
     {SiteKind::FfnAct, "ffn_act"},
@@ -98,6 +112,7 @@ class SiteName {
   // Its place among the built-in names. All others come after them.
   size_t rank() const { return rank_; }
 
+  bool is_built_in() const { return rank_ < site_table.size(); }
   // The ids or their positions, which no op computes.
   bool is_input() const { return *this < SiteKind::Embed; }
   bool is_in_layers() const { return *this > SiteKind::Embed && !follows_layers(); }
@@ -109,8 +124,6 @@ class SiteName {
   }
 
  private:
-  bool is_built_in() const { return rank_ < site_table.size(); }
-
   std::string_view text_;
   size_t rank_ = site_table.size();
 };
@@ -143,10 +156,15 @@ struct Site {
   std::strong_ordering operator<=>(const Site& other) const;
 };
 
-// Users and files may give only built-in names. This throws on any other, suggesting the nearest.
-SiteKind parse_site_kind(std::string_view name);
+// Throws, suggesting the nearest of `others` and the built-in names.
+[[noreturn]] void refuse_site_name(std::string_view name, std::span<const SiteName> others = {});
 
+// These two take only built-in names.
+SiteKind parse_site_kind(std::string_view name);
 // Accepts "logits", "/layers/3/q_rope", "layers.3.q_rope" and "3:q_rope".
 Site parse_site(std::string_view text);
+
+// The same with any name that is safe in a path, such as "layers.3.mlp.router".
+Site parse_open_site(std::string_view text);
 
 }  // namespace lockstep

@@ -30,6 +30,7 @@ size_t TensorStore::add(const std::string& name, StoredTensor tensor,
     throw Error("the file is truncated: tensor '{}' runs past its end", name);
   }
   tensor.data = region.data() + offset;
+  tensor.bytes_left = region.size() - offset;
   if (!tensors.emplace(name, std::move(tensor)).second) {
     throw Error("tensor '{}' is stored twice", name);
   }

@@ -14,6 +14,7 @@ struct StoredTensor {
   const WeightTypeInfo* type;  // null for a type that is not implemented
   std::vector<size_t> shape;   // outermost first
   const std::byte* data = nullptr;
+  size_t bytes_left = 0;  // in its file, from `data` on
 };
 
 // The named tensors of a model's files, and the mappings that keep them alive.

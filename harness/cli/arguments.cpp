@@ -136,6 +136,23 @@ class Options {
     json();
   }
 
+  void describe() {
+    text("MODEL", a_.model, "Hugging Face folder or cached id; its config.json is enough")
+        ->required();
+    text("-o,--output", a_.output, "The graph to write", "FILE.json")->required();
+    count("--max-tokens", a_.max_tokens, "The longest sequence that it serves (default: 1024)");
+    trust();
+  }
+
+  void spec() {
+    option(
+        "--spec", "Where the graph comes from: builtin, transformers or auto (default)", "NAME",
+        [&target = a_.model_options.spec](const std::string& name) { target = parse_spec(name); });
+    text("--graph", a_.model_options.graph, "A graph that `describe` wrote; it needs no Python",
+         "FILE");
+    trust();
+  }
+
   void diff_models() {
     text("A", a_.source_model, "The source model")->required();
     text("B", a_.model, "Its conversion")->required();
@@ -218,6 +235,10 @@ class Options {
  private:
   void model() {
     text("MODEL", a_.model, "GGUF file, or Hugging Face folder or cached id")->required();
+  }
+  void trust() {
+    command_.add_flag("--trust-remote-code", a_.model_options.trusts_remote_code,
+                      "Let transformers run the Python in the model's folder");
   }
   void threads() { count("--threads", a_.threads, "Default: every core"); }
 
@@ -410,6 +431,8 @@ constexpr auto commands = std::to_array<CommandInfo>({
      "model.gguf --prompt-file long.txt --run ./engine"},
     {"repro", repro_command, &Options::repro,
      "Write the failing op's inputs and results as .npy files", "run.h5 -o case"},
+    {"describe", describe_command, &Options::describe, "Write a model's graph, from transformers",
+     "openai-community/gpt2 -o gpt2.json"},
     {"diff-models", diff_models_command, &Options::diff_models,
      "Compare a converted model with its source", "source-folder model.gguf"},
     {"invariants", invariants_command, &Options::invariants,
@@ -448,10 +471,12 @@ Command parse_command_line(const std::vector<std::string>& words, Arguments& arg
     const auto has = [&](const char* name) {
       return command->get_option_no_throw(name) != nullptr;
     };
+    if (has("--trust-remote-code")) continue;
+    if (has("MODEL") || has("--model")) Options(*command, arguments).spec();
     if (has("MODEL") || has("--model") || has("A")) {
       command->add_flag_callback(
           "--allow-unknown-settings",
-          [&arguments] { arguments.model_options.allows_unknown_settings = true; },
+          [&arguments] { arguments.model_options.files.allows_unknown_settings = true; },
           "Run a GGUF file without the settings that Lockstep does not know");
     }
   }

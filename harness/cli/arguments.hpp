@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/model/model_files.hpp"
+#include "harness/models/any_model.hpp"
 
 namespace lockstep::cli {
 
@@ -72,7 +73,7 @@ struct Arguments {
   std::optional<double> rtol, atol;
   bool exact = false;
   bool allow_partial = false;
-  ModelOptions model_options;
+  SpecOptions model_options;
   bool allow_different_weights = false;
   bool float64 = false;
   bool compressed = false;

@@ -22,6 +22,7 @@ int bench_command(const Arguments& arguments);
 int trace_command(const Arguments& arguments);
 int generate_command(const Arguments& arguments);
 int tokenize_command(const Arguments& arguments);
+int describe_command(const Arguments& arguments);
 int export_command(const Arguments& arguments);
 int faults_command(const Arguments& arguments);
 int show_command(const Arguments& arguments);

@@ -12,10 +12,10 @@ namespace lockstep::cli {
 int export_command(const Arguments& arguments) {
   const std::filesystem::path output = arguments.output.value();
   protect_inputs(arguments, output);
-  const auto trace =
-      open_trace(arguments.trace.value(),
-                 arguments.model ? shapes_of(Model(*arguments.model, arguments.model_options))
-                                 : KnownShapes());
+  const std::filesystem::path input = arguments.trace.value();
+  const auto trace = arguments.model
+                         ? open_trace(input, AnyModel(*arguments.model, arguments.model_options))
+                         : open_trace(input);
   if (output.extension() == ".h5" || output.extension() == ".hdf5") {
     save_trace(*trace, trace->info, output, {arguments.float64, arguments.compressed});
   } else {

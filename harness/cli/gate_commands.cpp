@@ -33,10 +33,10 @@ int golden_command(const Arguments& arguments) {
   const fs::path output = arguments.output.value();
   protect_inputs(arguments, output);
   if (fs::is_directory(output)) throw Error("'{}' is a folder; name a file", output.string());
-  const Model model(arguments.model.value(), arguments.model_options);
+  const AnyModel model(arguments.model.value(), arguments.model_options);
   const JudgeOptions options = judge_options_of(arguments);
   const Job job = job_of(arguments, model, {});
-  warn_past_context(model.config(), job.rows());
+  warn_past_context(model.context(), job.rows());
   write_golden(model, job, {options.filter, arguments.last_logits, arguments.compressed}, options,
                output);
   fmt::print("Wrote {}: {} of {}, {:.0f} kB\n", reports::printable(output.string()),
@@ -55,9 +55,6 @@ int gate_command(const Arguments& arguments) {
 }
 
 int report_command(const Arguments& arguments) {
-  const auto order_of = [](const std::string& site) {
-    return static_cast<int>(parse_site_kind(site));
-  };
   std::vector<reports::GateCase> verdicts;
   verdicts.reserve(arguments.verdicts.size());
   for (const std::string& file : arguments.verdicts) {
@@ -65,7 +62,7 @@ int report_command(const Arguments& arguments) {
                           constexpr size_t longest = size_t{1} << 30;
                           const std::string text = read_text_file(file, longest);
                           require_shallow_json(text);
-                          return reports::parse_json(text, order_of);
+                          return reports::parse_json(text);
                         })});
   }
   return publish(arguments, reports::merge(std::move(verdicts)));

@@ -36,16 +36,16 @@ int judge_run(const Arguments& arguments, const Judge& judge,
               decltype(session_limits) limits_of = session_limits) {
   const JudgeOptions options = judge_options_of(arguments);
   const ScratchFolder scratch;
-  const Model model(arguments.model
-                        ? fs::path(*arguments.model)
-                        : write_builtin_model(arguments.output.value_or(scratch.path())),
-                    arguments.model_options);
+  const AnyModel model(arguments.model
+                           ? fs::path(*arguments.model)
+                           : write_builtin_model(arguments.output.value_or(scratch.path())),
+                       arguments.model_options);
   RunSpec spec = run_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
   const auto note =
       settle_backend(spec, arguments, model,
                      limits_of(spec, job, options.filter.records_attention_weights(job.rows())));
-  warn_past_context(model.config(), job.rows());
+  warn_past_context(model.context(), job.rows());
   reports::Verdict verdict = judge(model, spec, job, options);
   if (!arguments.model) verdict.model = "built-in";
   if (note) verdict.notes.push_back(*note);
@@ -56,14 +56,19 @@ int judge_run(const Arguments& arguments, const Judge& judge,
 struct TraceWithModel {
   explicit TraceWithModel(const Arguments& arguments) {
     if (arguments.model) model.emplace(*arguments.model, arguments.model_options);
-    trace = open_trace(arguments.trace.value(), model ? shapes_of(*model) : KnownShapes());
-    if (model) return;
-    if (trace->info.model.empty() || !fs::exists(trace->info.model))
+    const auto find_model = [&](const TraceInfo& info) {
+      if (!model && !info.model.empty() && fs::exists(info.model))
+        model.emplace(info.model, arguments.model_options);
+      return model.has_value();
+    };
+    trace = open_trace(arguments.trace.value(), [&](const TraceInfo& info, size_t tokens) {
+      return find_model(info) ? model->sites(tokens) : KnownSites();
+    });
+    if (!find_model(trace->info))
       throw Error("trace '{}' records no model that is still in place; give --model", trace->name);
-    model.emplace(trace->info.model, arguments.model_options);
   }
 
-  std::optional<Model> model;
+  std::optional<AnyModel> model;
   std::unique_ptr<Trace> trace;
 };
 
@@ -92,15 +97,15 @@ int invariants_command(const Arguments& arguments) {
 
 int sweep_command(const Arguments& arguments) {
   Sweep sweep(judge_options_of(arguments));
-  const auto run_on = [&](const Model& model, const std::string& name, RunSpec spec) {
-    const SweepPlan plan(model.config(), arguments.max_tokens);
-    warn_past_context(model.config(), plan.jobs.back().rows());
+  const auto run_on = [&](const AnyModel& model, const std::string& name, RunSpec spec) {
+    const SweepPlan plan(model, arguments.max_tokens);
+    warn_past_context(model.context(), plan.jobs.back().rows());
     if (const auto note = settle_backend(spec, arguments, model, plan.limits(spec)))
       sweep.add_note(*note);
     sweep.run(model, name, spec, plan);
   };
   const ScratchFolder scratch;
-  const Model first(
+  const AnyModel first(
       arguments.model ? fs::path(*arguments.model) : write_builtin_model(scratch.path()),
       arguments.model_options);
   run_on(first, arguments.model ? first.path().string() : "built-in",
@@ -108,14 +113,14 @@ int sweep_command(const Arguments& arguments) {
   for (const std::string_view recipe :
        arguments.model ? std::span<const std::string_view>() : sweep_recipes()) {
     const std::vector<std::string_view> words = split(recipe, " ");
-    const Model model(make_seeded_model({words.begin(), words.end()}, scratch.path()));
+    const AnyModel model(make_seeded_model({words.begin(), words.end()}, scratch.path()));
     const std::string name = fmt::format("make-model {}", recipe);
     // The options suit the first model, but may need blocks or layers that this one lacks.
     std::optional<RunSpec> spec;
     try {
-      judge_options_of(arguments).filter.require_layers_within(model.config().layers);
+      require_within(judge_options_of(arguments).filter, model);
       spec = run_spec_of(arguments, model);
-      spec->cache.validate(model.config());
+      spec->cache.validate(model.for_backends().config());
     } catch (const Error& error) {
       sweep.add_note(fmt::format("not swept: {}: {}", name, error.what()));
       continue;
@@ -130,14 +135,18 @@ int check_command(const Arguments& arguments) {
   const TraceWithModel given(arguments);
   const reports::Verdict verdict =
       check(*given.trace, *given.model, options, input_of(arguments, *given.model));
-  warn_past_context(given.model->config(), given.trace->timeline.longest());
+  warn_past_context(given.model->context(), given.trace->timeline.longest());
   return publish(arguments, verdict);
 }
 
 int repro_command(const Arguments& arguments) {
   const JudgeOptions options = judge_options_of(arguments);
   const TraceWithModel given(arguments);
-  const auto site = arguments.site ? std::optional(parse_site(*arguments.site)) : std::nullopt;
+  const auto site =
+      arguments.site
+          ? std::optional(
+                given.model->sites(given.trace->timeline.longest()).parse(*arguments.site))
+          : std::nullopt;
   const reports::Finding finding =
       write_repro(*given.trace, *given.model, options, site, arguments.output.value());
   fmt::print("Wrote {}: {}, step {}\n", reports::printable(*arguments.output),
@@ -157,18 +166,19 @@ int diff_command(const Arguments& arguments) {
     options.limits = {Limits::Kind::Tolerance, arguments.rtol.value_or(0),
                       arguments.atol.value_or(0)};
   }
-  std::optional<Model> model;
+  std::optional<AnyModel> model;
   if (arguments.model) options.model = &model.emplace(*arguments.model, arguments.model_options);
-  const auto expected =
-      open_trace(arguments.expected.value(), model ? shapes_of(*model) : KnownShapes());
-  const auto actual =
-      open_trace(arguments.trace.value(), model ? shapes_of(*model) : shapes_of(*expected));
+  const auto expected = model ? open_trace(arguments.expected.value(), *model)
+                              : open_trace(arguments.expected.value());
+  const auto actual = model ? open_trace(arguments.trace.value(), *model)
+                            : open_trace(arguments.trace.value(), *expected);
   return publish(arguments, diff(*expected, *actual, options));
 }
 
 int diff_models_command(const Arguments& arguments) {
-  const Model source(arguments.source_model.value(), arguments.model_options);
-  const ModelFiles conversion = read_model_files(arguments.model.value(), arguments.model_options);
+  const Model source(arguments.source_model.value(), arguments.model_options.files);
+  const ModelFiles conversion =
+      read_model_files(arguments.model.value(), arguments.model_options.files);
   return publish(arguments, diff_models(source, conversion, threads_of(arguments)));
 }
 

@@ -69,10 +69,10 @@ void complain(std::string_view message) {
   std::fputs(fmt::format("lockstep: {}\n", reports::printable(message)).c_str(), stderr);
 }
 
-void warn_past_context(const ModelConfig& config, size_t positions) {
-  if (config.context == 0 || positions <= config.context) return;
+void warn_past_context(size_t context, size_t positions) {
+  if (context == 0 || positions <= context) return;
   complain(fmt::format("warning: {} tokens are past the model's declared context of {}", positions,
-                       config.context));
+                       context));
 }
 
 void withdraw_old_verdict(const Arguments& arguments) {

@@ -26,7 +26,7 @@ std::span<const ReportFormat> report_formats();
 void complain(std::string_view message);
 
 // Says so on standard error if `positions` go past the context that the model declares.
-void warn_past_context(const ModelConfig& config, size_t positions);
+void warn_past_context(size_t context, size_t positions);
 
 // Replaces older reports at once, so that their verdict cannot outlive a run that is killed.
 void withdraw_old_verdict(const Arguments& arguments);

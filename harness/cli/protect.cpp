@@ -35,6 +35,7 @@ bool is_part_of_dump(const fs::path& target, const fs::path& dump) {
 
 bool is_input(const Arguments& a, const fs::path& target) {
   std::vector<fs::path> inputs(a.verdicts.begin(), a.verdicts.end());
+  if (a.model_options.graph) inputs.push_back(*a.model_options.graph);
   if (a.manifest) std::ranges::copy(gate::input_files(*a.manifest), std::back_inserter(inputs));
   for (const auto& input :
        {a.model, a.source_model, a.trace, a.expected, a.prompt_file, a.tokens_file, a.manifest}) {

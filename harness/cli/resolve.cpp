@@ -21,7 +21,7 @@ const reference::Products* products_of(const Arguments& arguments) {
   return require_named(choices, arguments.products, "--products").value();
 }
 
-std::vector<Token> read_input(const Arguments& a, const Model& model) {
+std::vector<Token> read_input(const Arguments& a, const AnyModel& model) {
   if (a.prompt) return encode_prompt(*a.prompt, model);
   if (a.tokens) return parse_tokens(*a.tokens);
   const std::string path = a.prompt_file.value_or(a.tokens_file.value_or(""));
@@ -40,7 +40,7 @@ size_t threads_of(const Arguments& arguments) {
   return threads;
 }
 
-std::vector<Token> input_of(const Arguments& a, const Model& model) {
+std::vector<Token> input_of(const Arguments& a, const AnyModel& model) {
   const auto given = std::ranges::count(std::array{a.prompt.has_value(), a.prompt_file.has_value(),
                                                    a.tokens.has_value(), a.tokens_file.has_value()},
                                         true);
@@ -53,11 +53,11 @@ std::vector<Token> input_of(const Arguments& a, const Model& model) {
   return tokens;
 }
 
-Job job_of(const Arguments& arguments, const Model& model, const RunSpec& spec) {
+Job job_of(const Arguments& arguments, const AnyModel& model, const RunSpec& spec) {
   std::vector<Token> tokens = input_of(arguments, model);
   // A mixed cache needs enough tokens to quantise several groups.
   if (tokens.empty()) {
-    tokens = seeded_tokens(model.config().vocab, spec.cache.mixed ? 200 : 40);
+    tokens = seeded_tokens(model.vocab(), spec.cache.mixed ? 200 : 40);
     if (any_needs(spec.injections, Needs::Bos)) tokens[0] = model.bos().value_or(tokens[0]);
   }
   Job job = plan_job(std::move(tokens), arguments.generated, arguments.steps);
@@ -82,7 +82,7 @@ CacheSpec cache_of(const Arguments& arguments, std::string_view name) {
   return cache;
 }
 
-RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
+RunSpec run_spec_of(const Arguments& arguments, const AnyModel& model) {
   RunSpec spec;
   spec.options = {parse_precision(arguments.precision.value_or("f32")), threads_of(arguments),
                   arguments.isa};
@@ -96,12 +96,13 @@ RunSpec run_spec_of(const Arguments& arguments, const Model& model) {
   if (arguments.mixed.any() && !spec.cache.mixed) throw Error("the --kv-* options need --kv mixed");
   if (const auto* products = products_of(arguments)) spec.products = products;
   for (const std::string& text : arguments.injections)
-    spec.injections.push_back(parse_injection(text, model.config()));
+    spec.injections.push_back(parse_injection(text, model.for_backends().config()));
   return spec;
 }
 
 std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& arguments,
-                                          const Model& model, const engine::SessionLimits& limits) {
+                                          const AnyModel& model,
+                                          const engine::SessionLimits& limits) {
   return spec.external ? std::nullopt : choose_backend(spec, arguments.backend, model, limits);
 }
 

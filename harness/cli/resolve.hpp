@@ -2,6 +2,7 @@
 
 #include "harness/cli/arguments.hpp"
 #include "harness/commands/options.hpp"
+#include "harness/models/any_model.hpp"
 #include "harness/run/runner.hpp"
 
 // From the command line as typed to the harness's own types.
@@ -10,20 +11,21 @@ namespace lockstep::cli {
 size_t threads_of(const Arguments& arguments);
 
 // Empty only if no input was given.
-std::vector<Token> input_of(const Arguments& arguments, const Model& model);
+std::vector<Token> input_of(const Arguments& arguments, const AnyModel& model);
 
 // With the built-in input if none was given.
-Job job_of(const Arguments& arguments, const Model& model, const RunSpec& spec);
+Job job_of(const Arguments& arguments, const AnyModel& model, const RunSpec& spec);
 
 // With the --kv-* options, if it is mixed.
 CacheSpec cache_of(const Arguments& arguments, std::string_view name);
 
 // With --backend auto it holds avx, until the size of the run is known and settle_backend is
 // called.
-RunSpec run_spec_of(const Arguments& arguments, const Model& model);
+RunSpec run_spec_of(const Arguments& arguments, const AnyModel& model);
 // Returns a note if a GPU was passed over.
 std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& arguments,
-                                          const Model& model, const engine::SessionLimits& limits);
+                                          const AnyModel& model,
+                                          const engine::SessionLimits& limits);
 
 JudgeOptions judge_options_of(const Arguments& arguments);
 

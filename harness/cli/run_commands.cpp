@@ -19,15 +19,20 @@ void require_input(const Arguments& a) {
 }
 
 // A run that records nothing may hold a second copy of the weights.
-RunSpec fastest_spec_of(const Arguments& arguments, const Model& model) {
+RunSpec fastest_spec_of(const Arguments& arguments, const AnyModel& model) {
   RunSpec spec = run_spec_of(arguments, model);
   spec.options.repacking_budget = SIZE_MAX;
   return spec;
 }
 
 // These commands have no verdict to carry the note.
-void settle_backend_aloud(RunSpec& spec, const Arguments& arguments, const Model& model,
+void settle_backend_aloud(RunSpec& spec, const Arguments& arguments, const AnyModel& model,
                           const engine::SessionLimits& limits) {
+  if (model.built_in() == nullptr && !spec.external && !parse_backend(arguments.backend) &&
+      spec.options.precision <= Precision::F32) {
+    spec.backend = BackendKind::Reference;
+    return;
+  }
   if (const auto note = settle_backend(spec, arguments, model, limits)) complain("note: " + *note);
 }
 
@@ -40,15 +45,15 @@ int trace_command(const Arguments& arguments) {
   protect_inputs(arguments, output);
   if (std::filesystem::is_directory(output))
     throw Error("'{}' is a folder; name a file", output.string());
-  const Model model(arguments.model.value(), arguments.model_options);
+  const AnyModel model(arguments.model.value(), arguments.model_options);
   const SiteFilter filter(arguments.layers, arguments.sites);
-  filter.require_layers_within(model.config().layers);
+  require_within(filter, model);
   RunSpec spec = run_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
   settle_backend_aloud(spec, arguments, model,
                        session_limits(spec, job, filter.records_attention_weights(job.rows())));
   require_runnable(model, spec, job);
-  warn_past_context(model.config(), job.rows());
+  warn_past_context(model.context(), job.rows());
 
   const auto wants = [&](Site site) { return filter.records(site, job.rows()); };
   const RunResult result = record_trace(model, spec, job, {output, wants, arguments.float64});
@@ -64,14 +69,14 @@ int trace_command(const Arguments& arguments) {
 }
 
 int generate_command(const Arguments& arguments) {
-  const Model model(arguments.model.value(), arguments.model_options);
+  const AnyModel model(arguments.model.value(), arguments.model_options);
   require_input(arguments);
   RunSpec spec = fastest_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
   settle_backend_aloud(spec, arguments, model, session_limits(spec, job, false));
   const Tokenizer* tokenizer = arguments.ids ? nullptr : &model.tokenizer();
   require_runnable(model, spec, job);
-  warn_past_context(model.config(), job.rows());
+  warn_past_context(model.context(), job.rows());
 
   const std::vector<Token> tokens = run(model, spec, job, nullptr).tokens;
   if (tokenizer == nullptr) {
@@ -83,7 +88,7 @@ int generate_command(const Arguments& arguments) {
 }
 
 int cache_report_command(const Arguments& arguments) {
-  const Model model(arguments.model.value(), arguments.model_options);
+  const AnyModel model(arguments.model.value(), arguments.model_options);
   require_input(arguments);
   const Job job = plan_job(input_of(arguments, model), arguments.generated,
                            arguments.steps.empty() ? "32" : arguments.steps);
@@ -93,28 +98,28 @@ int cache_report_command(const Arguments& arguments) {
     caches.push_back(cache_of(arguments, name));
   Arguments one_cache = arguments;
   one_cache.cache = names.find("mixed") == std::string::npos ? "f32" : "mixed";
-  warn_past_context(model.config(), job.rows());
+  warn_past_context(model.context(), job.rows());
   RunSpec spec = run_spec_of(one_cache, model);
   spec.cache = {};  // the exact one, which is always run too, is the largest
   settle_backend_aloud(spec, arguments, model, session_limits(spec, job, false));
-  return publish(arguments, measure_cache_costs(model, spec, job, caches));
+  return publish(arguments, measure_cache_costs(model.for_backends(), spec, job, caches));
 }
 
 int bench_command(const Arguments& arguments) {
-  const Model model(arguments.model.value(), arguments.model_options);
+  const AnyModel model(arguments.model.value(), arguments.model_options);
   const BenchPlan usual;
   const BenchPlan plan{
       arguments.prefill.value_or(usual.prefill), arguments.decode.value_or(usual.decode),
       arguments.depth.value_or(usual.depth), arguments.repeats.value_or(usual.repeats)};
-  warn_past_context(model.config(), plan.context());
+  warn_past_context(model.context(), plan.context());
   RunSpec spec = fastest_spec_of(arguments, model);
   settle_backend_aloud(spec, arguments, model, plan.limits(spec.cache));
-  return publish(arguments, bench(model, spec, plan));
+  return publish(arguments, bench(model.for_backends(), spec, plan));
 }
 
 int tokenize_command(const Arguments& arguments) {
   require_input(arguments);
-  print_ids(input_of(arguments, Model(arguments.model.value(), arguments.model_options)));
+  print_ids(input_of(arguments, AnyModel(arguments.model.value(), arguments.model_options)));
   return 0;
 }
 

@@ -58,14 +58,12 @@ void list(const Trace& trace) {
   fmt::print("{:<17}{}\n", "format_version", trace_format_version);
   for (const TraceAttribute& attribute : trace_attributes) {
     const std::string& text = trace.info.*attribute.member;
-    if (!text.empty()) fmt::print("{:<17}{}\n", attribute.name, reports::printable(text));
+    if (!text.empty() && attribute.member != &TraceInfo::sites)
+      fmt::print("{:<17}{}\n", attribute.name, reports::printable(text));
   }
   fmt::print("{:<17}{} in steps of {}\n\n", "tokens", trace.timeline.size(),
              reports::step_sizes(trace.timeline.step_sizes()));
-  std::vector<Site> sites;
-  sites.reserve(trace.sites.size());
-  for (const auto& [site, stored] : trace.sites) sites.push_back(site);
-  print_table(trace, sites);
+  print_table(trace, trace.sites_in_order());
 }
 
 // The part of `count` things that `text` chooses, or else the first `shown`.
@@ -118,7 +116,7 @@ int show_command(const Arguments& arguments) {
   const auto trace = open_trace(arguments.trace.value());
   if (!arguments.site) {
     list(*trace);
-  } else if (const Site site = parse_site(*arguments.site); site.name.is_input()) {
+  } else if (const Site site = sites_of(*trace).parse(*arguments.site); site.name.is_input()) {
     print_rows(*trace, arguments);
   } else if (trace->sites.contains(site)) {
     print_slice(*trace, site, arguments);

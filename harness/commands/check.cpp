@@ -8,7 +8,7 @@
 #include "harness/diagnosis/diagnoser.hpp"
 #include "harness/replay/gain_warnings.hpp"
 #include "harness/trace/identity.hpp"
-#include "reference/families/decoder.hpp"
+#include "reports/findings.hpp"
 
 namespace lockstep {
 namespace {
@@ -30,11 +30,14 @@ void suggest_sites(reports::Verdict& verdict, const ReplayPlan& plan,
   std::vector<std::string_view> inside;
   std::set<int> layers;
   const size_t start = first->span_start->name.is_input() ? 0 : plan.index_of(*first->span_start);
-  for (const SiteJudgement& one : std::span(sites.begin(), first)) {
-    if (one.result.status != reports::SiteStatus::Missing || plan.index_of(one.site) < start)
-      continue;
-    inside.push_back(one.site.name.text());
-    if (one.site.layer != no_layer) layers.insert(one.site.layer);
+  for (size_t index = start; index < plan.index_of(first->site); ++index) {
+    const reference::Node& node = plan.graph[index];
+    const bool is_missing = node.is_site && node.site.layout() != SiteLayout::Keys &&
+                            plan.options.filter.judges(node.site) &&
+                            plan.rows_to_judge(index).empty();
+    if (!is_missing || (!node.site.name.is_built_in() && !plan.is_computed(index))) continue;
+    inside.push_back(node.site.name.text());
+    if (node.site.layer != no_layer) layers.insert(node.site.layer);
   }
   if (layers.size() > 1) {
     verdict.notes.push_back(fmt::format("to narrow it down, record layer_out in layers {}-{}",
@@ -46,47 +49,76 @@ void suggest_sites(reports::Verdict& verdict, const ReplayPlan& plan,
   }
 }
 
+// An op that the reference lacks never passes.
+void note_sites_left_out(reports::Verdict& verdict, const ReplayPlan& plan,
+                         const std::vector<SiteJudgement>& sites, const JudgeOptions& options) {
+  std::set<std::string_view> others;
+  for (const auto& [site, stored] : plan.trace->sites) {
+    if (plan.index_of(site) == plan.graph.size()) others.insert(site.name.text());
+  }
+  if (!others.empty()) {
+    verdict.notes.push_back(fmt::format(
+        "recorded, but no sites of the graph, and so passed over: {}", fmt::join(others, ", ")));
+  }
+  std::set<std::string_view> ops;
+  std::vector<reports::Place> places;
+  for (const SiteJudgement& site : sites) {
+    const std::string_view op = plan.unknown_op_behind(plan.index_of(site.site));
+    if (op.empty() || !site.result.is_recorded()) continue;
+    ops.insert(op);
+    places.push_back(site.result.place);
+  }
+  if (ops.empty()) return;
+  const std::string gap = fmt::format("the reference does not know {}, and so cannot judge {}",
+                                      fmt::join(ops, ", "), reports::by_site(places));
+  const auto diverges = [](const SiteJudgement& site) { return site.finding.has_value(); };
+  if (!options.allow_partial && std::ranges::none_of(sites, diverges))
+    throw Error("{}; {}", gap, options.excuse_for_gaps);
+  verdict.notes.push_back(gap);
+}
+
 }  // namespace
 
-void require_made_by(const Trace& trace, const Model& model) {
+void require_made_by(const Trace& trace, const AnyModel& model) {
   const TraceInfo& info = trace.info;
-  if (!info.architecture_id.empty() && info.architecture_id != architecture_id(model.config())) {
+  if (!info.architecture_id.empty() && info.architecture_id != model.architecture_id()) {
     throw Error("trace '{}' is of a different model than '{}': another architecture ({})",
                 trace.name, model.path().string(),
-                first_difference(info.config, describe_architecture(model.config())));
+                first_difference(info.config, model.architecture()));
   }
-  if (!info.weights_id.empty() && info.weights_id != weights_id(model)) {
+  if (!info.weights_id.empty() && info.weights_id != model.weights_id()) {
     throw Error("trace '{}' is of a different model than '{}': other weights", trace.name,
                 model.path().string());
   }
 }
 
-PreparedReplay::PreparedReplay(const Trace& trace, const Model& model, const JudgeOptions& options,
-                               const RowSet& rows)
+PreparedReplay::PreparedReplay(const Trace& trace, const AnyModel& model,
+                               const JudgeOptions& options, const RowSet& rows)
     : numerics(resolve_numerics(trace, options)),
       aligned(trace, resolve_qk_order(trace, options.qk_order, model.qk_order()), model.qk_order()),
       how{options.filter, rows, numerics.numerics,
-          options.compute_for(model, trace.timeline.size())},
-      plan(aligned, reference::build_graph(model), how) {
-  options.filter.require_layers_within(model.config().layers);
+          options.compute_for(model, trace.timeline.size()), model.is_described()},
+      plan(aligned, model.graph(trace.timeline.longest()), how) {
+  require_within(options.filter, model);
   std::vector<Token> tokens;
   for (const RowInfo& row : trace.timeline.rows()) tokens.push_back(row.token);
   concerning(fmt::format("trace '{}'", trace.name), [&] { model.require_known(tokens); });
-  numerics.numerics.cache.validate(model.config());
+  if (const Model* family = model.built_in()) numerics.numerics.cache.validate(family->config());
 }
 
 std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& trace,
-                                       const Model& model, const JudgeOptions& options,
+                                       const AnyModel& model, const JudgeOptions& options,
                                        const RowSet& rows) {
   const PreparedReplay prepared(trace, model, options, rows);
   const ResolvedNumerics& numerics = prepared.numerics;
   std::vector<SiteJudgement> sites = replay(prepared.plan);
   if (options.names_causes) {
-    name_causes(prepared.plan, model, sites);
+    name_causes(prepared.plan, model.built_in(), sites);
     fail_explained_rows(prepared.plan, sites);
   }
 
   verdict.method = "replay";
+  verdict.claim = "model";
   verdict.products = prepared.how.compute.products->name();
   verdict.numerics = numerics.used;
   add_warnings(verdict, gain_warnings(prepared.plan, sites));
@@ -102,15 +134,16 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
         spans));
   }
   suggest_sites(verdict, prepared.plan, sites);
+  note_sites_left_out(verdict, prepared.plan, sites, options);
   const auto logits = trace.sites.find({sites::logits});
-  if (logits != trace.sites.end() && logits->second.shape.cols() > model.config().vocab) {
+  if (logits != trace.sites.end() && logits->second.shape.cols() > model.vocab()) {
     verdict.notes.push_back(fmt::format(
-        "logit columns from {} on are past the vocabulary and were ignored", model.config().vocab));
+        "logit columns from {} on are past the vocabulary and were ignored", model.vocab()));
   }
   return sites;
 }
 
-reports::Verdict check(const Trace& trace, const Model& model, const JudgeOptions& options,
+reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOptions& options,
                        std::span<const Token> input) {
   require_made_by(trace, model);
   Timeline given;
@@ -123,7 +156,7 @@ reports::Verdict check(const Trace& trace, const Model& model, const JudgeOption
   if (diverges_at_positions(verdict, trace, &model)) return verdict;
   const auto sites = replay_into(verdict, trace, model, options, pairing.before_difference);
   conclude(verdict, &model, sites,
-           wrong_token(verdict, trace, given, pairing, &model, model.config().vocab));
+           wrong_token(verdict, trace, given, pairing, &model, model.vocab()));
   if (pairing.only_expected > 0 && verdict.findings.empty() && !options.allow_partial) {
     throw Error("trace '{}' lacks the last {} of the input's {} tokens; {}", trace.name,
                 pairing.only_expected, input.size(), options.excuse_for_gaps);

@@ -12,7 +12,7 @@ namespace {
 
 using reports::SiteStatus;
 
-void name_tokens(reports::Verdict& verdict, const Model& model) {
+void name_tokens(reports::Verdict& verdict, const AnyModel& model) {
   try {
     for (reports::Finding& finding : verdict.findings)
       finding.token_text = model.tokenizer().bytes_of(finding.token);
@@ -49,7 +49,7 @@ std::string describe_backend(const Trace& trace) {
                      info.device.empty() ? "" : fmt::format(" ({})", info.device));
 }
 
-reports::Verdict start_verdict(const Trace& trace, const Model* model) {
+reports::Verdict start_verdict(const Trace& trace, const AnyModel* model) {
   reports::Verdict verdict;
   verdict.model = model != nullptr ? model->path().string() : "";
   verdict.candidate = trace.name;
@@ -64,9 +64,10 @@ reports::Verdict start_verdict(const Trace& trace, const Model* model) {
     const RowInfo& first = trace.timeline[(bin * verdict.rows + bins - 1) / bins];
     verdict.tokens.push_back({first.position, first.token, {}});
   }
-  if (model != nullptr && !model->files().ignored_settings.empty()) {
+  const Model* family = model != nullptr ? model->built_in() : nullptr;
+  if (family != nullptr && !family->files().ignored_settings.empty()) {
     verdict.notes.push_back(fmt::format("the model was run without its unknown settings: {}",
-                                        fmt::join(model->files().ignored_settings, ", ")));
+                                        fmt::join(family->files().ignored_settings, ", ")));
   }
   if (trace.unchecked_datasets > 0) {
     verdict.notes.push_back(fmt::format("{} datasets have no checksum", trace.unchecked_datasets));
@@ -74,7 +75,7 @@ reports::Verdict start_verdict(const Trace& trace, const Model* model) {
   return verdict;
 }
 
-bool diverges_at_positions(reports::Verdict& verdict, const Trace& trace, const Model* model) {
+bool diverges_at_positions(reports::Verdict& verdict, const Trace& trace, const AnyModel* model) {
   const auto fault = find_position_fault(trace.timeline);
   if (!fault) return false;
   verdict.findings.push_back(*fault);
@@ -87,17 +88,18 @@ bool diverges_at_positions(reports::Verdict& verdict, const Trace& trace, const 
 
 std::optional<reports::Finding> wrong_token(reports::Verdict& verdict, const Trace& trace,
                                             const Timeline& due, const Pairing& pairing,
-                                            const Model* model, size_t vocab) {
+                                            const AnyModel* model, size_t vocab) {
   if (auto sample = find_wrong_sample(trace, vocab, verdict.notes)) {
     explain_sample(sample->finding, trace, sample->row, vocab);
     return sample->finding;
   }
   std::optional<reports::Finding> finding = pairing.token_difference;
-  if (finding) explain_tokens(*finding, due, trace.timeline, model);
+  if (finding)
+    explain_tokens(*finding, due, trace.timeline, model != nullptr ? model->bos() : std::nullopt);
   return finding;
 }
 
-void conclude(reports::Verdict& verdict, const Model* model,
+void conclude(reports::Verdict& verdict, const AnyModel* model,
               const std::vector<SiteJudgement>& sites,
               const std::optional<reports::Finding>& token_difference) {
   for (const SiteJudgement& site : sites) {

@@ -14,7 +14,7 @@ using reports::Verdict;
 
 // No later row depends on these, so an engine computes them only where it wants logits.
 bool only_serves_logits(Site site, int last_layer) {
-  return site.name.follows_layers() ||
+  return site.name.follows_layers() || (site.layer == no_layer && !site.name.is_built_in()) ||
          (site.layer == last_layer && site.name >= SiteKind::AttnContext);
 }
 
@@ -49,7 +49,7 @@ std::string gap_in_steps(const Trace& trace, const SiteFilter& filter, int last_
   return "";
 }
 
-std::string gap_in_sites(const Verdict& verdict, const SiteFilter& filter, const Model* model,
+std::string gap_in_sites(const Verdict& verdict, const SiteFilter& filter, const AnyModel* model,
                          int last_layer) {
   std::set<Site> compared;
   std::set<int> layers;
@@ -59,15 +59,20 @@ std::string gap_in_sites(const Verdict& verdict, const SiteFilter& filter, const
     if (site.place.layer) layers.insert(*site.place.layer);
   }
   // One list of sites may serve several models, of which some have no such site.
-  const KnownShapes in_model = model != nullptr ? shapes_of(*model) : KnownShapes();
-  std::vector<reports::Place> absent;
-  for (const SiteName name : filter.named_sites()) {
+  std::vector<Site> in_model;
+  if (model != nullptr) in_model = model->sites(1).order;
+  for (const SiteName name : model == nullptr ? filter.named_sites() : std::set<SiteName>()) {
     for (int layer = 0; layer <= (name.is_in_layers() ? std::max(last_layer, 0) : 0); ++layer) {
-      const Site site{name, name.is_in_layers() ? layer : no_layer};
-      const bool exists = model != nullptr ? in_model.contains(site) : !name.is_input();
-      if (exists && filter.judges(site) && !compared.contains(site))
-        absent.push_back(place_of(site));
+      if (name.is_built_in() && !name.is_input())
+        in_model.push_back({name, name.is_in_layers() ? layer : no_layer});
     }
+  }
+  std::vector<reports::Place> absent;
+  for (const Site site : in_model) {
+    if (!filter.named_sites().contains(site.name) || !filter.judges(site) ||
+        compared.contains(site))
+      continue;
+    absent.push_back(place_of(site));
   }
   if (!absent.empty())
     return fmt::format("sites that were asked for are absent: {}", reports::by_site(absent));
@@ -86,13 +91,13 @@ bool judges_only_the_embedding(const Verdict& verdict, const SiteFilter& filter)
 
 }  // namespace
 
-void require_coverage(const Verdict& verdict, const Trace& trace, const Model* model,
+void require_coverage(const Verdict& verdict, const Trace& trace, const AnyModel* model,
                       const JudgeOptions& options) {
   if (verdict.outcome != reports::Outcome::Pass || options.allow_partial) return;
   // Without a model, the last layer that the trace holds may be the model's last.
   int last_layer = no_layer;
   for (const auto& [site, stored] : trace.sites) last_layer = std::max(last_layer, site.layer);
-  if (model != nullptr) last_layer = static_cast<int>(model->config().layers) - 1;
+  if (model != nullptr) last_layer = static_cast<int>(model->layers()) - 1;
 
   std::string gap = gap_in_steps(trace, options.filter, last_layer);
   if (gap.empty() && !options.allows_missing_sites)

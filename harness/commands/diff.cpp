@@ -47,6 +47,8 @@ void require_complete(const Trace& expected, const Trace& actual, const Pairing&
   for (const auto& [site, stored] : expected.sites) {
     if (!filter.judges(site) || site.layout() == SiteLayout::Keys) continue;
     const RowSet held = actual.rows_of(site);
+    const bool is_optional = !site.name.is_built_in() && !filter.named_sites().contains(site.name);
+    if (held.empty() && is_optional) continue;
     if (held.empty()) refuse(fmt::format("the site '{}'", site.path()));
     for (const auto& [expected_row, row] : pairing.comparable) {
       if (!stored.rows.contains(expected_row) || held.contains(row)) continue;
@@ -59,13 +61,14 @@ void require_complete(const Trace& expected, const Trace& actual, const Pairing&
 }
 
 // The model that either trace records, if it is still where it was and still the same.
-std::unique_ptr<Model> find_recorded_model(const Trace& expected, const Trace& actual,
-                                           const ModelOptions& how, std::string& why_not) {
+std::unique_ptr<AnyModel> find_recorded_model(const Trace& expected, const Trace& actual,
+                                              const SpecOptions& how, std::string& why_not) {
   for (const Trace* trace : {&actual, &expected}) {
     if (trace->info.model.empty()) continue;
     try {
-      auto model = std::make_unique<Model>(trace->info.model, how);
+      auto model = std::make_unique<AnyModel>(trace->info.model, how);
       require_made_by(*trace, *model);
+      model->sites(actual.timeline.longest());  // which fails here if its graph is not to be had
       return model;
     } catch (const Error& error) {
       why_not = error.what();
@@ -74,7 +77,7 @@ std::unique_ptr<Model> find_recorded_model(const Trace& expected, const Trace& a
   return nullptr;
 }
 
-void require_sound(const Trace& expected, const Model& model, JudgeOptions options) {
+void require_sound(const Trace& expected, const AnyModel& model, JudgeOptions options) {
   options.precision.reset();
   options.cache.reset();
   options.profile = nullptr;
@@ -130,12 +133,13 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
   if (const auto layers = setting_of(expected.info.config, "layers"))
     options.judge.filter.require_layers_within(*layers);
 
+  if (options.model == nullptr) options.judge.filter.require_names_among(expected.sites_in_order());
   std::string why_no_model;
   const auto recorded =
       options.model == nullptr
           ? find_recorded_model(expected, actual, options.recorded_model, why_no_model)
           : nullptr;
-  const Model* model = options.model != nullptr ? options.model : recorded.get();
+  const AnyModel* model = options.model != nullptr ? options.model : recorded.get();
   const Pairing pairing(expected.timeline, actual.timeline);
   if (!options.judge.allow_partial && !options.judge.allows_missing_sites)
     require_complete(expected, actual, pairing, options.judge.filter);
@@ -184,7 +188,7 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
         fmt::format("rows that only '{}' has: {}", expected.name, pairing.only_expected));
   }
   const size_t vocab = model != nullptr
-                           ? model->config().vocab
+                           ? model->vocab()
                            : setting_of(expected.info.config, "vocab").value_or(SIZE_MAX);
   conclude(verdict, model, sites,
            wrong_token(verdict, actual, expected.timeline, pairing, model, vocab));

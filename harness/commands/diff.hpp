@@ -2,16 +2,17 @@
 
 #include "harness/commands/options.hpp"
 #include "harness/compare/compare.hpp"
+#include "harness/models/any_model.hpp"
 
 namespace lockstep {
 
 struct DiffOptions {
   JudgeOptions judge;            // its precision and Q/K order are ACTUAL's
   std::optional<Limits> limits;  // --exact, or --rtol and --atol
-  const Model* model = nullptr;
+  const AnyModel* model = nullptr;
   bool allow_different_weights = false;
   bool replays = true;
-  ModelOptions recorded_model = {};
+  SpecOptions recorded_model = {};
 };
 
 // Judges by the first that is available: the limits given, replay, a golden's, a general drift

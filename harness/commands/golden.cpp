@@ -8,7 +8,6 @@
 #include "harness/support/files.hpp"
 #include "harness/trace/identity.hpp"
 #include "harness/trace/writer.hpp"
-#include "reference/families/decoder.hpp"
 #include "reports/findings.hpp"
 
 namespace lockstep {
@@ -57,17 +56,25 @@ std::string values_moved(const Trace& before, const Trace& after) {
 
 }  // namespace
 
-void write_golden(const Model& model, const Job& job, const GoldenRecipe& recipe,
+void write_golden(const AnyModel& model, const Job& job, const GoldenRecipe& recipe,
                   const JudgeOptions& options, const std::filesystem::path& file) {
-  recipe.filter.require_layers_within(model.config().layers);
+  require_within(recipe.filter, model);
   const ScratchFolder scratch(std::filesystem::absolute(file).parent_path());
-  const auto wants = [&](Site site) { return recipe.filter.records(site, job.rows()); };
+  const reference::Graph graph = model.graph(job.rows());
+  // An engine lists its chosen experts in any order, so such values cannot be held to stored ones.
+  std::set<Site> unordered;
+  for (const reference::Node& node : graph) {
+    if (node.order_of || node.type.dtype == reference::Dtype::Integer) unordered.insert(node.site);
+  }
+  const auto wants = [&](Site site) {
+    return recipe.filter.records(site, job.rows()) && !unordered.contains(site);
+  };
   const Recording recording{scratch.path() / "exact.h5", wants};
   record_trace(model, RunSpec::of_reference(options.compute_for(model, job.rows())), job,
                recording);
 
   const auto trace = open_trace(recording.file);
-  trace->drift = predict_drift(*trace, reference::build_graph(model), options.threads);
+  trace->drift = predict_drift(*trace, graph, options.threads);
   require_finite(*trace);
   TraceInfo info = trace->info;
   info.model = info.device = "";
@@ -76,19 +83,23 @@ void write_golden(const Model& model, const Job& job, const GoldenRecipe& recipe
              [&](Site site) { return rows_kept(site, job.rows(), recipe); });
 }
 
-std::string why_stale(const Trace& golden, const Model& model, const Job& job,
+std::string why_stale(const Trace& golden, const AnyModel& model, const Job& job,
                       const GoldenRecipe& recipe) {
   if (golden.drift.empty()) return "it is a trace without limits";
-  if (golden.info.architecture_id != architecture_id(model.config())) {
+  if (golden.info.architecture_id != model.architecture_id()) {
     return fmt::format("the model's settings have changed ({})",
-                       first_difference(golden.info.config, describe_architecture(model.config())));
+                       first_difference(golden.info.config, model.architecture()));
   }
-  if (golden.info.weights_id != weights_id(model)) return "the model's weights have changed";
+  if (golden.info.weights_id != model.weights_id()) return "the model's weights have changed";
   if (golden.timeline.size() != job.rows())
     return fmt::format("it has {} tokens, and the input {}", golden.timeline.size(), job.rows());
   if (const std::string other = first_other_token(golden.timeline, job.tokens); !other.empty())
     return other;
-  for (const auto& [site, shape] : shapes_of(model)) {
+  const KnownSites known = model.sites(job.rows());
+  for (const Site site : known.order) {
+    if (!site.name.is_built_in() && !golden.sites.contains(site) &&
+        !recipe.filter.named_sites().contains(site.name))
+      continue;
     const RowSet due =
         recipe.filter.records(site, job.rows()) ? rows_kept(site, job.rows(), recipe) : RowSet();
     if (golden.rows_of(site).runs() != due.runs())

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/commands/options.hpp"
+#include "harness/models/any_model.hpp"
 #include "harness/run/job.hpp"
 
 namespace lockstep {
@@ -16,12 +17,12 @@ struct GoldenRecipe {
 
 // The reference's trace of the job, with drift limits and nothing that depends on where or when it
 // was made. Only the threads and products of `options` count.
-void write_golden(const Model& model, const Job& job, const GoldenRecipe& recipe,
+void write_golden(const AnyModel& model, const Job& job, const GoldenRecipe& recipe,
                   const JudgeOptions& options, const std::filesystem::path& file);
 
 // Why the golden is not what write_golden would make, as far as shows without running the model.
 // Empty if it is current.
-std::string why_stale(const Trace& golden, const Model& model, const Job& job,
+std::string why_stale(const Trace& golden, const AnyModel& model, const Job& job,
                       const GoldenRecipe& recipe);
 
 // What differs between two goldens, in a phrase.

@@ -65,7 +65,7 @@ struct Results final : Sink {
 
 class Checker {
  public:
-  Checker(const Model& model, const RunSpec& spec, Job job, const JudgeOptions& options)
+  Checker(const AnyModel& model, const RunSpec& spec, Job job, const JudgeOptions& options)
       : model_(model),
         spec_(spec),
         job_(std::move(job)),
@@ -90,7 +90,7 @@ class Checker {
 
  private:
   void run_session_checks() {
-    const size_t vocab = model_.config().vocab;
+    const size_t vocab = model_.vocab();
     add("rollback", "after a rollback", replayed(with_rollback(job_, vocab)));
     add("sequences", "batched with other sequences", replayed(among_others(job_, vocab)));
     Job after_reset = job_;
@@ -138,14 +138,14 @@ class Checker {
     verdict.method = "exact";
     const QkOrder order = model_.qk_order();
     if (other->timeline.size() != base_->timeline.size() ||
-        shapes_of(*other) != shapes_of(*base_)) {
+        sites_of(*other).shapes != sites_of(*base_).shapes) {
       throw Error("two runs of the same input recorded different rows or sites");
     }
     const AlignedTrace expected(*base_, order, order);
     const AlignedTrace actual(*other, order, order);
     const Pairing pairing(base_->timeline, other->timeline);
     std::optional<reports::Finding> other_token = pairing.token_difference;
-    if (other_token) explain_tokens(*other_token, base_->timeline, other->timeline, nullptr);
+    if (other_token) explain_tokens(*other_token, base_->timeline, other->timeline, {});
     conclude(verdict, &model_, compare({expected, actual, pairing}, options_.filter, Limits{}),
              other_token);
     return verdict;
@@ -156,8 +156,8 @@ class Checker {
     Results results;
     lockstep::run(model_, spec_, job_, &results);
     const Site site{SiteKind::Logits};
-    Tally tally(site, {0, model_.config().vocab}, base_->timeline);
-    const std::vector<double> no_error(model_.config().vocab);
+    Tally tally(site, {0, model_.vocab()}, base_->timeline);
+    const std::vector<double> no_error(model_.vocab());
     for (size_t step = 0, end = 0; step < job_.steps.size(); ++step) {
       end += job_.steps[step];
       const std::vector<double> actual(results.by_step[step].begin(), results.by_step[step].end());
@@ -170,7 +170,7 @@ class Checker {
     return verdict;
   }
 
-  const Model& model_;
+  const AnyModel& model_;
   const RunSpec& spec_;
   Job job_;
   const JudgeOptions& options_;
@@ -192,12 +192,12 @@ engine::SessionLimits invariant_limits(const RunSpec& spec, const Job& job,
   return limits;
 }
 
-Verdict check_invariants(const Model& model, const RunSpec& spec, const Job& job,
+Verdict check_invariants(const AnyModel& model, const RunSpec& spec, const Job& job,
                          const JudgeOptions& options) {
   if (spec.backend == BackendKind::Reference)
     throw Error("invariants are for an optimised backend; choose avx, cuda or auto");
   if (job.rows() < 2) throw Error("invariants need at least 2 tokens");
-  options.filter.require_layers_within(model.config().layers);
+  require_within(options.filter, model);
   require_runnable(model, spec, job);
   Job fresh = job;
   fresh.follows_reset = false;

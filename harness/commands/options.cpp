@@ -33,12 +33,10 @@ Precision infer_precision(const Trace& trace) {
 
 }  // namespace
 
-reference::Compute JudgeOptions::compute_for(const Model& model, size_t rows) const {
+reference::Compute JudgeOptions::compute_for(const AnyModel& model, size_t rows) const {
   if (products != nullptr) return {threads, products};
   constexpr size_t long_job = 250'000'000;  // multiplications: about a second of scalar replay
-  size_t weights = 0;
-  for (const TensorSpec& spec : tensor_specs(model.config())) weights += spec.rows() * spec.cols();
-  if (weights <= long_job / rows) return {threads, &reference::scalar_products};
+  if (model.weight_count() <= long_job / rows) return {threads, &reference::scalar_products};
   const bool gpu_is_faster =
       !leaves_gpu_alone && cuda::has_fast_f64() && cuda::free_memory() >= cublas_products_bytes;
   return {threads, gpu_is_faster ? &cublas_products() : &quick_openblas_products};

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "engine/model/model.hpp"
+#include "harness/models/any_model.hpp"
 #include "harness/numerics/numerics.hpp"
 #include "harness/products/library.hpp"
 #include "harness/trace/filter.hpp"
@@ -29,7 +29,7 @@ struct JudgeOptions {
 
   // Scalar products for a short job and cuBLAS or else OpenBLAS for a long one, unless the user
   // chose.
-  reference::Compute compute_for(const Model& model, size_t rows) const;
+  reference::Compute compute_for(const AnyModel& model, size_t rows) const;
 };
 
 struct ResolvedNumerics {

@@ -17,7 +17,7 @@ constexpr size_t most_weights = size_t{1} << 20;
 
 class ReproWriter {
  public:
-  ReproWriter(const ReplayPlan& plan, const Model& model, const reports::Finding& finding,
+  ReproWriter(const ReplayPlan& plan, const AnyModel& model, const reports::Finding& finding,
               std::filesystem::path folder)
       : plan_(plan),
         model_(model),
@@ -33,14 +33,14 @@ class ReproWriter {
   }
 
   void write() {
-    write_inputs();
-    write_operands();
+    const Scene scene(plan_, model_.built_in(), index_, rows_, outputs_);
+    write_inputs(scene);
+    write_operands(scene);
     std::vector<int32_t> positions;
     for (size_t row = rows_.begin; row < rows_.end; ++row)
       positions.push_back(plan_.timeline[row].position);
     save<int32_t>("positions", {positions.size()}, positions);
 
-    const Scene scene(plan_, model_, index_, rows_, outputs_);
     Matrix limits = scene.clean().noise;
     for (double& limit : limits.values)
       limit = limit == not_judged ? INFINITY : noise_limit * limit;
@@ -90,23 +90,23 @@ class ReproWriter {
     save<Stored>(name, extents, values.values);
   }
 
-  void write_inputs() {
+  void write_inputs(const Scene& scene) {
     const Signature& signature = signature_of(node_.op);
     meta_["op"] = signature.name;
     if (signature.kind == OpKind::Attention) meta_["kv"] = plan_.options.numerics.cache.name();
     for (size_t i = 0; i < node_.inputs.size(); ++i) {
       const size_t input = node_.inputs[i];
-      const Matrix values =
-          reads_history(node_.op, i) ? history_of(input) : plan_.read(input, rows_);
+      const Matrix values = reads_history(node_.op, i)
+                                ? by_position(scene.values_of(input, {0, rows_.end}))
+                                : scene.values_of(input, rows_);
       // A product knows nothing of its input's heads.
-      save_rows<float>(signature.inputs[i].name,
-                       outputs_ ? RowShape{0, values.cols} : plan_.shape_of(input), values);
+      save_rows<float>(
+          signature.repeats ? fmt::format("input{}", i) : std::string(signature.inputs[i].name),
+          outputs_ ? RowShape{0, values.cols} : plan_.shape_of(input), values);
     }
   }
 
-  // By position.
-  Matrix history_of(size_t input) const {
-    const Matrix all = plan_.read(input, {0, rows_.end});
+  Matrix by_position(const Matrix& all) const {
     const std::vector<size_t> history = plan_.timeline.history(rows_.end - 1);
     Matrix own({0, history.size()}, all.cols);
     for (size_t position = 0; position < history.size(); ++position)
@@ -114,7 +114,7 @@ class ReproWriter {
     return own;
   }
 
-  void write_operands() {
+  void write_operands(const Scene& scene) {
     Op op = node_.op;
     if (outputs_) {
       keep_outputs(op, *outputs_);
@@ -128,7 +128,7 @@ class ReproWriter {
     for (const auto& [name, values] : operands.vectors) save<float>(name, {values.size()}, values);
     for (const auto& [name, values] : operands.constants)
       save<double>(name, {values.size()}, values);
-    if (operands.table != nullptr) write_entries(*operands.table);
+    if (operands.table != nullptr) write_entries(*operands.table, scene);
   }
 
   void write_matrix(const CodedWeight& weight) {
@@ -141,11 +141,16 @@ class ReproWriter {
                     std::vector(stored->bytes().begin(), stored->bytes().end()));
   }
 
-  void write_entries(const CodedWeight& table) const {
+  // A table is looked up by the op's input if it has one, and else by the tokens.
+  void write_entries(const CodedWeight& table, const Scene& scene) const {
     std::vector<Token> tokens;
     Matrix entries(rows_, table.cols);
     for (size_t row = rows_.begin; row < rows_.end; ++row) {
-      tokens.push_back(plan_.timeline[row].token);
+      const double id = node_.inputs.empty()
+                            ? plan_.timeline[row].token
+                            : scene.values_of(node_.inputs[0], {row, row + 1}).values[0];
+      tokens.push_back(
+          static_cast<Token>(std::min(reference::place_of(id, table.rows), table.rows - 1)));
       std::ranges::copy(table.row(static_cast<size_t>(tokens.back())), entries[row].begin());
     }
     save<int32_t>("tokens", {tokens.size()}, tokens);
@@ -153,7 +158,7 @@ class ReproWriter {
   }
 
   const ReplayPlan& plan_;
-  const Model& model_;
+  const AnyModel& model_;
   size_t index_;
   const Node& node_;
   std::filesystem::path folder_;
@@ -176,7 +181,7 @@ reports::Finding choose(const reports::Verdict& verdict, const ReplayPlan& plan,
 
 }  // namespace
 
-reports::Finding write_repro(const Trace& trace, const Model& model, const JudgeOptions& options,
+reports::Finding write_repro(const Trace& trace, const AnyModel& model, const JudgeOptions& options,
                              std::optional<Site> site, const std::filesystem::path& folder) {
   const PendingOutput output = PendingOutput::new_folder(folder);
   const reports::Verdict verdict = check(trace, model, options);
@@ -185,7 +190,8 @@ reports::Finding write_repro(const Trace& trace, const Model& model, const Judge
   const size_t index = prepared.plan.index_of(site_at(finding.place));
   if (index == prepared.plan.graph.size())
     throw Error("the divergence is in the {}, which no op computes", finding.place.site);
-  if (const auto start = prepared.plan.span_start(index)) {
+  // A module of a described model may well lack a site inside it, and its values are then computed.
+  if (const auto start = prepared.plan.span_start(index); start && !model.is_described()) {
     throw Error("the inputs of {} are not in the trace; record the sites after {}",
                 reports::name_of(finding.place), reports::name_of(place_of(*start)));
   }

@@ -11,12 +11,12 @@
 
 namespace lockstep {
 
-void explain_after_reset(reports::Verdict& verdict, const Model& model, const RunSpec& spec,
+void explain_after_reset(reports::Verdict& verdict, const AnyModel& model, const RunSpec& spec,
                          const Job& job, const JudgeOptions& options) {
   if (!job.follows_reset || verdict.findings.empty() || !options.names_causes) return;
   const ScratchFolder scratch;
   const auto wants = [&](Site site) { return options.filter.records(site, job.rows()); };
-  const auto trace = capture(model, spec, job.with_reset_recorded(model.config().vocab),
+  const auto trace = capture(model, spec, job.with_reset_recorded(model.vocab()),
                              {scratch.path() / candidate_file, wants});
   for (const reports::Finding& explained : check(*trace, model, options).findings) {
     for (reports::Finding& finding : verdict.findings) {
@@ -26,13 +26,13 @@ void explain_after_reset(reports::Verdict& verdict, const Model& model, const Ru
   }
 }
 
-reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job& job,
+reports::Verdict verify(const AnyModel& model, const RunSpec& candidate, const Job& job,
                         const JudgeOptions& options,
                         const std::optional<std::filesystem::path>& out) {
   if (candidate.backend == BackendKind::Reference) {
     throw Error("verify holds an optimised backend to the reference; choose avx, cuda or auto");
   }
-  options.filter.require_layers_within(model.config().layers);
+  require_within(options.filter, model);
   require_runnable(model, candidate, job);
   // Both traces are finished before either replaces an older one, so that they stay a pair.
   const ScratchFolder scratch(out.value_or(std::filesystem::temp_directory_path()));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/commands/options.hpp"
+#include "harness/models/any_model.hpp"
 #include "harness/run/runner.hpp"
 
 namespace lockstep {
@@ -12,12 +13,12 @@ inline constexpr const char* planted_fault_unseen =
 
 // What came before a job's reset is in no trace, so no cause can be read from it. This runs the job
 // again with those rows recorded, and gives the findings any cause that then shows at their sites.
-void explain_after_reset(reports::Verdict& verdict, const Model& model, const RunSpec& spec,
+void explain_after_reset(reports::Verdict& verdict, const AnyModel& model, const RunSpec& spec,
                          const Job& job, const JudgeOptions& options);
 
 // Runs the reference, then the candidate on the same tokens, and judges the candidate by replay.
 // With `out`, both traces are left in that folder.
-reports::Verdict verify(const Model& model, const RunSpec& candidate, const Job& job,
+reports::Verdict verify(const AnyModel& model, const RunSpec& candidate, const Job& job,
                         const JudgeOptions& options,
                         const std::optional<std::filesystem::path>& out);
 

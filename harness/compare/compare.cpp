@@ -184,8 +184,9 @@ std::string_view Limits::method() const {
 std::vector<SiteJudgement> compare(const TracePair& traces, const SiteFilter& filter,
                                    const Limits& limits) {
   std::vector<Site> sites;
-  for (const auto& [site, stored] : traces.expected->sites) {
-    if (filter.judges(site)) sites.push_back(site);
+  for (const Site site : traces.expected->sites_in_order()) {
+    const bool is_listed = site.name.is_built_in() || traces.actual->sites.contains(site);
+    if (filter.judges(site) && is_listed) sites.push_back(site);
   }
   // The logits are the largest site by far, so they must not be left for last.
   const size_t shift = !sites.empty() && sites.back().name == sites::logits ? sites.size() - 1 : 0;

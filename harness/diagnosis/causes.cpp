@@ -55,12 +55,11 @@ reports::Cause cause_of(const Fault& fault, std::string evidence, const Guess& g
 }
 
 void explain_tokens(reports::Finding& finding, const Timeline& expected, const Timeline& actual,
-                    const Model* model) {
+                    std::optional<Token> bos) {
   const std::vector<Token> meant = ids_of(expected, finding);
   const std::vector<Token> fed = ids_of(actual, finding);
   const auto at = static_cast<size_t>(finding.position);
   if (at >= std::min(meant.size(), fed.size())) return;
-  const std::optional<Token> bos = model != nullptr ? model->bos() : std::nullopt;
   const bool may_start_with_bos = bos.value_or(meant[0]) == meant[0];
   const bool repeats = at > 0 && fed[at] == fed[at - 1];
   const bool lags = repeats && agree(fed, at, meant, at - 1);

@@ -12,7 +12,7 @@ reports::Cause cause_of(const Fault& fault, std::string evidence, const Guess& g
 
 // Each of these names the cause of a finding at `tokens` or `positions`, if the integers show it.
 void explain_tokens(reports::Finding& finding, const Timeline& expected, const Timeline& actual,
-                    const Model* model);
+                    std::optional<Token> bos);
 void explain_position(reports::Finding& finding);
 // `row` is the one whose logits the id should have come from.
 void explain_sample(reports::Finding& finding, const Trace& trace, size_t row, size_t vocab);

@@ -35,7 +35,7 @@ bool exceeds_rms_limit(const ReplayPlan& plan, const SiteJudgement& judgement) {
 
 class Diagnoser {
  public:
-  Diagnoser(const ReplayPlan& plan, const Model& model) : plan_(plan), model_(model) {}
+  Diagnoser(const ReplayPlan& plan, const Model* model) : plan_(plan), model_(model) {}
 
   // Sites come in graph order.
   void examine(SiteJudgement& judgement);
@@ -54,7 +54,7 @@ class Diagnoser {
                                         History& history) const;
 
   const ReplayPlan& plan_;
-  const Model& model_;
+  const Model* model_;
   std::map<std::pair<SiteName, bool>, History> histories_;  // apart for sites that fail and pass
   std::set<int> with_unexplained_weights_;                  // layers
   std::map<int, reports::Cause> attention_causes_;          // by layer
@@ -91,6 +91,7 @@ void Diagnoser::examine(SiteJudgement& judgement) {
   const bool fails = judgement.result.status == reports::SiteStatus::Diverges;
   const bool may_explain_weights =
       is_context && judgement.largest_rms && with_unexplained_weights_.contains(site.layer);
+  if (reference::kind_of(plan_.graph[index].op) == reference::OpKind::Choice) return;
   if (!fails && !exceeds_rms_limit(plan_, judgement) && !may_explain_weights) return;
 
   reports::Finding& finding = fails ? *judgement.finding : *judgement.largest_rms;
@@ -115,7 +116,7 @@ void Diagnoser::share_cause(SiteJudgement& judgement) const {
 
 }  // namespace
 
-void name_causes(const ReplayPlan& plan, const Model& model,
+void name_causes(const ReplayPlan& plan, const Model* model,
                  std::vector<SiteJudgement>& judgements) {
   Diagnoser diagnoser(plan, model);
   for (SiteJudgement& judgement : judgements) diagnoser.examine(judgement);

@@ -30,7 +30,7 @@ RowRange run_with(const RowSet& rows, size_t row) {
 
 }  // namespace
 
-Inquiry::Inquiry(const ReplayPlan& plan, const Model& model, size_t index, size_t row,
+Inquiry::Inquiry(const ReplayPlan& plan, const Model* model, size_t index, size_t row,
                  size_t column)
     : plan_(plan),
       model_(model),
@@ -70,9 +70,13 @@ std::optional<Proof> Inquiry::prove(const Fault& fault) {
 reports::Cause Inquiry::describe(const Proof& proof) const {
   const auto& [hypothesis, evidence] = proof;
   const Fault& fault = *hypothesis.fault;
-  std::vector<std::string_view> sites(hypothesis.at.size());
-  std::ranges::transform(hypothesis.at, sites.begin(),
-                         [](SiteKind kind) { return info(kind).name; });
+  std::vector<std::string_view> sites;
+  for (const size_t suspect : probe_.suspects()) {
+    const reference::Node& node = plan_.graph[suspect];
+    if (!node.role || std::ranges::count(hypothesis.at, *node.role) == 0) continue;
+    const std::string_view name = node.is_site ? node.site.name.text() : info(*node.role).name;
+    if (std::ranges::count(sites, name) == 0) sites.push_back(name);
+  }
   const std::string where =
       probe_.suspects().size() == 1 ? "" : fmt::format(" at {}", fmt::join(sites, ", "));
   const std::string before = evidence.foretold > 0

@@ -14,7 +14,7 @@ struct Proof {
 // on all rows or a fair sample.
 class Inquiry {
  public:
-  Inquiry(const ReplayPlan& plan, const Model& model, size_t index, size_t row, size_t column);
+  Inquiry(const ReplayPlan& plan, const Model* model, size_t index, size_t row, size_t column);
 
   // Whether the hypothesis concerns ops that lead to this site.
   bool concerns(const Hypothesis& hypothesis) const;
@@ -32,7 +32,7 @@ class Inquiry {
   std::vector<Guess> guesses_of(const Hypothesis& placed) const;
 
   const ReplayPlan& plan_;
-  const Model& model_;
+  const Model* model_;
   size_t index_;
   size_t row_;
   Scene probe_;

@@ -11,7 +11,7 @@ bool is_among(const std::vector<SiteKind>& kinds, const reference::Node& node) {
 
 }  // namespace
 
-Scene::Scene(const ReplayPlan& plan, const Model& model, size_t index, RowRange rows,
+Scene::Scene(const ReplayPlan& plan, const Model* model, size_t index, RowRange rows,
              std::optional<RowRange> outputs)
     : plan_(plan),
       model_(model),
@@ -49,9 +49,7 @@ Scene::Scene(const ReplayPlan& plan, const Model& model, size_t index, RowRange 
 
 Clue Scene::clue_in(const Recomputer& recomputer, size_t suspect) const {
   const auto read = [this, &recomputer](Site site, RowRange rows) {
-    const size_t node = plan_.index_of(site);
-    return plan_.trusted_rows(node).contains(rows) ? plan_.read(node, rows)
-                                                   : recomputer.compute_unseen(node, rows).exact;
+    return recomputer.values_of(plan_.index_of(site), rows);
   };
   return {model_,
           plan_.graph,
@@ -82,7 +80,8 @@ size_t Scene::cost(const std::vector<SiteKind>& at) const {
     const size_t cols = node == index_ ? compared_.cols : plan_.shape_of(node).cols();
     if (const reference::CodedWeight* weight = reference::output_weights(plan_.graph[node].op))
       total += cols * weight->cols * (1 + rows.size() / products_per_decoding);
-    if (reference::reads_history(plan_.graph[node].op, 2))
+    if (reference::reads_history(plan_.graph[node].op, 2) ||
+        reference::kind_of(plan_.graph[node].op) == reference::OpKind::Experts)
       total += 2 * cols * rows.end * rows.size() / products_per_decoding;
   }
   return total;

@@ -16,7 +16,7 @@ struct Hypothesis {
 class Scene {
  public:
   // Of a product, only `outputs` are compared, if any are given.
-  Scene(const ReplayPlan& plan, const Model& model, size_t index, RowRange rows,
+  Scene(const ReplayPlan& plan, const Model* model, size_t index, RowRange rows,
         std::optional<RowRange> outputs = {});
   Scene(const Scene&) = delete;
   Scene& operator=(const Scene&) = delete;
@@ -28,6 +28,7 @@ class Scene {
   size_t cost(const std::vector<SiteKind>& at) const;
 
   const Matrix& actual() const { return compared_; }
+  Matrix values_of(size_t node, RowRange rows) const { return plain_.values_of(node, rows); }
   const Replayed& clean() const { return clean_; }
   double roundoff() const { return storage_roundoff(plan_.options.numerics); }
 
@@ -40,7 +41,7 @@ class Scene {
   Replayed recompute(Recomputer recomputer, const Hypothesis& hypothesis) const;
 
   const ReplayPlan& plan_;
-  const Model& model_;
+  const Model* model_;
   size_t index_;
   std::optional<RowRange> outputs_;
   std::map<size_t, RowRange> rows_;  // by node, for the suspects and their inputs

@@ -11,7 +11,7 @@ namespace lockstep {
 
 // What a diagnosis knows of an op that it suspects.
 struct Clue {
-  const Model& model;
+  const Model* model;  // null unless it is of a built-in family
   const reference::Graph& graph;
   const reference::Node& node;
   const Timeline& timeline;
@@ -86,6 +86,7 @@ std::vector<Fault> in_products();
 std::vector<Fault> in_rope();
 std::vector<Fault> in_attention();
 std::vector<Fault> in_cache();
+std::vector<Fault> in_routing();
 std::vector<Fault> in_precision();
 
 // For a fault that changes a setting of one op. A node of its role that has another op is spared.

@@ -44,7 +44,7 @@ void modulo(Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
   reference::AttentionShape& shape = *attention_shape(trial.op);
   for (size_t input = 1; input < trial.inputs.size(); ++input) {
     trial.rearrange(input, [&](const Matrix& heads) {
-      Matrix tiled(heads.rows, shape.heads * shape.head_dim);
+      Matrix tiled(heads.rows, heads.cols / shape.kv_heads * shape.heads);
       for (size_t row = heads.rows.begin; row < heads.rows.end; ++row) {
         for (size_t i = 0; i < tiled.cols; ++i) tiled[row][i] = heads[row][i % heads.cols];
       }

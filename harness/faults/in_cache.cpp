@@ -46,6 +46,7 @@ void plant_stride(engine::Store& op, Planting& /*planting*/) {
 void stride(Attention& /*op*/, Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
   const Timeline& timeline = trial.timeline;
   const size_t width = trial.inputs[1]->cols;
+  if (trial.inputs.back()->cols != width) return;
   const size_t zeros = trial.inputs[1]->rows.end;
   std::map<size_t, RowRange> debris;  // by the last row that was written
   size_t end = zeros + 1;
@@ -111,6 +112,7 @@ std::vector<Guess> after_a_rewind(const Clue& clue) {
 void plant_keys_as_values(engine::Attention& op, Planting& /*planting*/) { op.values = op.keys; }
 
 void keys_as_values(Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
+  if (trial.inputs[2]->cols != trial.inputs[1]->cols) return;
   trial.inputs[2] = trial.inputs[1];
   trial.ties[2] = trial.ties[1];
 }

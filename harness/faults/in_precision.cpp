@@ -171,7 +171,9 @@ std::vector<Guess> what_is_rounded(const Clue& clue) {
 std::vector<Fault> in_precision() {
   std::vector anywhere = {SiteKind::AttnContext};
   for (const SiteInfo& site : site_table) {
-    if (site.kind >= SiteKind::Embed && site.kind != anywhere.front())
+    const bool is_of_experts =
+        site.kind >= SiteKind::ExpertChoice && site.kind <= SiteKind::ExpertsSum;
+    if (site.kind >= SiteKind::Embed && site.kind != anywhere.front() && !is_of_experts)
       anywhere.push_back(site.kind);
   }
   std::vector<std::string_view> names(coarse_types.size());

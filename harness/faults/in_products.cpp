@@ -151,7 +151,14 @@ void other_layer(reference::Linear& op, Trial& trial, const Guess& guess, const 
 }
 
 std::vector<Guess> other_layers(const Clue& clue) {
-  std::vector<Guess> guesses = each_of(clue.model.config().layers);
+  const reference::CodedWeight& own = product_of(clue).weight;
+  std::vector<Guess> guesses;
+  for (const reference::Node& node : clue.graph) {
+    const reference::CodedWeight* other = reference::output_weights(node.op);
+    if (node.site.name == clue.node.site.name && other != nullptr && other->rows == own.rows &&
+        other->cols == own.cols)
+      guesses.push_back({static_cast<double>(node.site.layer)});
+  }
   std::erase_if(guesses, [&](const Guess& guess) {
     const double distance = std::abs(guess.value - clue.node.site.layer);
     return distance == 0 || (clue.exact == nullptr && distance > 1 && guess.value > 0);
@@ -171,7 +178,7 @@ void plant_tied_head(engine::Linear& op, Planting& planting) {
 }
 
 void tied_head(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/, const Clue& clue) {
-  op.weight = clue.model.weight({Role::Embedding});
+  if (clue.model != nullptr) op.weight = clue.model->weight({Role::Embedding});
 }
 
 }  // namespace

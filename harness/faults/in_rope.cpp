@@ -31,7 +31,7 @@ void plant_base(engine::Rope& op, Planting& planting) {
 
 void base(reference::Rope& op, Trial& trial, const Guess& guess, const Clue& clue) {
   op.frequencies = reference::rope_frequencies(
-      with_base(rope_of(clue.model, trial.site.layer), guess.value), 2 * op.frequencies.size());
+      with_base(rope_of(*clue.model, trial.site.layer), guess.value), 2 * op.frequencies.size());
 }
 
 void plant_unscaled(engine::Rope& op, Planting& planting) {
@@ -41,12 +41,12 @@ void plant_unscaled(engine::Rope& op, Planting& planting) {
 void unscaled(reference::Rope& op, Trial& trial, const Guess& guess, const Clue& clue) {
   if (guess.variant != 1) op.magnitude = 1;
   if (guess.variant == 2) return;
-  op.frequencies = reference::rope_frequencies({rope_of(clue.model, trial.site.layer).theta},
+  op.frequencies = reference::rope_frequencies({rope_of(*clue.model, trial.site.layer).theta},
                                                2 * op.frequencies.size());
 }
 
 std::vector<Guess> parts_of_scaling(const Clue& clue) {
-  const RopeConfig& rope = rope_of(clue.model, clue.node.site.layer);
+  const RopeConfig& rope = rope_of(*clue.model, clue.node.site.layer);
   if (rope.magnitude != 1) return {{0, 0}, {0, 1}, {0, 2}};
   return std::vector<Guess>(rope.scaling != RopeScaling::None || !rope.divisors.empty() ? 1 : 0);
 }
@@ -62,7 +62,7 @@ void pairing(reference::Rope& op, Trial& /*trial*/, const Guess& /*guess*/, cons
 }
 
 std::vector<Guess> other_pairing(const Clue& clue) {
-  return {{0, clue.model.qk_order() == QkOrder::Halves ? 0U : 1U}};
+  return {{0, clue.model->qk_order() == QkOrder::Halves ? 0U : 1U}};
 }
 
 // From a row's own position and that of its step's first row.
@@ -203,7 +203,7 @@ std::vector<Fault> in_rope() {
                       .lowest = 2,
                       .is_fitted = true,
                       .own = [](const Clue& clue) -> double {
-                        return rope_of(clue.model, clue.node.site.layer).theta;
+                        return rope_of(*clue.model, clue.node.site.layer).theta;
                       }}},
        .plant = plant_in<engine::Rope, plant_base>,
        .suppose = suppose_in<reference::Rope, base>,

@@ -120,7 +120,7 @@ std::vector<Fault> in_row_ops() {
                       .usual = 1e-3,
                       .is_fitted = true,
                       .own = [](const Clue& clue) -> double {
-                        return clue.model.config().norm_eps;
+                        return clue.model->config().norm_eps;
                       }}},
        .plant = plant_in<engine::RmsNorm, plant_eps>,
        .suppose = suppose_in<reference::RmsNorm, eps>,
@@ -157,7 +157,7 @@ std::vector<Fault> in_row_ops() {
                       .choices = {"silu", "gelu", "gelu-tanh", "relu"},
                       .own =
                           [](const Clue& clue) {
-                            return static_cast<double>(clue.model.config().activation);
+                            return static_cast<double>(clue.model->config().activation);
                           }}},
        .plant = plant_in<engine::GatedActivation, plant_activation>,
        .suppose = suppose_in<reference::GatedActivation, activation>,

@@ -36,7 +36,7 @@ void then_by_head(const reference::AttentionShape& shape, Trial& trial, const Ch
         change(
             row,
             reference::head_scores(shape, (*trial.inputs[0])[row], *trial.inputs[1], visible, head),
-            out[row].subspan(head * shape.head_dim, shape.head_dim));
+            out[row].subspan(head * shape.value_dim(), shape.value_dim()));
       }
     });
   };

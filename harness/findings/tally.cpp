@@ -9,7 +9,7 @@ namespace lockstep {
 
 reports::Place place_of(Site site) {
   return {site.layer == no_layer ? std::nullopt : std::optional(site.layer),
-          std::string(site.name.text()), static_cast<int>(site.name.rank())};
+          std::string(site.name.text())};
 }
 
 Site site_at(const reports::Place& place) {

@@ -105,10 +105,11 @@ class BlockNoise {
     const Matrix tied =
         ties != nullptr ? block_.product(squared(p_), squared(block_.values(*ties))) : Matrix();
     for (size_t row = block_.rows().begin; row < block_.rows().end; ++row) {
-      const auto y = shape_.head_of(subject_.y[row], block_.head());
+      const auto y =
+          subject_.y[row].subspan(block_.head() * shape_.value_dim(), shape_.value_dim());
       const auto n = static_cast<double>(block_.seen_by(row).size());
       const double all_moved = std::reduce(moved_[row].begin(), moved_[row].end());
-      const double of_result = rounding(u_, n) + square(e * n / 4);
+      const double of_result = rounding(u_, n) + square(e * n / 4) + square(moved_by_sink(row));
       for (size_t i = 0; i < y.size(); ++i) {
         // A probability that is off by m moves y by m (v - y). The sum of those squares is
         // multiplied out here, so that matrix products can compute it.
@@ -129,6 +130,13 @@ class BlockNoise {
  private:
   double rounding(double u, double keys) const {
     return square(u) + square(e) * (static_cast<double>(shape_.head_dim) + keys);
+  }
+
+  // A sink's score is rounded like any other, and takes its share from all the values alike.
+  double moved_by_sink(size_t row) const {
+    if (shape_.sinks.empty()) return 0;
+    const double share = 1 - std::reduce(p_[row].begin(), p_[row].end());
+    return u_ * share * (std::abs(shape_.sinks[block_.head()]) - std::log(std::max(share, e)));
   }
 
   void weigh_keys() {

@@ -27,6 +27,11 @@ double storage_roundoff(const Numerics& numerics) {
   return numerics.precision == Precision::Tf32 ? noise::e : noise::product_roundoff(numerics);
 }
 
+double storage_roundoff(const reference::Node& node, const Numerics& numerics) {
+  return node.type.dtype == reference::Dtype::F32 ? noise::e
+                                                  : storage_roundoff(numerics_at(node, numerics));
+}
+
 Matrix predict_noise(const reference::Op& op, const reference::Call& call, const Matrix& exact,
                      const Numerics& numerics, const Rounding& rounding, const Ties& ties) {
   const noise::Subject subject{call, exact, numerics, rounding, ties};

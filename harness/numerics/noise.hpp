@@ -16,6 +16,9 @@ inline constexpr double not_judged = -1;
 // The relative error of a value that has been stored once.
 double storage_roundoff(const Numerics& numerics);
 
+// The same for a node, which the model may keep in f32.
+double storage_roundoff(const reference::Node& node, const Numerics& numerics);
+
 // By input, or null: how far each value may be from the engine's, which rounded a tie the other
 // way.
 using Ties = std::vector<const Matrix*>;

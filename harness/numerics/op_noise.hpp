@@ -72,5 +72,12 @@ void predict(const reference::Softmax& op, const Subject& subject, Matrix& noise
 void predict(const reference::Attention& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Add& op, const Subject& subject, Matrix& noise);
 void predict(const reference::GatedActivation& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Given& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Lookup& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Choose& op, const Subject& subject, Matrix& noise);
+void predict(const reference::IndexedLinear& op, const Subject& subject, Matrix& noise);
+void predict(const reference::RowProgram& op, const Subject& subject, Matrix& noise);
+void predict(const reference::SequenceProgram& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Unknown& op, const Subject& subject, Matrix& noise);
 
 }  // namespace lockstep::noise

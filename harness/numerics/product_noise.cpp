@@ -21,8 +21,8 @@ void add_underflow_of_weights(const CodedWeight& weight, const Matrix& squared_i
                               double relative, const Subject& subject, Matrix& noise) {
   const std::optional<Weight> stored = weight.as_tensor();
   if (stored && stored->type == WeightType::F16 && !subject.numerics.flush_to_zero) return;
-  // Rounding moves a weight by little, so a bound will do. Flushing loses it, so those are
-  // summed.
+  // Rounding moves a tiny weight by at most f16_underflow, so that bound serves for all of them.
+  // Flushing loses the whole weight, so then each one is measured.
   std::vector<double> mean_squares(weight.rows, square(f16_underflow));
   subject.call.compute.for_each({0, subject.numerics.flush_to_zero ? weight.rows : 0},
                                 [&](size_t output) {
@@ -63,8 +63,24 @@ void predict(const Linear& op, const Subject& subject, Matrix& noise) {
     add_underflow_of_weights(op.weight, squares, relative, subject, noise);
   const std::vector<double> bias = op.biases();
   subject.call.compute.for_each(subject.y.rows, [&](size_t row) {
+    // The terms are of the sum before it is scaled, which rounds once more.
+    for (size_t i = 0; op.scale != 1 && i < noise.cols; ++i)
+      noise[row][i] =
+          square(op.scale) * (noise[row][i] + square(bias[i])) + square(subject.y[row][i]);
     from_squared_terms(noise[row], bias.data(), subject.y[row].data(), relative, op.cap, subject.u);
   });
+}
+
+void predict(const IndexedLinear& op, const Subject& subject, Matrix& noise) {
+  noise = op.by_matrix(subject.call, [&](const Matrix& x, const CodedWeight& weight, Matrix& out) {
+    const Call call{subject.call.timeline, x.rows, {&x}, subject.call.compute};
+    const Matrix zeros(out.rows, out.cols);
+    predict(Linear{weight}, {call, zeros, subject.numerics, subject.rounding, {}}, out);
+  });
+  // The result's own rounding, which the zeros left out.
+  for (size_t i = 0; i < noise.values.size(); ++i)
+    noise.values[i] =
+        combined(noise.values[i], product_roundoff(subject.numerics) * subject.y.values[i]);
 }
 
 }  // namespace lockstep::noise

@@ -40,7 +40,10 @@ std::vector<Rounding> roundings_of(const RowOfNode& where) {
 }
 
 Numerics numerics_at(const reference::Node& node, Numerics numerics) {
-  if (node.type.dtype == reference::Dtype::F32) numerics.precision = Precision::F32;
+  if (reference::has_steps(node.op)) return numerics;
+  const bool is_narrow =
+      numerics.precision == Precision::F16 || numerics.precision == Precision::Bf16;
+  if (node.type.dtype == reference::Dtype::F32 && is_narrow) numerics.precision = Precision::F32;
   if (node.type.dtype == reference::Dtype::F16) numerics.precision = Precision::F16;
   if (node.type.dtype == reference::Dtype::Bf16) numerics.precision = Precision::Bf16;
   return numerics;

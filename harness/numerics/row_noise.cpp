@@ -36,6 +36,10 @@ void predict(const Stored& /*op*/, const Subject& subject, Matrix& noise) {
   });
 }
 
+void predict(const Lookup& /*op*/, const Subject& subject, Matrix& noise) {
+  predict(Stored(), subject, noise);
+}
+
 void predict(const Embed& op, const Subject& subject, Matrix& noise) {
   for_each_element(subject, noise, [&](size_t row, size_t i) {
     return combined(subject.u * subject.y[row][i],

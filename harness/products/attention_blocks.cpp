@@ -8,8 +8,9 @@
 namespace lockstep {
 namespace {
 
-LOCKSTEP_FOR_EACH_CPU void masked_softmax(double* scores, const double* times_seen, size_t size) {
-  double highest = -HUGE_VAL;
+LOCKSTEP_FOR_EACH_CPU void masked_softmax(double* scores, const double* times_seen, size_t size,
+                                          double sink) {
+  double highest = sink;
 #pragma omp simd reduction(max : highest)
   for (size_t i = 0; i < size; ++i) {
     const double score = scores[i];
@@ -23,7 +24,7 @@ LOCKSTEP_FOR_EACH_CPU void masked_softmax(double* scores, const double* times_se
     scores[i] = times_seen[i] > 0 ? term : 0;
     total += scores[i];
   }
-  const double share = 1 / total;
+  const double share = 1 / (total + std::exp(sink - highest));
   for (size_t i = 0; i < size; ++i) scores[i] *= share;
 }
 
@@ -62,10 +63,10 @@ Matrix AttentionBlock::keys(const Matrix& all) const {
 
 Matrix AttentionBlock::values(const Matrix& all) const {
   constexpr size_t line = 8;  // keys at a time, so that whole cache lines are written
-  const double* source = shape_.kv_head_of(all[mask_.keys.begin], head_).data();
-  Matrix own({0, shape_.head_dim}, mask_.keys.size());
+  const double* source = shape_.value_head_of(all[mask_.keys.begin], head_).data();
+  Matrix own({0, shape_.value_dim()}, mask_.keys.size());
   for (size_t first = 0; first < own.cols; first += line) {
-    for (size_t i = 0; i < shape_.head_dim; ++i) {
+    for (size_t i = 0; i < shape_.value_dim(); ++i) {
       for (size_t key = first; key < std::min(first + line, own.cols); ++key)
         own[i][key] = source[key * all.cols + i];
     }
@@ -90,7 +91,8 @@ Matrix AttentionBlock::scores(const Matrix& queries, const Matrix& keys) const {
 
 Matrix AttentionBlock::probabilities(Matrix scores) const {
   for (size_t row = scores.rows.begin; row < scores.rows.end; ++row)
-    masked_softmax(scores[row].data(), times_seen()[row].data(), scores.cols);
+    masked_softmax(scores[row].data(), times_seen()[row].data(), scores.cols,
+                   shape_.sink_of(head_));
   return scores;
 }
 
@@ -104,13 +106,13 @@ void for_each_block(const AttentionShape& shape, const Call& call,
 }
 
 Matrix attend_in_blocks(const AttentionShape& shape, const Call& call) {
-  Matrix y(call.rows, shape.heads * shape.head_dim);
+  Matrix y(call.rows, shape.heads * shape.value_dim());
   for_each_block(shape, call, [&](const AttentionBlock& block) {
     const Matrix probs =
         block.probabilities(block.scores(block.queries(call.input(0)), block.keys(call.input(1))));
     const Matrix mixed = block.product(probs, block.values(call.input(2)));
     for (size_t row = mixed.rows.begin; row < mixed.rows.end; ++row)
-      std::ranges::copy(mixed[row], &y[row][block.head() * shape.head_dim]);
+      std::ranges::copy(mixed[row], &y[row][block.head() * shape.value_dim()]);
   });
   return y;
 }

@@ -90,8 +90,12 @@ class QuickProducts final : public LibraryProducts {
     compute.for_each(out.rows, [&](size_t row) { inputs.set(row, x[row], false); });
     compute.for_each_tile(weight.rows, [&](RowRange outputs) {
       RoughRows squares(outputs, weight.cols);
-      for (size_t row = outputs.begin; row < outputs.end; ++row)
-        squares.set(row, weight.row(row), true);
+      // Rows are decoded a few at a time, so that they stay in the cache.
+      for (RowRange some{0, outputs.begin}; some.end < outputs.end;) {
+        some = {some.end, std::min(some.end + 16, outputs.end)};
+        const Matrix values = weight.decode(some);
+        for (size_t row = some.begin; row < some.end; ++row) squares.set(row, values[row], true);
+      }
       multiply_roughly(inputs, squares, out);
     });
   }

@@ -46,7 +46,7 @@ class Simulation {
   Simulation(const Trace& exact, const reference::Graph& graph, const Numerics& numerics,
              size_t threads)
       : exact_(exact),
-        timeline_(one_by_one(exact.timeline)),
+        timeline_(reference::depends_on_steps(graph) ? exact.timeline : one_by_one(exact.timeline)),
         graph_(graph),
         numerics_(numerics),
         compute_{threads, &openblas_products},
@@ -95,6 +95,7 @@ class Simulation {
       Replayed replayed = op.coarsest(rows);
       if (run == 0) noise = std::move(replayed.noise);
       Matrix& values = replayed.values.exact;
+      if (reference::kind_of(node.op) == reference::OpKind::Choice) vary_choice(node, run, values);
       Random random({index, run, rows.begin});
       for (size_t i = 0; i < values.values.size(); ++i) {
         values.values[i] += std::max(0.0, noise.values[i]) * random.uniform();
@@ -105,6 +106,16 @@ class Simulation {
       }
       if (is_read_later) values_[index][run].exact.append(values);
     }
+  }
+
+  // So few runs would seldom go the other way at a near tie by themselves.
+  void vary_choice(const reference::Node& node, size_t run, Matrix& choice) const {
+    const auto& runs = values_[node.inputs[0]];
+    SpanValues scores{runs[run].exact.slice(choice.rows), {}};
+    for (const SpanValues& other : runs) scores.noisy.push_back(other.exact.slice(choice.rows));
+    const double roundoff = storage_roundoff(graph_[node.inputs[0]], numerics_);
+    for (size_t row = choice.rows.begin; row < choice.rows.end; ++row)
+      Ranking(scores, row, roundoff).vary(run, choice[row]);
   }
 
   // A few runs say little about one row, so the site's mean share is a floor for all of them.

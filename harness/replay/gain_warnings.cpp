@@ -47,7 +47,7 @@ std::vector<std::string> gain_warnings(const ReplayPlan& plan,
   std::vector<std::string> warnings;
   GainFit products;
   for (const SiteJudgement& judgement : judgements) {
-    if (judgement.finding || judgement.span_start) continue;
+    if (judgement.finding || plan.has_computed_input(plan.index_of(judgement.site))) continue;
     const reference::Node& node = plan.graph[plan.index_of(judgement.site)];
     if (reference::kind_of(node.op) == reference::OpKind::Product) {
       for (const GainFit& head : judgement.gains) products.add(head);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/findings/cell.hpp"
+#include "harness/replay/choices.hpp"
 
 namespace lockstep {
 namespace {
@@ -49,7 +50,8 @@ class Attempt {
 
   Replayed run() {
     const std::optional<MixedCache>& mixed = op_.numerics.cache.mixed;
-    if (!is_cached(1) || !mixed || !mixed->applies_to(op_.node.site.layer)) return run_epoch(rows_);
+    if (!reference::reads_cache(op_.node.op) || !mixed || !mixed->applies_to(op_.node.site.layer))
+      return run_epoch(rows_);
     Replayed whole;
     for (RowRange epoch{0, rows_.begin}; epoch.end < rows_.end;) {
       epoch = {epoch.end, end_of_epoch(op_.timeline, epoch.end, rows_.end)};
@@ -66,7 +68,7 @@ class Attempt {
   bool is_cached(size_t input) const { return reference::reads_history(op_.node.op, input); }
 
   RowRounding rounding_of_input(size_t input) const {
-    if (!is_cached(1)) {
+    if (!reference::reads_cache(op_.node.op)) {
       return {.grid = input == 0 ? rounding_.input : Grid::Exact,
               .has_ties = rounding_.input >= Grid::Q8_0};
     }
@@ -215,7 +217,15 @@ Replayed by_roundings(const OpReplay& op, RowRange rows, const Replay& replay) {
 
 }  // namespace
 
+Ranking OpReplay::ranking(size_t row) const { return {*inputs[0], row, score_roundoff}; }
+
 Replayed OpReplay::nearest(const Matrix& actual, size_t width) const {
+  if (reference::kind_of(node.op) == reference::OpKind::Choice) {
+    Replayed judged{{actual, {}}, actual};
+    for (size_t row = actual.rows.begin; row < actual.rows.end; ++row)
+      ranking(row).judge(actual[row], judged.values.exact[row], judged.noise[row]);
+    return judged;
+  }
   return by_roundings(*this, actual.rows, [&](const std::vector<Rounding>& ways, RowRange rows) {
     return best_of(*this, ways, rows, actual, width);
   });
@@ -232,8 +242,18 @@ SpanValues OpReplay::unseen(RowRange rows, uint64_t seed) const {
       by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {
         return Attempt(*this, ways.front(), some, ways.size() > 1).run();
       });
-  return with_noise ? continue_span(std::move(replayed), noisy_runs_for(timeline), seed)
-                    : std::move(replayed.values);
+  SpanValues& values = replayed.values;
+  if (with_noise && reference::kind_of(node.op) == reference::OpKind::Choice) {
+    values.noisy.assign(choice_is_noise ? noisy_runs_for(timeline) : 0, values.exact);
+    for (size_t row = rows.begin; choice_is_noise && row < rows.end; ++row) {
+      const Ranking own = ranking(row);
+      for (size_t run = 0; run < values.noisy.size(); ++run) own.vary(run, values.noisy[run][row]);
+    }
+  }
+  const bool adds_noise =
+      with_noise && node.type.dtype != reference::Dtype::Integer && !reference::is_exact(node.op);
+  return adds_noise ? continue_span(std::move(replayed), noisy_runs_for(timeline), seed)
+                    : std::move(values);
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/numerics/rounding.hpp"
+#include "harness/replay/choices.hpp"
 #include "harness/replay/rounded_rows.hpp"
 #include "harness/replay/trial.hpp"
 
@@ -17,6 +18,9 @@ struct OpReplay {
   Alteration alteration = {};  // a supposed fault
   bool with_noise = true;
   bool inputs_are_recorded = false;  // none is computed across missing sites
+  // For a choice: the roundoff of its scores, and whether noisy runs take other allowed choices.
+  double score_roundoff = 0;
+  bool choice_is_noise = false;
 
   // For a site in the trace: each row as rounded in the way that explains it best. The noise
   // includes that of any span, pooled over `width` values.
@@ -24,6 +28,9 @@ struct OpReplay {
 
   // As rounded in the coarsest way.
   Replayed coarsest(RowRange rows) const;
+
+  // Of a choice's scores.
+  Ranking ranking(size_t row) const;
 
   // For a site that the trace lacks.
   SpanValues unseen(RowRange rows, uint64_t seed) const;

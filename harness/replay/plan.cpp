@@ -13,16 +13,23 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
       options(how),
       graph(std::move(of_model)),
       computed_(graph.size()),
+      skips_a_site_(graph.size()),
+      follows_open_choice_(graph.size()),
+      unknown_ops_(graph.size()),
       starts_(graph.size()) {
   for (const reference::Node& node : graph) indices_.emplace(node.site, indices_.size());
   for (const auto& [site, stored] : trace->sites) {
     if (index_of(site) == graph.size()) {
-      throw Error("trace '{}' holds '{}', which this model does not have", trace->name,
-                  site.path());
+      const bool is_of_a_module = !site.name.is_built_in();
+      if (options.passes_over_other_sites && (is_of_a_module || site.layout() == SiteLayout::Keys))
+        continue;
+      throw Error("trace '{}' holds '{}', which this model does not have{}", trace->name,
+                  site.path(), is_of_a_module ? "; --spec transformers gives it its modules" : "");
     }
     trace.require_shape(site, shape_of(index_of(site)));
   }
   plan_spans();
+  find_open_choices();
 }
 
 size_t ReplayPlan::index_of(Site site) const {
@@ -40,15 +47,24 @@ Matrix ReplayPlan::read(size_t index, RowRange rows) const {
   return reference::evaluate(node.op, call);
 }
 
+// Values in the order of a choice mean nothing without that choice.
+RowSet ReplayPlan::usable_rows(size_t index) const {
+  const reference::Node& node = graph[index];
+  const RowSet rows = trace->rows_of(node.site);
+  if (!node.order_of) return rows;
+  const Site choice = graph[*node.order_of].site;
+  return options.filter.trusts(choice) ? rows.intersect(trace->rows_of(choice)) : RowSet();
+}
+
 RowSet ReplayPlan::rows_to_judge(size_t index) const {
   const Site site = graph[index].site;
-  return options.filter.judges(site) ? trace->rows_of(site).intersect(options.rows) : RowSet();
+  return options.filter.judges(site) ? usable_rows(index).intersect(options.rows) : RowSet();
 }
 
 RowSet ReplayPlan::trusted_rows(size_t index) const {
   if (is_constant(index)) return trace->all_rows();
   const Site site = graph[index].site;
-  return options.filter.trusts(site) ? trace->rows_of(site) : RowSet();
+  return options.filter.trusts(site) ? usable_rows(index) : RowSet();
 }
 
 void ReplayPlan::plan_spans() {
@@ -62,23 +78,51 @@ void ReplayPlan::plan_spans() {
     }
   }
   for (size_t index = 0; index < graph.size(); ++index) {
+    unknown_ops_[index] = reference::unknown_op(graph[index].op);
     for (const size_t input : graph[index].inputs) {
       if (is_constant(input)) continue;
+      if (computed_[input] && (graph[input].is_site || skips_a_site_[input]))
+        skips_a_site_[index] = true;
+      if (computed_[input] && !unknown_ops_[input].empty())
+        unknown_ops_[index] = unknown_ops_[input];
       starts_[index] =
           std::max(starts_[index], computed_[input] ? starts_[input] : std::optional(input));
     }
   }
 }
 
+// A choice that reaches later rows before it reaches a recorded site has too many combinations to
+// try. It counts as noise instead.
+void ReplayPlan::find_open_choices() {
+  std::vector<bool> reaches_later_rows(graph.size());
+  for (size_t index = graph.size(); index-- > 0;) {
+    const reference::Node& node = graph[index];
+    if (!computed_[index] && rows_to_judge(index).empty()) continue;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (computed_[node.inputs[i]] &&
+          (reference::reads_history(node.op, i) || reaches_later_rows[index]))
+        reaches_later_rows[node.inputs[i]] = true;
+    }
+  }
+  for (size_t index = 0; index < graph.size(); ++index) {
+    const reference::Node& node = graph[index];
+    const auto follows = [&](size_t input) { return follows_open_choice(input); };
+    follows_open_choice_[index] = computed_[index] && !reaches_later_rows[index] &&
+                                  (reference::kind_of(node.op) == reference::OpKind::Choice ||
+                                   std::ranges::any_of(node.inputs, follows));
+  }
+}
+
+bool ReplayPlan::has_computed_input(size_t index) const {
+  return std::ranges::any_of(graph[index].inputs, [&](size_t input) { return is_computed(input); });
+}
+
 std::optional<Site> ReplayPlan::span_start(size_t index) const {
-  bool is_span = false;
+  if (!skips_a_site_[index]) return std::nullopt;
   std::optional<size_t> start;
   for (const size_t input : graph[index].inputs) {
-    if (!computed_[input]) continue;
-    is_span = true;
-    start = std::max(start, starts_[input]);
+    if (computed_[input]) start = std::max(start, starts_[input]);
   }
-  if (!is_span) return std::nullopt;
   return start ? graph[*start].site : Site{sites::tokens};
 }
 

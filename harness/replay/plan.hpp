@@ -12,6 +12,8 @@ struct ReplayOptions {
   RowSet rows;  // to judge
   Numerics numerics;
   reference::Compute compute;
+  // A recorder takes whatever a model's modules give, some of which a graph cannot have as a site.
+  bool passes_over_other_sites = false;
 };
 
 // A trace laid over a graph: which sites it gives, and which must be computed.
@@ -38,13 +40,25 @@ class ReplayPlan {
 
   // Whether a later site reads rows of this one that the trace lacks.
   bool is_computed(size_t index) const { return computed_[index]; }
-  // The latest recorded site that a computed input goes back to. None if every input is recorded.
+  bool has_computed_input(size_t index) const;
+  // Whether it is a choice that the trace lacks and that can be tried row by row, or is computed
+  // from one.
+  bool follows_open_choice(size_t index) const { return follows_open_choice_[index]; }
+  // An op that the reference lacks, if the node is that op or is computed from it. Else empty.
+  std::string_view unknown_op_behind(size_t index) const { return unknown_ops_[index]; }
+  // The latest recorded site that a computed input goes back to. None if no site on the way to the
+  // node is missing.
   std::optional<Site> span_start(size_t index) const;
 
  private:
   void plan_spans();
+  void find_open_choices();
+  RowSet usable_rows(size_t index) const;
 
   std::vector<bool> computed_;
+  std::vector<bool> skips_a_site_;
+  std::vector<bool> follows_open_choice_;
+  std::vector<std::string_view> unknown_ops_;
   std::map<Site, size_t> indices_;
   // By computed node: the latest recorded node that it goes back to, or none for the token ids.
   std::vector<std::optional<size_t>> starts_;

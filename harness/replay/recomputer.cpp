@@ -14,7 +14,11 @@ auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alterati
                         plan_.trace.wanted_order()};
   OpReplay op{node, plan_.timeline, {},         plan_.options.numerics,
               keys, compute,        alteration, with_noise_};
-  op.inputs_are_recorded = !plan_.span_start(index);
+  op.inputs_are_recorded = !plan_.has_computed_input(index);
+  if (reference::kind_of(node.op) == reference::OpKind::Choice) {
+    op.score_roundoff = storage_roundoff(plan_.graph[node.inputs[0]], plan_.options.numerics);
+    op.choice_is_noise = !plan_.follows_open_choice(index);
+  }
   std::vector<Held> inputs;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     const size_t input = node.inputs[i];
@@ -44,6 +48,32 @@ void Recomputer::hold(size_t index, RowRange rows, const Alteration& alteration)
     for (Matrix& run : values.noisy) std::ranges::copy(recorded.values, run[part.begin].begin());
   }
   held_[index] = std::make_shared<SpanValues>(std::move(values));
+}
+
+void Recomputer::hold_as(size_t index, Matrix values) {
+  held_[index] = std::make_shared<SpanValues>(SpanValues{std::move(values), {}});
+}
+
+Matrix Recomputer::values_of(size_t index, RowRange rows) const {
+  if (plan_.trusted_rows(index).contains(rows)) return plan_.read(index, rows);
+  if (held_.contains(index)) {
+    const Matrix& held = held_.at(index)->exact;
+    if (held.rows.begin <= rows.begin && rows.end <= held.rows.end) return held.slice(rows);
+  }
+  const reference::Node& node = plan_.graph[index];
+  Recomputer plain(plan_, false);
+  plain.compute = compute;
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const RowRange read = reference::reads_history(node.op, i) ? RowRange{0, rows.end} : rows;
+    plain.hold_as(node.inputs[i], values_of(node.inputs[i], read));
+  }
+  return plain.compute_unseen(index, rows).exact;
+}
+
+std::vector<std::vector<double>> Recomputer::allowed_choices(size_t index, size_t row) const {
+  return with_op(index, {row, row + 1}, {}, [&](const OpReplay& op) {
+    return op.ranking(row).allowed_choices(plan_.shape_of(index).cols());
+  });
 }
 
 Replayed Recomputer::replay(size_t index, const Matrix& actual,

@@ -13,9 +13,13 @@ class Recomputer {
 
   // From the trace if it has these rows, or else computed.
   void hold(size_t index, RowRange rows, const Alteration& alteration = {});
+  void hold_as(size_t index, Matrix values);
   void release(size_t index) { held_.erase(index); }
 
   SpanValues compute_unseen(size_t index, RowRange rows, const Alteration& alteration = {}) const;
+  // Without noise: as recorded, as held, or else computed from what is.
+  Matrix values_of(size_t index, RowRange rows) const;
+  std::vector<std::vector<double>> allowed_choices(size_t index, size_t row) const;
   // What the rows of `actual` should be.
   Replayed replay(size_t index, const Matrix& actual, const Alteration& alteration = {}) const;
 

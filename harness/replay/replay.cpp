@@ -1,6 +1,8 @@
 #include "harness/replay/replay.hpp"
 
 #include "harness/products/library.hpp"
+#include "harness/replay/choice_search.hpp"
+#include "harness/replay/expert_blame.hpp"
 #include "harness/replay/recomputer.hpp"
 #include "harness/support/progress.hpp"
 
@@ -18,28 +20,46 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
   const reference::Node& node = plan.graph[index];
   const RowShape shape = plan.shape_of(index);
   // For other ops a thread takes a few rows at a time, which stay in its cache until judged.
-  const size_t piece_size = multiplies_matrices(node) ? RowSet::large_part : RowSet::small_part;
+  ChoiceSearch search(plan, index, recomputer);
+  const bool is_whole = multiplies_matrices(node) || !search.is_empty() ||
+                        reference::kind_of(node.op) == reference::OpKind::Sequence;
+  const size_t piece_size = is_whole ? RowSet::large_part : RowSet::small_part;
+  std::vector<bool> is_wrong(plan.timeline.size());
   Tally tally(node.site, shape, plan.timeline);
   for (const RowRange part : rows.parts(shape.cols())) {
     std::vector<Tally::JudgedRow> judged(part.size());
     const std::vector<RowRange> pieces = RowSet(part).parts(shape.cols(), piece_size);
     recomputer.compute.for_each({0, pieces.size()}, [&](size_t piece) {
       const Matrix actual = plan.read(index, pieces[piece]);
-      const Replayed replayed = recomputer.replay(index, actual);
+      Replayed replayed = recomputer.replay(index, actual);
+      search.mend(replayed, actual);
       recomputer.compute.for_each(actual.rows, [&](size_t row) {
         judged[row - part.begin] = tally.judge_row(row, replayed.values.exact[row], actual[row],
                                                    replayed.noise[row], noise_limit);
       });
     });
-    for (const Tally::JudgedRow& row : judged) tally.add_row(row);
+    for (const Tally::JudgedRow& row : judged) {
+      tally.add_row(row);
+      is_wrong[row.row] = std::ranges::max(row.cells, {}, &Cell::ratio).ratio > 1;
+    }
   }
-  return tally.finish("replay");
+  SiteJudgement judgement = tally.finish("replay");
+  if (auto& finding = judgement.finding) {
+    finding->is_choice = reference::kind_of(node.op) == reference::OpKind::Choice;
+    finding->experts = experts_to_blame(plan, index, recomputer, rows, is_wrong);
+    if (const size_t id = reference::place_of(finding->actual, INT32_MAX);
+        finding->is_choice && finding->actual >= 0 && id < INT32_MAX)
+      finding->experts = {id};
+  }
+  return judgement;
 }
 
 SiteJudgement judge_node(const ReplayPlan& plan, size_t index, const Recomputer& recomputer) {
   const reference::Node& node = plan.graph[index];
   const RowSet rows = plan.rows_to_judge(index);
   if (rows.empty()) return not_recorded(node.site);
+  if (!plan.unknown_op_behind(index).empty())
+    return {node.site, {place_of(node.site), reports::SiteStatus::Unjudged}, {}};
 
   SiteJudgement judgement = judge_rows(plan, index, rows, recomputer);
   // The scalar code has the last word on a divergence that a library found.
@@ -54,37 +74,45 @@ SiteJudgement judge_node(const ReplayPlan& plan, size_t index, const Recomputer&
   for (auto* finding : {&judgement.finding, &judgement.largest_rms}) {
     if (!*finding) continue;
     (*finding)->noise = (*finding)->limit / noise_limit;
+    if (!node.module.empty()) (*finding)->module = node.module;
     if (judgement.span_start) (*finding)->after = place_of(*judgement.span_start);
   }
   return judgement;
 }
 
-// Reports list each name where the graph first has it.
-void set_order(SiteJudgement& judgement, int order) {
-  judgement.result.place.order = order;
-  if (judgement.finding) judgement.finding->place.order = order;
-  if (judgement.largest_rms) judgement.largest_rms->place.order = order;
+// By node, those that are no longer needed after it. Trying a choice computes again from its
+// inputs.
+std::vector<std::vector<size_t>> released_after(const ReplayPlan& plan) {
+  std::vector<size_t> needed_until = reference::last_readers(plan.graph);
+  std::vector<std::vector<size_t>> released(plan.graph.size());
+  for (size_t index = plan.graph.size(); index-- > 0;) {
+    released[needed_until[index]].push_back(index);
+    if (!plan.follows_open_choice(index)) continue;
+    for (const size_t input : plan.graph[index].inputs)
+      needed_until[input] = std::max(needed_until[input], needed_until[index]);
+  }
+  return released;
 }
 
 }  // namespace
 
 std::vector<SiteJudgement> replay(const ReplayPlan& plan) {
   const reference::Graph& graph = plan.graph;
-  const std::vector<size_t> last_readers = reference::last_readers(graph);
-  std::map<SiteName, int> orders{{sites::tokens, 0}, {sites::positions, 1}};
+  const std::vector<std::vector<size_t>> released = released_after(plan);
   std::vector<SiteJudgement> judgements;
   Recomputer recomputer(plan, true);
   Progress progress("replaying");
   for (size_t index = 0; index < graph.size(); ++index) {
     progress.update(static_cast<double>(index) / static_cast<double>(graph.size()));
     const Site site = graph[index].site;
-    orders.try_emplace(site.name, static_cast<int>(orders.size()));
-    if (plan.options.filter.judges(site) && !plan.is_constant(index))
-      set_order(judgements.emplace_back(judge_node(plan, index, recomputer)), orders[site.name]);
-    if (plan.is_computed(index)) recomputer.hold(index, {0, plan.timeline.size()});
-    for (const size_t input : graph[index].inputs) {
-      if (last_readers[input] == index) recomputer.release(input);
-    }
+    // A module that an engine has not recorded is no gap, as many engines have no such module.
+    const bool is_listed =
+        site.name.is_built_in() ? !plan.is_constant(index) : !plan.rows_to_judge(index).empty();
+    if (plan.options.filter.judges(site) && is_listed)
+      judgements.push_back(judge_node(plan, index, recomputer));
+    if (plan.is_computed(index) && plan.unknown_op_behind(index).empty())
+      recomputer.hold(index, {0, plan.timeline.size()});
+    for (const size_t done : released[index]) recomputer.release(done);
   }
   return judgements;
 }

@@ -19,11 +19,11 @@ double gpu_bytes_for(const Model& model, const engine::SessionLimits& limits) {
   return bytes + (cuda::has_fast_f64() ? cublas_products_bytes : 0);
 }
 
-std::string why_not_on_gpu(const RunSpec& spec, const Model& model,
+std::string why_not_on_gpu(const RunSpec& spec, const AnyModel& model,
                            const engine::SessionLimits& limits) {
   if (!cuda::available()) return cuda::why_unavailable();
   if (std::string why = cuda::why_not_in(spec.options.precision); !why.empty()) return why;
-  const double needed = gpu_bytes_for(model, limits);
+  const double needed = gpu_bytes_for(model.for_backends(), limits);
   const auto free = static_cast<double>(cuda::free_memory());
   if (needed <= free) return "";
   return fmt::format("this run needs {:.1f} GB of the GPU's memory, and {:.1f} GB are free",
@@ -32,10 +32,12 @@ std::string why_not_on_gpu(const RunSpec& spec, const Model& model,
 
 }  // namespace
 
-std::optional<std::string> choose_backend(RunSpec& spec, std::string_view name, const Model& model,
+std::optional<std::string> choose_backend(RunSpec& spec, std::string_view name,
+                                          const AnyModel& model,
                                           const engine::SessionLimits& limits) {
   const std::optional<BackendKind> named = parse_backend(name);
   spec.backend = named.value_or(BackendKind::Avx);
+  if (spec.backend != BackendKind::Reference) model.for_backends();
   const bool asks_for_cpu =
       spec.options.isa != "auto" || !cuda::computes_in(spec.options.precision);
   if (named || asks_for_cpu || !cuda::sees_a_gpu()) return std::nullopt;

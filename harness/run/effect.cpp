@@ -23,7 +23,7 @@ class Fingerprint final : public Sink {
   std::vector<Token> tops;  // by step
 };
 
-std::string fingerprint(const Model& model, RunSpec spec, const Job& job,
+std::string fingerprint(const AnyModel& model, RunSpec spec, const Job& job,
                         std::vector<Injection> injections) {
   spec.injections = std::move(injections);
   Fingerprint sink;
@@ -37,7 +37,7 @@ std::string fingerprint(const Model& model, RunSpec spec, const Job& job,
 
 }  // namespace
 
-void require_runnable(const Model& model, const RunSpec& spec, const Job& job) {
+void require_runnable(const AnyModel& model, const RunSpec& spec, const Job& job) {
   if (spec.external) {
     if (!spec.injections.empty())
       throw Error("--inject cannot reach the engine of a --run command");
@@ -51,7 +51,7 @@ void require_runnable(const Model& model, const RunSpec& spec, const Job& job) {
     return;
   }
   spec.make_backend(model);
-  spec.cache.validate(model.config());
+  spec.cache.validate(model.for_backends().config());
   if (spec.injections.empty() || !spec.faults_must_show) return;
   const std::string clean = fingerprint(model, spec, job, {});
   for (const Injection& injection : spec.injections) {

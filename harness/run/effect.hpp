@@ -1,10 +1,11 @@
 #pragma once
 
+#include "harness/models/any_model.hpp"
 #include "harness/run/runner.hpp"
 
 namespace lockstep {
 
 // Throws if the spec cannot run, or if one of its faults would change nothing in this job.
-void require_runnable(const Model& model, const RunSpec& spec, const Job& job);
+void require_runnable(const AnyModel& model, const RunSpec& spec, const Job& job);
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "harness/models/any_model.hpp"
 #include "harness/numerics/numerics.hpp"
 #include "harness/run/job.hpp"
 #include "harness/trace/trace.hpp"
@@ -16,7 +17,7 @@ struct ExternalEngine {
   bool must_keep_steps = false;        // else other steps than the job's draw only a warning
 
   // `work` is an empty folder that must outlive the trace. All of the job's tokens must be given.
-  std::unique_ptr<Trace> run(const Model& model, const Job& job, const Numerics& numerics,
+  std::unique_ptr<Trace> run(const AnyModel& model, const Job& job, const Numerics& numerics,
                              const std::filesystem::path& work) const;
 };
 

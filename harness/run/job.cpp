@@ -110,7 +110,7 @@ std::vector<Token> read_tokens_file(const std::filesystem::path& path) {
                                               : parse_tokens(read_text_file(path));
 }
 
-std::vector<Token> encode_prompt(const std::string& prompt, const Model& model) {
+std::vector<Token> encode_prompt(const std::string& prompt, const AnyModel& model) {
   if (prompt.empty()) throw Error("the prompt is empty");
   return model.tokenizer().encode(prompt);
 }

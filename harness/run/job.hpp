@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/model/model.hpp"
+#include "harness/models/any_model.hpp"
 #include "reference/tensor/timeline.hpp"
 
 namespace lockstep {
@@ -47,7 +47,7 @@ std::vector<Token> parse_tokens(std::string_view text);
 // From such text, or from an array file.
 std::vector<Token> read_tokens_file(const std::filesystem::path& path);
 
-std::vector<Token> encode_prompt(const std::string& prompt, const Model& model);
+std::vector<Token> encode_prompt(const std::string& prompt, const AnyModel& model);
 
 // A text file without its byte-order mark, carriage returns and final line break.
 std::string read_text_file(const std::filesystem::path& path, size_t most_bytes = size_t{30} << 20);

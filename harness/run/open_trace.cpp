@@ -1,26 +1,35 @@
 #include "harness/run/open_trace.hpp"
 
 #include "engine/model/error.hpp"
-#include "reference/families/decoder.hpp"
 
 namespace lockstep {
+namespace {
 
-KnownShapes shapes_of(const Model& model) {
-  KnownShapes shapes;
-  for (const reference::Node& node : reference::build_graph(model))
-    shapes[node.site] = node.type.row();
-  return shapes;
+KnownSites sites_of_named_model(const TraceInfo& info, size_t tokens) {
+  // A folder that lists its own sites need not wait for Python.
+  if (!info.sites.empty() || info.model.empty() || !std::filesystem::exists(info.model)) return {};
+  return AnyModel(info.model, {.files = {.allows_unknown_settings = true}}).sites(tokens);
 }
 
-std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const KnownShapes& known) {
-  const auto shapes_for = [&](const TraceInfo& info) {
-    if (!known.empty() || info.model.empty() || !std::filesystem::exists(info.model)) return known;
-    return shapes_of(Model(info.model, {.allows_unknown_settings = true}));
-  };
+}  // namespace
+
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const SitesFor& sites_for) {
   return concerning(fmt::format("trace '{}'", path.string()), [&] {
-    return std::filesystem::is_directory(path) ? open_dump_folder(path, shapes_for)
+    return std::filesystem::is_directory(path) ? open_dump_folder(path, sites_for)
                                                : open_hdf5_trace(path);
   });
+}
+
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const AnyModel& model) {
+  return open_trace(path, [&](const TraceInfo&, size_t tokens) { return model.sites(tokens); });
+}
+
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const Trace& like) {
+  return open_trace(path, [&](const TraceInfo&, size_t) { return sites_of(like); });
+}
+
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path) {
+  return open_trace(path, SitesFor(sites_of_named_model));
 }
 
 }  // namespace lockstep

@@ -1,14 +1,19 @@
 #pragma once
 
-#include "engine/model/model.hpp"
-#include "harness/trace/trace.hpp"
+#include "harness/models/any_model.hpp"
 
 namespace lockstep {
 
-KnownShapes shapes_of(const Model& model);
+// Each opens an HDF5 trace or a dump folder. A folder's files may lack shapes, or be named by a
+// model's modules, and so are read with the help of...
 
-// An HDF5 trace or a dump folder. Without `known`, a folder's shapes are those of the model that it
-// names, if that is there.
-std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const KnownShapes& known = {});
+// ...a model,
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const AnyModel& model);
+// ...another trace of it,
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const Trace& like);
+// ...whatever `sites_for` knows,
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const SitesFor& sites_for);
+// ...or the model that the folder names, if that is there.
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path);
 
 }  // namespace lockstep

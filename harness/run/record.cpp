@@ -6,23 +6,22 @@
 #include "harness/support/files.hpp"
 #include "harness/trace/identity.hpp"
 #include "harness/trace/writer.hpp"
-#include "reference/families/decoder.hpp"
 
 namespace lockstep {
 namespace {
 
-std::string recorded_path(const Model& model) {
+std::string recorded_path(const AnyModel& model) {
   return std::filesystem::absolute(model.path()).lexically_normal().string();
 }
 
-TraceInfo describe_run(const Model& model, const RunSpec& spec, const RunResult& result) {
+TraceInfo describe_run(const AnyModel& model, const RunSpec& spec, const RunResult& result) {
   const Numerics numerics = spec.numerics();
   std::vector<std::string> faults(spec.injections.size());
   std::ranges::transform(spec.injections, faults.begin(), &Injection::text);
   return {.model = recorded_path(model),
-          .architecture_id = architecture_id(model.config()),
-          .weights_id = weights_id(model),
-          .config = describe_architecture(model.config()),
+          .architecture_id = model.architecture_id(),
+          .weights_id = model.weights_id(),
+          .config = model.architecture(),
           .qk_order = std::string(name_of(model.qk_order())),
           .backend = std::string(name_of(spec.backend)),
           .device = result.device,
@@ -31,7 +30,8 @@ TraceInfo describe_run(const Model& model, const RunSpec& spec, const RunResult&
           .numerics = numerics_details(numerics),
           .injected = fmt::format("{}", fmt::join(faults, " ")),
           .writer = "lockstep " LOCKSTEP_VERSION,
-          .drift_classes = {}};
+          .drift_classes = {},
+          .sites = {}};
 }
 
 void require_room(const std::map<Site, RowShape>& shapes, size_t rows, const Recording& recording) {
@@ -54,12 +54,15 @@ void require_room(const std::map<Site, RowShape>& shapes, size_t rows, const Rec
 
 }  // namespace
 
-RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
+RunResult record_trace(const AnyModel& model, const RunSpec& spec, const Job& job,
                        const Recording& recording) {
   const size_t longest = job.longest();
   std::map<Site, RowShape> shapes;
-  for (const reference::Node& node : reference::build_graph(model)) {
-    if (recording.wants(node.site)) shapes[node.site] = node.type.row(longest);
+  std::vector<Site> order;
+  for (const reference::Node& node : model.graph(longest)) {
+    if (!node.is_site || !recording.wants(node.site)) continue;
+    shapes[node.site] = node.type.row(longest);
+    order.push_back(node.site);
   }
   if (shapes.empty()) throw Error("--layers and --sites match no site of this model");
   require_room(shapes, job.rows(), recording);
@@ -67,13 +70,14 @@ RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
   TraceWriter writer(recording.file, job.rows(), {recording.float64});
   Recorder recorder(std::move(shapes), writer);
   RunResult result = run(model, spec, job, &recorder);
-  const TraceInfo info = describe_run(model, spec, result);
+  TraceInfo info = describe_run(model, spec, result);
+  info.sites = declaration_of(order);
   recorder.finish();
   writer.finish(info, result.timeline, result.samples);
   return result;
 }
 
-std::unique_ptr<Trace> capture(const Model& model, const RunSpec& spec, const Job& job,
+std::unique_ptr<Trace> capture(const AnyModel& model, const RunSpec& spec, const Job& job,
                                const Recording& recording) {
   if (spec.external) {
     const ScratchFolder work(recording.file.parent_path());

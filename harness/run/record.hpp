@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "harness/models/any_model.hpp"
 #include "harness/run/runner.hpp"
 
 namespace lockstep {
@@ -13,12 +14,12 @@ struct Recording {
 };
 
 // Runs the job and writes its trace.
-RunResult record_trace(const Model& model, const RunSpec& spec, const Job& job,
+RunResult record_trace(const AnyModel& model, const RunSpec& spec, const Job& job,
                        const Recording& recording);
 
 // Records a job whose tokens are all given, from a backend or an external engine, and opens the
 // trace. An external engine records what it likes.
-std::unique_ptr<Trace> capture(const Model& model, const RunSpec& spec, const Job& job,
+std::unique_ptr<Trace> capture(const AnyModel& model, const RunSpec& spec, const Job& job,
                                const Recording& recording);
 
 }  // namespace lockstep

@@ -9,7 +9,6 @@
 #include "engine/session.hpp"
 #include "harness/run/substitute.hpp"
 #include "harness/support/progress.hpp"
-#include "reference/families/decoder.hpp"
 #include "reference/graph/session.hpp"
 
 namespace lockstep {
@@ -22,10 +21,10 @@ constexpr auto backends = std::to_array<Choice<BackendKind>>({{"reference", Back
 // Passes either kind of session's sites to a sink, and reports progress as they go by.
 class Relay final : public engine::Observer, public reference::Observer {
  public:
-  Relay(const Model& model, const RunSpec& spec, const Job& job, Sink* sink)
+  Relay(const AnyModel& model, const RunSpec& spec, const Job& job, Sink* sink)
       : sink_(sink),
         keeps_first_logits_(any_needs(spec.injections, Needs::Samples)),
-        layers_(static_cast<double>(model.config().layers)),
+        layers_(static_cast<double>(model.layers())),
         total_(static_cast<double>(job.rows())),
         progress_(fmt::format("running the {} backend", name_of(spec.backend))) {}
 
@@ -67,7 +66,7 @@ class Relay final : public engine::Observer, public reference::Observer {
 // Feeds a job step by step to either kind of session, and notes what it fed.
 class Driver {
  public:
-  Driver(const Model& model, const RunSpec& spec, const Job& job, Sink* sink)
+  Driver(const AnyModel& model, const RunSpec& spec, const Job& job, Sink* sink)
       : model_(model), spec_(spec), job_(job), sink_(sink), relay_(model, spec, job, sink) {
     result_.tokens = job.tokens;
   }
@@ -76,19 +75,21 @@ class Driver {
     if (!job_.sequences.empty() || !job_.rewinds.empty())
       throw Error("the reference runs one sequence, without rewinds");
     model_.require_known(job_.tokens);
-    reference::Session session(reference::build_graph(model_),
-                               {spec_.options.threads, spec_.products});
-    for (int32_t step = 0; needs(step);) choose_next(session.feed(next_known_rows(step), &relay_));
+    reference::Graph graph = model_.graph(job_.rows());
+    const size_t most_rows = reference::depends_on_steps(graph) ? 0 : 512;
+    reference::Session session(std::move(graph), {spec_.options.threads, spec_.products});
+    for (int32_t step = 0; needs(step);)
+      choose_next(session.feed(next_known_rows(step, most_rows), &relay_));
     result_.device = fmt::format("{} products", spec_.products->name());
     return std::move(result_);
   }
 
   RunResult run_engine() {
     const auto backend = spec_.make_backend(model_);
-    engine::Session session(model_, *backend,
+    engine::Session session(model_.for_backends(), *backend,
                             session_limits(spec_, job_, records_attention_weights()));
     if (job_.follows_reset) {
-      session.feed(seeded_tokens(model_.config().vocab, job_.longest(), 2));
+      session.feed(seeded_tokens(model_.vocab(), job_.longest(), 2));
       session.reset();
     }
     for (int32_t step = 0; needs(step); ++step) engine_step(session, step);
@@ -126,10 +127,9 @@ class Driver {
     choose_next(relay_.first_logits());
   }
 
-  // Steps do not change the reference's values, and each pass decodes all the weights. So it takes
+  // Steps seldom change the reference's values, and each pass decodes all the weights. So it takes
   // as many steps at once as have known tokens, and moves `step` past them.
-  std::vector<Token> next_known_rows(int32_t& step) {
-    constexpr size_t most_rows = 512;
+  std::vector<Token> next_known_rows(int32_t& step, size_t most_rows) {
     const size_t first = result_.timeline.size();
     const size_t end = std::min(result_.tokens.size(), first + most_rows);
     std::vector<Token> tokens;
@@ -173,15 +173,14 @@ class Driver {
   }
 
   bool records_attention_weights() const {
-    for (int layer = 0; sink_ != nullptr && layer < static_cast<int>(model_.config().layers);
-         ++layer) {
+    for (int layer = 0; sink_ != nullptr && layer < static_cast<int>(model_.layers()); ++layer) {
       if (sink_->wants({SiteKind::AttnScores, layer}) || sink_->wants({SiteKind::AttnProbs, layer}))
         return true;
     }
     return false;
   }
 
-  const Model& model_;
+  const AnyModel& model_;
   const RunSpec& spec_;
   const Job& job_;
   Sink* sink_;
@@ -190,7 +189,7 @@ class Driver {
   std::map<int32_t, Token> latest_;  // that was meant to be fed, by sequence
 };
 
-RunResult run_in_order(const Model& model, const RunSpec& spec, const Job& job, Sink* sink) {
+RunResult run_in_order(const AnyModel& model, const RunSpec& spec, const Job& job, Sink* sink) {
   Driver driver(model, spec, job, sink);
   return spec.backend == BackendKind::Reference ? driver.run_reference() : driver.run_engine();
 }
@@ -233,14 +232,15 @@ Numerics RunSpec::numerics() const {
       .cache = cache};
 }
 
-std::unique_ptr<engine::Backend> RunSpec::make_backend(const Model& model) const {
+std::unique_ptr<engine::Backend> RunSpec::make_backend(const AnyModel& any) const {
+  const Model& model = any.for_backends();
   const auto own = backend == BackendKind::Cuda ? cuda::make_backend : avx::make_backend;
   auto faulty =
       with_faults(factory ? factory(options) : own(options), injections, model, options.precision);
   return with_reference_at(std::move(faulty), from_reference, model, options);
 }
 
-RunResult run(const Model& model, const RunSpec& spec, const Job& job, Sink* sink) {
+RunResult run(const AnyModel& model, const RunSpec& spec, const Job& job, Sink* sink) {
   model.require_known(job.tokens);
   if (!batches_generated_tokens(job)) return run_in_order(model, spec, job, sink);
   Job choosing = job;

@@ -2,6 +2,7 @@
 
 #include "engine/kv_cache.hpp"
 #include "harness/faults/injection.hpp"
+#include "harness/models/any_model.hpp"
 #include "harness/numerics/numerics.hpp"
 #include "harness/run/external.hpp"
 #include "harness/run/job.hpp"
@@ -35,7 +36,7 @@ struct RunSpec {
     return {BackendKind::Reference, {.threads = compute.threads}, compute.products, {}};
   }
   Numerics numerics() const;
-  std::unique_ptr<engine::Backend> make_backend(const Model& model) const;
+  std::unique_ptr<engine::Backend> make_backend(const AnyModel& model) const;
 };
 
 // The size of session in which an optimised backend runs the job.
@@ -62,6 +63,6 @@ struct RunResult {
 };
 
 // `sink` may be null.
-RunResult run(const Model& model, const RunSpec& spec, const Job& job, Sink* sink);
+RunResult run(const AnyModel& model, const RunSpec& spec, const Job& job, Sink* sink);
 
 }  // namespace lockstep

@@ -15,8 +15,9 @@ std::string describe(RowShape shape) {
 void AlignedTrace::require_shape(Site site, RowShape shape) const {
   const RowShape stored = trace_.sites.at(site).shape;
   const size_t heads = std::max<size_t>(shape.heads, 1);
-  const bool same_heads =
-      stored.heads == shape.heads || (stored.heads == 0 && stored.width % heads == 0);
+  // An engine may split a module's result into heads in any way.
+  const bool same_heads = !site.name.is_built_in() || stored.heads == shape.heads ||
+                          (stored.heads == 0 && stored.width % heads == 0);
   const bool may_be_padded = site.name == sites::logits || site.layout() == SiteLayout::Keys;
   if (!same_heads || stored.cols() < shape.cols() ||
       (stored.cols() > shape.cols() && !may_be_padded)) {

@@ -73,15 +73,19 @@ void require_finished(const fs::path& folder) {
 
 class DumpFolder final : public Trace {
  public:
-  DumpFolder(const fs::path& folder, const std::function<KnownShapes(const TraceInfo&)>& shapes_for)
-      : folder_(folder) {
+  DumpFolder(const fs::path& folder, const SitesFor& sites_for) : folder_(folder) {
     name = folder.string();
     require_finished(folder);
     if (fs::exists(folder / "meta.json"))
       info = concerning("meta.json", [&] { return read_meta(folder / "meta.json"); });
-    known_ = shapes_for(info);
+    std::vector<std::pair<StepFiles, RowRange>> steps;
     for (const auto& [number, path] : list_steps(folder))
-      add_step(static_cast<int32_t>(number), path);
+      steps.push_back(add_step(static_cast<int32_t>(number), path));
+    known_ = sites_for(info, timeline.longest());
+    known_.add_declared(info.sites);
+    for (auto& [files, rows] : steps) add_sites(std::move(files), rows);
+    std::erase_if(known_.order, [&](Site site) { return !sites.contains(site); });
+    info.sites = declaration_of(known_.order);
     for (auto& [site, stored] : sites) {
       if (site.layout() == SiteLayout::Keys) stored.shape.width = timeline.longest();
     }
@@ -134,7 +138,8 @@ class DumpFolder final : public Trace {
     });
   }
 
-  void add_step(int32_t step, const fs::path& path) {
+  // Returns its rows, and the files that are left for its sites.
+  std::pair<StepFiles, RowRange> add_step(int32_t step, const fs::path& path) {
     StepFiles files = list_arrays(path);
     const std::vector<int32_t> tokens = take_integers(files, "tokens");
     if (tokens.empty())
@@ -162,6 +167,10 @@ class DumpFolder final : public Trace {
            sequence});
     }
     add_samples(take_integers(files, "sampled"), rows);
+    return {std::move(files), rows};
+  }
+
+  void add_sites(StepFiles files, RowRange rows) {
     // A list of rows sorts after its site, which takes it.
     while (!files.empty()) {
       const auto file = files.extract(files.begin());
@@ -169,7 +178,7 @@ class DumpFolder final : public Trace {
       about(file.mapped(), [&] {
         if (file.key().ends_with(".rows"))
           throw Error("it lists the rows of a site that is absent");
-        add_piece(parse_site(file.key()), file.mapped(), listed, rows);
+        add_piece(known_.parse(file.key()), file.mapped(), listed, rows);
       });
     }
   }
@@ -205,13 +214,17 @@ class DumpFolder final : public Trace {
   void add_piece(Site site, const fs::path& file, const std::vector<int32_t>& listed,
                  RowRange step) {
     const ArrayFile array(file);
-    if (array.holds_integers()) throw Error("it must hold floating-point values");
+    // A router's choice is the one site of integers, and it has no built-in name.
+    if (array.holds_integers() && site.name.is_built_in())
+      throw Error("it must hold floating-point values");
     if (site.layer >= static_cast<int>(most_layers))
       throw Error("it is past the limit of {} layers", most_layers);
-    const auto known = known_.find(site);
+    const auto known = known_.shapes.find(site);
     const auto [count, shape] =
         interpret_shape(site, array.shape(), listed.empty() ? step.size() : listed.size(),
-                        known == known_.end() ? std::nullopt : std::optional(known->second));
+                        known == known_.shapes.end() ? std::nullopt : std::optional(known->second));
+    if (sites.contains(site) && pieces_[site].back().rows.back() >= step.begin)
+      throw Error("another file of this step also holds '{}'", site.path());
     const Piece& piece =
         pieces_[site].emplace_back(Piece{file, rows_held(listed, count, step), shape.cols()});
 
@@ -233,15 +246,14 @@ class DumpFolder final : public Trace {
   }
 
   fs::path folder_;
-  KnownShapes known_;
+  KnownSites known_;
   std::map<Site, std::vector<Piece>> pieces_;
 };
 
 }  // namespace
 
-std::unique_ptr<Trace> open_dump_folder(
-    const fs::path& folder, const std::function<KnownShapes(const TraceInfo&)>& shapes_for) {
-  return std::make_unique<DumpFolder>(folder, shapes_for);
+std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const SitesFor& sites_for) {
+  return std::make_unique<DumpFolder>(folder, sites_for);
 }
 
 }  // namespace lockstep

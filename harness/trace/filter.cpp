@@ -24,7 +24,7 @@ SiteFilter::SiteFilter(std::string_view layers, std::string_view sites)
     if (name == "all") {
       all_sites_ = true;
     } else {
-      names_.insert(parse_site_kind(name));
+      names_.emplace(name);
     }
   }
   if (all_sites_) names_.clear();
@@ -37,6 +37,15 @@ bool SiteFilter::chooses_a_layer_site() const {
 void SiteFilter::require_layers_within(size_t layers) const {
   if (!layers_.empty() && static_cast<size_t>(*layers_.rbegin()) >= layers) {
     throw Error("--layers names layer {}, but the last is {}", *layers_.rbegin(), layers - 1);
+  }
+}
+
+void SiteFilter::require_names_among(std::span<const Site> sites) const {
+  std::vector<SiteName> others;
+  for (const Site site : sites) others.push_back(site.name);
+  for (const SiteName name : names_) {
+    if (!name.is_built_in() && std::ranges::count(others, name) == 0)
+      refuse_site_name(name.text(), others);
   }
 }
 

@@ -35,6 +35,9 @@ class SiteFilter {
   // Throws if a chosen layer is not below `layers`.
   void require_layers_within(size_t layers) const;
 
+  // Throws if a chosen name is not built in, nor that of one of these.
+  void require_names_among(std::span<const Site> sites) const;
+
   // A trace keeps the sites outside the layers whatever --layers says...
   bool records(Site site, size_t tokens) const;
   // ...but with --layers they are judged only if --sites names them.

@@ -33,9 +33,11 @@ class Hdf5Trace final : public Trace {
     for (std::string& dataset : hdf5::list_datasets(file_)) unread_.insert(std::move(dataset));
     read_timeline();
     read_samples();
+    KnownSites declared;
+    declared.add_declared(info.sites);
     for (const std::string& dataset : std::set(unread_)) {
       if (!dataset.starts_with(layout::row_lists) && !dataset.starts_with(layout::drift_limits))
-        add_site(dataset);
+        add_site(declared.parse(dataset), dataset);
     }
     if (!info.drift_classes.empty()) read_drift();
     if (!unread_.empty()) throw Error("'{}' belongs to a site that is absent", *unread_.begin());
@@ -229,8 +231,7 @@ class Hdf5Trace final : public Trace {
     return rows;
   }
 
-  void add_site(const std::string& path) {
-    const Site site = parse_site(path);
+  void add_site(Site site, const std::string& path) {
     if (site.path() != path) throw Error("'{}' must be stored as '{}'", path, site.path());
     if (site.layer >= static_cast<int>(most_layers))
       throw Error("'{}' is past the limit of {} layers", path, most_layers);

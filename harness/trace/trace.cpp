@@ -1,6 +1,8 @@
 #include "harness/trace/trace.hpp"
 
+#include <set>
 #include "engine/model/error.hpp"
+#include "engine/model/text.hpp"
 
 namespace lockstep {
 
@@ -11,10 +13,48 @@ void require_format_version(int version) {
   }
 }
 
-KnownShapes shapes_of(const Trace& trace) {
-  KnownShapes shapes;
-  for (const auto& [site, stored] : trace.sites) shapes[site] = stored.shape;
-  return shapes;
+std::vector<Site> Trace::sites_in_order() const {
+  std::vector<Site> order;
+  std::set<Site> listed;
+  const auto add = [&](Site site) {
+    if (sites.contains(site) && listed.insert(site).second) order.push_back(site);
+  };
+  for (const std::string_view path : split(info.sites, " ")) add(parse_open_site(path));
+  for (const auto& [site, stored] : sites) add(site);
+  return order;
+}
+
+Site KnownSites::parse(std::string_view text) const {
+  if (const auto alias = aliases.find(text); alias != aliases.end()) return alias->second;
+  const Site site = parse_open_site(text);
+  if (site.name.is_built_in() || shapes.contains(site) || std::ranges::count(order, site) > 0)
+    return site;
+  std::set<SiteName> others;
+  for (const Site one : order) {
+    if (!one.name.is_built_in()) others.insert(one.name);
+  }
+  if (others.contains(site.name)) throw Error("this model has no '{}'", site.path());
+  refuse_site_name(site.name.text(), std::vector(others.begin(), others.end()));
+}
+
+void KnownSites::add_declared(std::string_view sites) {
+  for (const std::string_view path : split(sites, " ")) {
+    const Site site = concerning("'sites'", [&] { return parse_open_site(path); });
+    if (!shapes.contains(site)) order.push_back(site);
+  }
+}
+
+KnownSites sites_of(const Trace& trace) {
+  KnownSites known{{}, trace.sites_in_order(), {}};
+  for (const auto& [site, stored] : trace.sites) known.shapes[site] = stored.shape;
+  return known;
+}
+
+std::string declaration_of(std::span<const Site> order) {
+  if (std::ranges::all_of(order, [](Site site) { return site.name.is_built_in(); })) return "";
+  std::string text;
+  for (const Site site : order) text += (text.empty() ? "" : " ") + site.path();
+  return text;
 }
 
 }  // namespace lockstep

@@ -33,6 +33,7 @@ struct TraceInfo {
   std::string injected;  // separated by spaces
   std::string writer;
   std::string drift_classes;  // of a golden, between commas
+  std::string sites;  // if any is not built in: the paths of all, in graph order, between spaces
 };
 
 struct TraceAttribute {
@@ -54,6 +55,7 @@ inline constexpr auto trace_attributes = std::to_array<TraceAttribute>({
     {"injected", &TraceInfo::injected},
     {"writer", &TraceInfo::writer},
     {"drift_classes", &TraceInfo::drift_classes},
+    {"sites", &TraceInfo::sites},
 });
 
 struct StoredSite {
@@ -82,6 +84,8 @@ class Trace {
     return found == sites.end() ? RowSet() : found->second.rows;
   }
 
+  std::vector<Site> sites_in_order() const;
+
   std::string name;  // for messages
   TraceInfo info;
   Timeline timeline;
@@ -91,16 +95,28 @@ class Trace {
   size_t unchecked_datasets = 0;  // those without a checksum
 };
 
-// The shapes for a dump folder's raw files, which have none of their own.
-using KnownShapes = std::map<Site, RowShape>;
-KnownShapes shapes_of(const Trace& trace);
+// What a model, or another trace of it, tells about a trace's sites.
+struct KnownSites {
+  std::map<Site, RowShape> shapes;  // raw files have none of their own
+  std::vector<Site> order;
+  std::map<std::string, Site, std::less<>> aliases;  // such as a module's path
+
+  // Throws unless the text names a built-in site or one of these.
+  Site parse(std::string_view text) const;
+  // Also takes the names in a trace's `sites`.
+  void add_declared(std::string_view sites);
+};
+using SitesFor = std::function<KnownSites(const TraceInfo& info, size_t longest_sequence)>;
+
+KnownSites sites_of(const Trace& trace);
+// As TraceInfo::sites.
+std::string declaration_of(std::span<const Site> order);
 
 // lockstep_dump.h keeps this file locked, and removes it when the engine ends normally.
 inline constexpr const char* writer_lock_file = "lockstep.lock";
 
 std::unique_ptr<Trace> open_hdf5_trace(const std::filesystem::path& file);
-std::unique_ptr<Trace> open_dump_folder(
-    const std::filesystem::path& folder,
-    const std::function<KnownShapes(const TraceInfo&)>& shapes_for);
+std::unique_ptr<Trace> open_dump_folder(const std::filesystem::path& folder,
+                                        const SitesFor& sites_for);
 
 }  // namespace lockstep

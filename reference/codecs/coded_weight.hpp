@@ -2,12 +2,13 @@
 
 #include <optional>
 
+#include <functional>
 #include "reference/codecs/dequantize.hpp"
 
 namespace lockstep::reference {
 
 // Gives the exact values of some of a weight's rows, from the tensors that store it.
-using Codec = Matrix (*)(std::span<const Weight> buffers, RowRange rows);
+using Codec = std::function<Matrix(std::span<const Weight> buffers, RowRange rows)>;
 
 // An [out, in] matrix as a codec and its buffers, so that its scales may lie in other tensors than
 // its levels. A vector is one row.
@@ -15,11 +16,11 @@ class CodedWeight {
  public:
   CodedWeight() = default;
   CodedWeight(Codec codec, std::vector<Weight> buffers, size_t row_count, size_t col_count)
-      : rows(row_count), cols(col_count), codec_(codec), buffers_(std::move(buffers)) {}
+      : rows(row_count), cols(col_count), codec_(std::move(codec)), buffers_(std::move(buffers)) {}
   // NOLINTNEXTLINE(google-explicit-constructor): most weights are one tensor
   CodedWeight(const Weight& stored) : CodedWeight(nullptr, {stored}, stored.rows, stored.cols) {}
 
-  bool empty() const { return buffers_.empty() || buffers_.front().empty(); }
+  bool empty() const { return codec_ == nullptr && (buffers_.empty() || buffers_.front().empty()); }
 
   Matrix decode(RowRange wanted) const {
     const RowRange stored{first_row_ + wanted.begin, first_row_ + wanted.end};

@@ -13,11 +13,20 @@ struct Node {
   TensorType type;
   // The built-in site whose part it plays, which says what faults it may have.
   std::optional<SiteKind> role = {};
+  std::string module = {};  // transformers' path, if a module gives it
+  bool is_site = true;      // if not, it is a value inside a module, which no trace holds
+  // The choice of experts in whose order its values are listed. That order is the engine's own.
+  std::optional<size_t> order_of = {};
+  double routed_scale = 1;  // of a node in a mixture of experts: the model's factor on their sum
 };
 
 // A model without state, as nodes in the order in which they are computed. The last gives the
 // logits. It holds views of the weights.
 using Graph = std::vector<Node>;
+
+inline bool depends_on_steps(const Graph& graph) {
+  return std::ranges::any_of(graph, [](const Node& node) { return depends_on_steps(node.op); });
+}
 
 // For each node, the last node that reads it (itself, if none does).
 inline std::vector<size_t> last_readers(const Graph& graph) {

@@ -11,6 +11,12 @@ struct AttentionShape {
   double scale = 1;
   double cap = 0;
   size_t window = 0;  // unless it is 0, a row sees only this many keys, up to its own
+  size_t chunk = 0;   // unless it is 0, a row sees only the keys in its own stretch of this size
+  size_t other_value_dim = 0;      // unless it is 0, values have heads of this size
+  std::vector<double> sinks = {};  // by head, the score of one more key, whose value is 0
+
+  size_t value_dim() const { return other_value_dim == 0 ? head_dim : other_value_dim; }
+  double sink_of(size_t head) const { return sinks.empty() ? -HUGE_VAL : sinks[head]; }
 
   std::span<const double> head_of(std::span<const double> row, size_t head) const {
     return row.subspan(head * head_dim, head_dim);
@@ -18,7 +24,15 @@ struct AttentionShape {
   std::span<const double> kv_head_of(std::span<const double> row, size_t head) const {
     return head_of(row, head / (heads / kv_heads));
   }
-  Operands operands() const { return {{{"scale", scale}, {"cap", cap}, {"window", window}}}; }
+  std::span<const double> value_head_of(std::span<const double> row, size_t head) const {
+    return row.subspan(head / (heads / kv_heads) * value_dim(), value_dim());
+  }
+  Operands operands() const {
+    Operands all{{{"scale", scale}, {"cap", cap}, {"window", window}}};
+    if (chunk > 0) all.settings["chunk"] = chunk;
+    if (!sinks.empty()) all.vectors["sinks"] = sinks;
+    return all;
+  }
 };
 
 // The keys that a row attends to: their rows, and the first one's column among the scores.
@@ -29,7 +43,8 @@ struct VisibleKeys {
 
 inline VisibleKeys visible_keys(const AttentionShape& shape, const Call& call, size_t row) {
   const std::vector<size_t> history = call.timeline.history(row);
-  const size_t seen = shape.window == 0 ? history.size() : std::min(history.size(), shape.window);
+  size_t seen = shape.chunk == 0 ? history.size() : (history.size() - 1) % shape.chunk + 1;
+  if (shape.window > 0) seen = std::min(seen, shape.window);
   if (call.mask != nullptr) return {call.mask->at(row), history.size() - seen};
   return {{history.end() - static_cast<ptrdiff_t>(seen), history.end()}, history.size() - seen};
 }
@@ -46,10 +61,10 @@ inline std::vector<double> head_scores(const AttentionShape& shape,
   return scores;
 }
 
-inline std::vector<double> softmax(std::span<const double> scores) {
-  const double highest = *std::ranges::max_element(scores);
+inline std::vector<double> softmax(std::span<const double> scores, double sink = -HUGE_VAL) {
+  const double highest = std::max(*std::ranges::max_element(scores), sink);
   std::vector<double> p(scores.size());
-  double total = 0;
+  double total = std::exp(sink - highest);
   for (size_t j = 0; j < p.size(); ++j) total += p[j] = std::exp(scores[j] - highest);
   for (double& probability : p) probability /= total;
   return p;
@@ -116,13 +131,14 @@ struct Attention {
     if (auto product = call.compute.products->attend(shape, call)) return std::move(*product);
     const auto fill = [&](size_t row, size_t head, const VisibleKeys& visible,
                           std::span<double> y) {
-      const auto p = softmax(head_scores(shape, call.input(0)[row], call.input(1), visible, head));
+      const auto p = softmax(head_scores(shape, call.input(0)[row], call.input(1), visible, head),
+                             shape.sink_of(head));
       for (size_t j = 0; j < p.size(); ++j) {
-        const auto v = shape.kv_head_of(call.input(2)[visible.rows[j]], head);
+        const auto v = shape.value_head_of(call.input(2)[visible.rows[j]], head);
         for (size_t i = 0; i < y.size(); ++i) y[i] += p[j] * v[i];
       }
     };
-    return by_head(call, shape, shape.head_dim, fill);
+    return by_head(call, shape, shape.value_dim(), fill);
   }
 
   Operands operands() const { return shape.operands(); }

@@ -11,7 +11,7 @@
 namespace lockstep::reference {
 
 // The kinds of kernel around which engines round in ways of their own.
-enum class OpKind { Other, Product, Attention, Activation };
+enum class OpKind { Other, Product, Attention, Activation, Experts, Choice, Sequence };
 
 // Which rows of an input one row of the result needs.
 enum class Reads { OwnRow, EarlierRowsToo };
@@ -25,12 +25,13 @@ struct Signature {
   std::string_view name;
   std::vector<Input> inputs;
   OpKind kind = OpKind::Other;
+  bool repeats = false;  // it takes any number of its one input
 };
 
 // All that an op takes beside other nodes' values, by name.
 struct Operands {
   std::map<std::string_view, std::variant<double, size_t, std::string_view>> settings = {};
-  std::map<std::string_view, std::vector<double>> vectors = {};    // small weights, decoded
+  std::map<std::string, std::vector<double>> vectors = {};         // small weights, decoded
   std::map<std::string_view, std::vector<double>> constants = {};  // that follow from settings
   const CodedWeight* table = nullptr;                              // with a row for each token id
 };

@@ -17,8 +17,36 @@ Operands operands_of(const Op& op) {
 }
 
 bool reads_history(const Op& op, size_t input) {
-  const std::vector<Input>& inputs = signature_of(op).inputs;
-  return input < inputs.size() && inputs[input].reads == Reads::EarlierRowsToo;
+  const Signature& signature = signature_of(op);
+  const size_t own = signature.repeats ? 0 : input;
+  return own < signature.inputs.size() && signature.inputs[own].reads == Reads::EarlierRowsToo;
+}
+
+bool is_exact(const Op& op) {
+  return std::visit(
+      [](const auto& one) {
+        if constexpr (requires { one.is_exact(); }) return one.is_exact();
+        return false;
+      },
+      op);
+}
+
+bool has_steps(const Op& op) {
+  return std::visit(
+      [](const auto& one) {
+        return requires { one.bound; };
+      },
+      op);
+}
+
+bool depends_on_steps(const Op& op) {
+  const auto* given = std::get_if<Given>(&op);
+  return given != nullptr && given->what == Given::What::LastPositions;
+}
+
+std::string_view unknown_op(const Op& op) {
+  const auto* unknown = std::get_if<Unknown>(&op);
+  return unknown != nullptr ? std::string_view(unknown->unknown_op) : "";
 }
 
 const AttentionShape* attention_shape(const Op& op) {

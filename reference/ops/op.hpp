@@ -2,8 +2,10 @@
 
 #include "reference/ops/attention.hpp"
 #include "reference/ops/elementwise.hpp"
+#include "reference/ops/indexed.hpp"
 #include "reference/ops/linear.hpp"
 #include "reference/ops/norms.hpp"
+#include "reference/ops/programs.hpp"
 #include "reference/ops/rope.hpp"
 
 namespace lockstep::reference {
@@ -11,7 +13,8 @@ namespace lockstep::reference {
 // Every op. One that lacks a `signature`, a `formula`, `operands` or its noise in
 // harness/numerics/op_noise.hpp does not compile.
 using Op = std::variant<Stored, Embed, RmsNorm, LayerNorm, Linear, Rope, Scores, Softmax, Attention,
-                        Add, GatedActivation>;
+                        Add, GatedActivation, Given, Lookup, Choose, IndexedLinear, RowProgram,
+                        SequenceProgram, Unknown>;
 
 // Other code asks these questions, and never which op it has.
 
@@ -23,6 +26,17 @@ inline OpKind kind_of(const Op& op) { return signature_of(op).kind; }
 
 // Keys and values are needed for all earlier rows; other inputs only for the rows being computed.
 bool reads_history(const Op& op, size_t input);
+
+// Whether it reads keys and values, which an engine holds in a cache.
+inline bool reads_cache(const Op& op) { return kind_of(op) == OpKind::Attention; }
+// Whether it only passes values on, so that a correct engine gives them exactly.
+bool is_exact(const Op& op);
+// Whether it is made of steps, which have their own dtypes.
+bool has_steps(const Op& op);
+// Whether its result changes with how a sequence is cut into forward calls.
+bool depends_on_steps(const Op& op);
+// The name of the op that it stands in for if the reference does not have that, and else empty.
+std::string_view unknown_op(const Op& op);
 
 // Null for an op that is no part of attention.
 const AttentionShape* attention_shape(const Op& op);

@@ -90,8 +90,8 @@ void use_tokenizer(const Tokenizer& tokenizer) {
 }
 
 void use_model(const fs::path& path) {
-  const Model model(path);
-  weights_id(model);
+  const AnyModel model(path, {.spec = Spec::BuiltIn});
+  model.weights_id();
   run(model, {}, plan_job({0}, 1, ""), nullptr);
   if (model.bos()) use_tokenizer(model.tokenizer());
 }
@@ -135,7 +135,7 @@ void render(const reports::Verdict& verdict) {
 }
 
 void use_trace(const fs::path& path) {
-  const auto trace = open_trace(path, shapes_of(samples().model));
+  const auto trace = open_trace(path, samples().model);
   JudgeOptions options;
   options.allow_partial = true;
   DiffOptions exactly{.judge = options, .limits = Limits{}};
@@ -250,6 +250,47 @@ Seeds verdicts() {
   return {reports::render_compact_json(check(*trace, samples().model, {}))};
 }
 
+// Each op and each kind of weight, over the tensors of the sample model.
+Seeds graphs() {
+  samples();
+  const std::string config =
+      replace_all(replace_all(contents("whole/config.json"), "\"", "\\\""), "\n", " ");
+  return {replace_all(R"({"format":"lockstep-graph","version":1,"model_type":"x","config":"CONFIG",
+"layers":1,"context":0,"length":3,
+"weights":[{"tensor":"model.embed_tokens.weight","shape":[4,2]},{"tensor":"model.norm.weight","shape":[2]},
+ {"parts":[{"weight":0,"offset":0,"shape":[2,4],"strides":[1,2]},{"weight":1,"offset":0,"shape":[4,2],"strides":[0,1]}]}],
+"programs":[{"length":0,"buffers":[{"size":4,"dtype":"engine"},{"size":2,"dtype":"engine","input":0},
+  {"size":2,"dtype":"f32","weight":0},{"size":1,"dtype":"f32","values":["-inf"]},{"size":2,"dtype":"f32"}],
+  "steps":[{"op":"maximum","shape":[],"views":[[4,0,2,1],[2,0,2,1],[3,0,2,0]]},
+   {"op":"mul","shape":[2],"views":[[0,0,2,2,1],[1,0,2,0,1],[4,0,2,0,1]]}]},
+ {"length":3,"buffers":[{"size":6,"dtype":"engine"},{"size":12,"dtype":"engine","input":0}],
+  "steps":[{"op":"cumsum","shape":[2],"views":[[0,0,3,1,2],[1,1,3,1,4]]}]}],
+"nodes":[{"op":"given","what":"tokens","inputs":[],"dtype":"integer","heads":0,"width":1},
+ {"op":"lookup","inputs":[0],"site":"embed","dtype":"engine","heads":0,"width":2,
+  "table":{"weight":0,"offset":0,"shape":[4,2],"strides":[2,1]}},
+ {"op":"program","program":0,"weights":[1],"inputs":[1],"layer":0,"dtype":"engine","heads":0,"width":4},
+ {"op":"attention","inputs":[2,1,1],"layer":0,"kv_heads":1,"scale":0.5,"window":2,"dtype":"engine","heads":2,"width":2,
+  "sinks":{"weight":1,"offset":0,"shape":[2],"strides":[1]}},
+ {"op":"choose","inputs":[3],"layer":0,"role":"expert_choice","dtype":"integer","heads":0,"width":2},
+ {"op":"indexed_linear","inputs":[3,4],"layer":0,"order_of":4,"dtype":"engine","heads":2,"width":2,
+  "weight":{"weight":2,"offset":0,"shape":[4,2,2],"strides":[4,2,1]}},
+ {"op":"program","program":1,"weights":[],"inputs":[5],"layer":0,"site":"layer_out","dtype":"engine","heads":0,"width":2},
+ {"op":"unknown","name":"x","inputs":[],"site":"other","dtype":"f32","heads":0,"width":2},
+ {"op":"linear","inputs":[6],"site":"logits","cap":5,"dtype":"engine","heads":0,"width":4,
+  "weight":{"weight":0,"offset":0,"shape":[4,2],"strides":[2,1]}}]})",
+                      "CONFIG", config)};
+}
+
+void use_graph(std::string_view bytes) {
+  static const auto trace = capture(samples().model, {}, plan_job({1, 2, 3}, 0, "2,1"),
+                                    {folder() / "outline.h5", [](Site site) {
+                                       return site.name == sites::embed ||
+                                              site.name == sites::layer_out ||
+                                              site.name == sites::logits;
+                                     }});
+  render(check(*trace, AnyModel(folder() / "whole", {.graph = saved("graph.json", bytes)}), {}));
+}
+
 constexpr auto table = std::to_array<Target>({
     {"gguf", [](std::string_view bytes) { use_model(saved("model.gguf", bytes)); },
      []() -> Seeds {
@@ -271,14 +312,9 @@ constexpr auto table = std::to_array<Target>({
     {"hdf5", [](std::string_view bytes) { use_trace(saved("trace.h5", bytes)); }, small_traces},
     {"manifest", [](std::string_view bytes) { gate::read_manifest(saved("gate.toml", bytes)); },
      manifests},
-    {"verdict",
-     [](std::string_view bytes) {
-       const auto order_of = [](const std::string& site) {
-         return static_cast<int>(parse_site_kind(site));
-       };
-       render(reports::parse_json(std::string(bytes), order_of));
-     },
+    {"verdict", [](std::string_view bytes) { render(reports::parse_json(std::string(bytes))); },
      verdicts},
+    {"graph", use_graph, graphs},
 });
 
 }  // namespace

@@ -47,7 +47,7 @@ TEST(CaptureHeader, WritesAFolderThatPasses) {
       ASSERT_EQ(lockstep_dump_step(&dumper.dump, some_tokens(rows).data(), rows), 0);
       session.feed(some_tokens(rows), &dumper);
     }
-    const auto verdict = check(*open_trace(scratch.path() / "dump", shapes_of(model)), model, {});
+    const auto verdict = check(*open_trace(scratch.path() / "dump", model), model, {});
     EXPECT_EQ(verdict.outcome, reports::Outcome::Pass);
     EXPECT_EQ(verdict.judged(), 2U * 17 + 3);
     EXPECT_EQ(verdict.numerics.value().precision, info(precision).name);

@@ -64,7 +64,7 @@ std::vector<size_t> swept(const ResultChange& change) {
   JudgeOptions options;
   options.filter = SiteFilter("0", "");
   Sweep sweep(options);
-  sweep.run(model, "", changed_by(change), SweepPlan(model.config(), 65));
+  sweep.run(model, "", changed_by(change), SweepPlan(model, 65));
   return std::move(sweep).finish().bisection.value().steps;
 }
 

@@ -61,7 +61,7 @@ class OpenGraph : public ::testing::Test {
     const ReplayOptions options{{}, trace.all_rows(), {}, {}};
     const ReplayPlan plan(aligned, graph, options);
     std::vector<SiteJudgement> judgements = replay(plan);
-    name_causes(plan, awkward_model(), judgements);
+    name_causes(plan, nullptr, judgements);
     return judgements;
   }
 
@@ -87,11 +87,9 @@ class OpenGraph : public ::testing::Test {
 
 TEST_F(OpenGraph, IsJudgedInItsOwnOrderWithoutItsWeights) {
   std::vector<std::string> paths;
-  int order = -1;
   for (const SiteJudgement& one : judge(TraceInMemory(graph))) {
     EXPECT_EQ(one.result.status, reports::SiteStatus::Agrees);
     EXPECT_FALSE(one.span_start);
-    EXPECT_LT(std::exchange(order, one.result.place.order), one.result.place.order);
     paths.push_back(one.site.path());
   }
   EXPECT_EQ(paths, (std::vector<std::string>{"embed", "layers/0/z.norm", "layers/0/m.experts",

@@ -16,7 +16,8 @@ using reports::Finding;
 // Whether smaller jobs diverge where `target` does.
 class Reproducer {
  public:
-  Reproducer(const Model& model, const RunSpec& spec, JudgeOptions options, const Finding& target)
+  Reproducer(const AnyModel& model, const RunSpec& spec, JudgeOptions options,
+             const Finding& target)
       : model_(model), spec_(spec), options_(std::move(options)), target_(target) {
     // Replay judges a layer without the others, unless a span reaches back into them.
     if (target.place.layer && !target.after)
@@ -48,7 +49,7 @@ class Reproducer {
   size_t unjudged = 0;
 
  private:
-  const Model& model_;
+  const AnyModel& model_;
   const RunSpec& spec_;
   JudgeOptions options_;
   const Finding& target_;
@@ -56,11 +57,11 @@ class Reproducer {
 };
 
 // The logits are judged on their own, across the whole model, with and without the suspect ops.
-std::optional<reports::Blame> prove_blame(const Model& model, RunSpec spec, const Job& job,
+std::optional<reports::Blame> prove_blame(const AnyModel& model, RunSpec spec, const Job& job,
                                           JudgeOptions options, const reports::Verdict& verdict) {
   const reports::FoldedFault fault = reports::fold(verdict).front();
   const bool is_one_op = !fault.first->after && fault.first->method == "replay";
-  if (spec.external || !is_one_op) return {};
+  if (spec.external || model.is_described() || !is_one_op) return {};
   options.filter = SiteFilter("", "logits");
   options.names_causes = false;
   const reports::Verdict before = verify(model, spec, job, options, {});
@@ -82,12 +83,12 @@ std::optional<reports::Blame> prove_blame(const Model& model, RunSpec spec, cons
 
 }  // namespace
 
-reports::Verdict bisect(const Model& model, const RunSpec& spec, const Job& job,
+reports::Verdict bisect(const AnyModel& model, const RunSpec& spec, const Job& job,
                         const JudgeOptions& options) {
   return bisect_with(shrink, model, spec, job, options);
 }
 
-reports::Verdict bisect_with(decltype(shrink) shrinker, const Model& model, const RunSpec& spec,
+reports::Verdict bisect_with(decltype(shrink) shrinker, const AnyModel& model, const RunSpec& spec,
                              const Job& job, const JudgeOptions& options) {
   const RunSpec exact = RunSpec::of_reference(options.compute_for(model, job.rows()));
   const Job whole = job.generated == 0 ? job : job.forced(run(model, exact, job, nullptr).tokens);

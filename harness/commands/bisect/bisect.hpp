@@ -2,6 +2,7 @@
 
 #include "harness/commands/bisect/shrink.hpp"
 #include "harness/commands/options.hpp"
+#include "harness/models/any_model.hpp"
 #include "harness/run/runner.hpp"
 
 namespace lockstep {
@@ -9,9 +10,9 @@ namespace lockstep {
 // Verifies the job and, if it diverges, gives the verdict on the smallest input that diverges at
 // the same place. For a backend it also tests whether the reference's op in that place mends the
 // logits.
-reports::Verdict bisect(const Model& model, const RunSpec& spec, const Job& job,
+reports::Verdict bisect(const AnyModel& model, const RunSpec& spec, const Job& job,
                         const JudgeOptions& options);
-reports::Verdict bisect_with(decltype(shrink) shrinker, const Model& model, const RunSpec& spec,
+reports::Verdict bisect_with(decltype(shrink) shrinker, const AnyModel& model, const RunSpec& spec,
                              const Job& job, const JudgeOptions& options);
 
 }  // namespace lockstep

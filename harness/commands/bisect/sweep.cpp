@@ -53,12 +53,16 @@ void add_failures(const reports::Verdict& verdict, const Job& job, const std::st
 
 }  // namespace
 
-SweepPlan::SweepPlan(const ModelConfig& config, std::optional<size_t> max_tokens) {
+SweepPlan::SweepPlan(const AnyModel& model, std::optional<size_t> max_tokens) {
   if (max_tokens && (*max_tokens == 0 || *max_tokens > most_max_tokens))
     throw Error("a sweep's most tokens must be 1 to {}", most_max_tokens);
-  const size_t window = config.windowed_layers.empty() ? 0 : config.window;
-  const size_t context = config.context == 0 ? SIZE_MAX : config.context;
+  const size_t context = model.context() == 0 ? SIZE_MAX : model.context();
   const size_t most = max_tokens.value_or(std::min(default_max_tokens, context));
+  size_t window = 0;
+  for (const reference::Node& node : model.graph(most)) {
+    if (const auto* shape = reference::attention_shape(node.op))
+      window = std::max({window, shape->window, shape->chunk});
+  }
   std::set<size_t> chosen = sizes_up_to(most, window);
   if (window >= most && window < context) {
     if (max_tokens) {
@@ -73,14 +77,14 @@ SweepPlan::SweepPlan(const ModelConfig& config, std::optional<size_t> max_tokens
   for (const size_t size : sizes) {
     const size_t second = 2 * size <= most ? size : 0;
     const size_t last = size + second < most ? 1 : 0;
-    jobs.push_back(seeded_job(config.vocab, {size, second, last}, size));
+    jobs.push_back(seeded_job(model.vocab(), {size, second, last}, size));
   }
   // Decode has kernels of its own, so one job ends a single row at each length.
   std::vector<size_t> steps;
   size_t length = 0;
   for (const size_t size : sizes)
     steps.insert(steps.end(), {size - 1 - std::exchange(length, size), 1});
-  jobs.push_back(seeded_job(config.vocab, steps, 0));
+  jobs.push_back(seeded_job(model.vocab(), steps, 0));
   std::ranges::stable_sort(jobs, {}, &Job::rows);
 }
 
@@ -105,10 +109,11 @@ std::span<const std::string_view> sweep_recipes() {
   return recipes;
 }
 
-void Sweep::run(const Model& model, const std::string& name, RunSpec spec, const SweepPlan& plan) {
+void Sweep::run(const AnyModel& model, const std::string& name, RunSpec spec,
+                const SweepPlan& plan) {
   if (spec.backend == BackendKind::Reference)
     throw Error("a sweep holds an optimised backend to the reference; choose avx, cuda or auto");
-  options_.filter.require_layers_within(model.config().layers);
+  require_within(options_.filter, model);
   spec.faults_must_show = false;  // in a small job they may not
   if (spec.external) spec.external->must_keep_steps = true;
   require_runnable(model, spec, plan.jobs.front());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/commands/options.hpp"
+#include "harness/models/any_model.hpp"
 #include "harness/run/runner.hpp"
 
 // Kernels go wrong at the edges of their tiles, so this runs a backend at many sizes.
@@ -8,7 +9,7 @@ namespace lockstep {
 
 struct SweepPlan {
   // With no `max_tokens`, up to the default or the model's context, and further for its window.
-  SweepPlan(const ModelConfig& config, std::optional<size_t> max_tokens);
+  SweepPlan(const AnyModel& model, std::optional<size_t> max_tokens);
 
   // A session in which every job fits.
   engine::SessionLimits limits(const RunSpec& spec) const;
@@ -26,7 +27,7 @@ class Sweep {
   explicit Sweep(JudgeOptions options) : options_(std::move(options)) {}
 
   // Judges every job, and shrinks the first of all that diverges.
-  void run(const Model& model, const std::string& name, RunSpec spec, const SweepPlan& plan);
+  void run(const AnyModel& model, const std::string& name, RunSpec spec, const SweepPlan& plan);
   void add_note(std::string note) { notes_.insert(std::move(note)); }
   reports::Verdict finish() &&;
 

@@ -33,7 +33,7 @@ RunSpec spec_of(const Case& one, const fs::path& folder) {
 }
 
 // Null if it is stale and the case allows that.
-std::unique_ptr<Trace> open_golden(const Case& one, const Model& model, const Job& job,
+std::unique_ptr<Trace> open_golden(const Case& one, const AnyModel& model, const Job& job,
                                    std::vector<std::string>& warnings) {
   const fs::path& file = one.golden->file;
   auto golden = fs::exists(file) ? open_trace(file) : nullptr;
@@ -49,8 +49,8 @@ std::unique_ptr<Trace> open_golden(const Case& one, const Model& model, const Jo
 
 // Replay is the sharper, and names the cause. The golden also holds the loader and the reference to
 // what they once gave.
-Verdict judge_with_golden(const Case& one, const Model& model, const RunSpec& spec, const Job& job,
-                          const Trace& golden) {
+Verdict judge_with_golden(const Case& one, const AnyModel& model, const RunSpec& spec,
+                          const Job& job, const Trace& golden) {
   std::vector<Token> tokens;
   for (const RowInfo& row : golden.timeline.rows()) tokens.push_back(row.token);
   require_runnable(model, spec, job);
@@ -95,7 +95,7 @@ Verdict judge_with_golden(const Case& one, const Model& model, const RunSpec& sp
   return verdict;
 }
 
-Verdict judge_job(const Case& one, const Model& model, const RunSpec& spec, const Job& job) {
+Verdict judge_job(const Case& one, const AnyModel& model, const RunSpec& spec, const Job& job) {
   std::vector<std::string> warnings;
   const auto golden = one.golden ? open_golden(one, model, job, warnings) : nullptr;
   Verdict verdict = golden ? judge_with_golden(one, model, spec, job, *golden)
@@ -144,14 +144,14 @@ void require_every_site(const Verdict& verdict) {
 
 }  // namespace
 
-Job job_of(const Case& one, const Model& model) {
+Job job_of(const Case& one, const AnyModel& model) {
   std::vector<Token> tokens =
       one.input.prompt ? encode_prompt(*one.input.prompt, model) : one.input.tokens;
   model.require_known(tokens);
   return plan_job(std::move(tokens), one.input.generated, one.input.steps);
 }
 
-Verdict run_case(const Case& one, const Model& model, const fs::path& folder) {
+Verdict run_case(const Case& one, const AnyModel& model, const fs::path& folder) {
   RunSpec spec = spec_of(one, folder);
   std::optional<std::string> note;
   const auto choose_for = [&](const engine::SessionLimits& limits) {
@@ -159,7 +159,7 @@ Verdict run_case(const Case& one, const Model& model, const fs::path& folder) {
   };
   Verdict verdict;
   if (one.input.is_sweep) {
-    const SweepPlan plan(model.config(), one.input.max_tokens);
+    const SweepPlan plan(model, one.input.max_tokens);
     choose_for(plan.limits(spec));
     Sweep sweep(one.judging);
     sweep.run(model, one.model.name, spec, plan);
@@ -177,7 +177,7 @@ Verdict run_case(const Case& one, const Model& model, const fs::path& folder) {
   return verdict;
 }
 
-std::string update_golden(const Case& one, const Model& model) {
+std::string update_golden(const Case& one, const AnyModel& model) {
   const fs::path& file = one.golden->file;
   const auto before = fs::exists(file) ? open_trace(file) : nullptr;
   if (before && before->drift.empty())

@@ -6,6 +6,7 @@
 #include "engine/model/error.hpp"
 #include "engine/model/hub_cache.hpp"
 #include "harness/commands/gate/case_runner.hpp"
+#include "harness/run/open_trace.hpp"
 #include "harness/support/files.hpp"
 #include "harness/support/progress.hpp"
 #include "reports/gate.hpp"
@@ -45,7 +46,9 @@ class Runner {
         updates.push_back(
             fmt::format("{}: {}", one.golden->file.lexically_proximate(folder_).string(), moved));
       }
-      if (!result.is_skipped) result.verdict = run_case(one, model_of(one), folder_);
+      if (!result.is_skipped)
+        result.verdict =
+            needs_no_graph(one) ? run_by_golden(one) : run_case(one, model_of(one), folder_);
     } catch (const std::exception& error) {
       throw_if_interrupted();
       result.is_skipped = false;
@@ -73,8 +76,35 @@ class Runner {
 
   bool has_model(const Case& one) const { return one.model.location.empty() || path_of(one.model); }
 
+  static bool needs_no_graph(const Case& one) {
+    return !one.replays && one.command && !one.model.location.empty() &&
+           fs::exists(one.golden->file) && !one.allows.stale_golden;
+  }
+
+  static SpecOptions spec_of(const Case& one) {
+    SpecOptions spec = one.model.spec;
+    spec.files.allows_unknown_settings = one.allows.unknown_settings;
+    return spec;
+  }
+
+  reports::Verdict run_by_golden(Case one) const {
+    const auto golden = open_trace(one.golden->file);
+    const AnyModel model(path_of(one.model).value_or(folder_ / one.model.location), spec_of(one),
+                         *golden);
+    if (has_model(one)) return run_case(one, model, folder_);
+    if (one.input.prompt) {  // there is no tokenizer
+      one.input.prompt.reset();
+      for (size_t row = 0; row + one.input.generated < golden->timeline.size(); ++row)
+        one.input.tokens.push_back(golden->timeline[row].token);
+    }
+    reports::Verdict verdict = run_case(one, model, folder_);
+    verdict.notes.emplace_back(
+        "the model is absent, so the golden was taken to be of it, and of any prompt");
+    return verdict;
+  }
+
   std::string why_skipped(const Case& one) const {
-    if (!has_model(one))
+    if (!has_model(one) && !needs_no_graph(one))
       return fmt::format("there is no model at '{}', nor in the Hugging Face cache",
                          (folder_ / one.model.location).string());
     return !one.command && one.backend == "cuda" && !cuda::available()
@@ -82,15 +112,15 @@ class Runner {
                : "";
   }
 
-  const Model& model_of(const Case& one) {
+  const AnyModel& model_of(const Case& one) {
     const ModelSource& source = one.model;
-    if (model_ && model_name_ == source.name && model_->files().ignored_settings.empty())
+    if (model_ && model_name_ == source.name && !one.allows.unknown_settings && !was_lenient_)
       return *model_;
     model_.reset();
     scratch_.emplace();
     model_name_ = source.name;
-    if (const auto path = path_of(source))
-      return model_.emplace(*path, ModelOptions{one.allows.unknown_settings});
+    was_lenient_ = one.allows.unknown_settings;
+    if (const auto path = path_of(source)) return model_.emplace(*path, spec_of(one));
     return model_.emplace(concerning(fmt::format("model '{}'", source.name), [&] {
       return options_.make_model(source.recipe, scratch_->path());
     }));
@@ -100,7 +130,8 @@ class Runner {
   const Options& options_;
   std::set<fs::path> updated_;
   std::optional<ScratchFolder> scratch_;
-  std::optional<Model> model_;  // the latest
+  std::optional<AnyModel> model_;  // the latest
+  bool was_lenient_ = false;
   std::string model_name_;
 };
 

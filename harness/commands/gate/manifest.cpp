@@ -75,7 +75,22 @@ class Reader {
     for (const auto& [name, value] : *table) take(std::string(name.str()), value);
   }
 
-  static ModelSource read_model(const std::string& name, const toml::node& node) {
+  ModelSource read_model_with_spec(const std::string& name, const toml::node& node) const {
+    Table table(node);
+    ModelSource model{name, table.get<std::string>("path").value_or(""), {}};
+    if (const auto graph = table.get<std::string>("graph")) model.spec.graph = folder_ / *graph;
+    model.spec.trusts_remote_code = table.get<bool>("trust_remote_code").value_or(false);
+    const auto spec = table.get<std::string>("spec").value_or("auto");
+    table.require_no_other_keys();
+    at_line_of(node, [&] {
+      if (model.location.empty()) throw Error("the model's path is empty");
+      model.spec.spec = parse_spec(spec);
+    });
+    return model;
+  }
+
+  ModelSource read_model(const std::string& name, const toml::node& node) const {
+    if (node.at_path("path")) return read_model_with_spec(name, node);
     if (node.value<std::string>() == "")
       throw Error("line {}: the model's path is empty", Table::line_of(node));
     if (const auto location = node.value<std::string>()) return {name, *location, {}};
@@ -226,6 +241,11 @@ class Reader {
     const auto& [model, input, backend, precision, cache] = choices;
     one.name += fmt::format("{}{}", one.name.empty() ? "" : "/", fmt::join(choices, "/"));
     one.model = defined(models_, model, "models");
+    // Only a folder may have sites that are not built in, and those show when it is opened.
+    if (one.model.location.empty() || fs::is_regular_file(folder_ / one.model.location)) {
+      one.judging.filter.require_names_among({});
+      if (one.golden) one.golden->recipe.filter.require_names_among({});
+    }
     one.input = defined(inputs_, input, "inputs");
     one.backend = backend;
     if (engines_.contains(backend)) one.command = engines_.at(backend);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "harness/commands/golden.hpp"
+#include "harness/models/any_model.hpp"
 
 // A gate's manifest as the list of its cases. docs/gates.md describes the file.
 namespace lockstep::gate {
@@ -14,6 +15,7 @@ struct ModelSource {
   std::string name;
   std::string location;             // a path or a cached id; empty for a seeded model
   std::vector<std::string> recipe;  // arguments of make-model
+  SpecOptions spec = {};
 };
 
 struct Input {

@@ -1,0 +1,88 @@
+"""Usage: FOLDER TOKENS within|past trusted|untrusted OUTPUT. The lockstep program runs this.
+
+With "within", the model's own context bounds TOKENS. On failure OUTPUT holds one line that says
+why, and the exit status is 2.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import tempfile
+import warnings
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+
+def _stamp(file: Path) -> str:
+    return f"{file.stat().st_size} {file.stat().st_mtime_ns}" if file.exists() else ""
+
+
+def _cache_file(folder: Path, settings: list[str]) -> Path:
+    """Named by all that a graph depends on, but for the model's code, which the entry lists."""
+    digest = hashlib.sha256(json.dumps([sys.executable, *settings]).encode())
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    for file in [*sources, folder / "config.json", *sorted(folder.glob("*.py"))]:
+        digest.update(file.read_bytes())
+    for file in sorted(folder.glob("*.safetensors")):
+        with file.open("rb") as opened:
+            header = int.from_bytes(opened.read(8), "little")
+            digest.update(opened.read(min(header, 10**8)))
+    for package in ("torch", "transformers"):
+        spec = find_spec(package)
+        if spec is None:
+            raise ModuleNotFoundError(name=package)
+        digest.update(f"{spec.origin} {_stamp(Path(str(spec.origin)))}".encode())
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    own = Path(os.environ.get("LOCKSTEP_CACHE") or shared / "lockstep")
+    return own / "graphs" / f"{digest.hexdigest()[:32]}.json"
+
+
+def _describe(folder: Path, tokens: int, past: bool, trusted: bool) -> dict[str, Any]:
+    warnings.simplefilter("ignore")
+    os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    import transformers
+
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    from lockstep.describing.model import describe
+
+    graph = describe(folder, tokens, past, trusted)
+    loaded = [module for name, module in sys.modules.items() if name.startswith("transformers")]
+    files = {Path(vars(module).get("__file__") or ".") for module in loaded} - {Path()}
+    return {"graph": graph, "code": {str(file): _stamp(file) for file in files}}
+
+
+def graph_for(folder: Path, tokens: int, past: bool, trusted: bool) -> Any:
+    file = _cache_file(folder, [str(tokens), str(past), str(trusted)])
+    with suppress(OSError, ValueError, KeyError):
+        entry = json.loads(file.read_bytes())
+        if all(_stamp(Path(name)) == stamp for name, stamp in entry["code"].items()):
+            return entry["graph"]
+    entry = _describe(folder, tokens, past, trusted)
+    with suppress(OSError):  # the cache only saves time
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as pending:
+            json.dump(entry, pending)
+        Path(pending.name).replace(file)
+    return entry["graph"]
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "transformers"):
+        return f"{sys.executable} lacks {error.name}; run: pip install torch transformers"
+    text = " ".join(str(error).split())[:300]
+    is_ours = type(error).__name__ == "CannotDescribe"
+    return text if is_ours else f"transformers failed with {type(error).__name__}: {text}"
+
+
+def main() -> None:
+    folder, tokens, reach, trust, output = sys.argv[1:]
+    try:
+        graph = graph_for(Path(folder), int(tokens), reach == "past", trust == "trusted")
+    except Exception as error:
+        Path(output).write_text(_explain(error), encoding="utf-8")
+        sys.exit(2)
+    Path(output).write_text(json.dumps(graph, separators=(",", ":")) + "\n", encoding="utf-8")

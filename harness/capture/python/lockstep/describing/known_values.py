@@ -1,0 +1,66 @@
+"""Works out what follows from positions alone, such as masks. None of it reaches a graph as values:
+it only decides the model's branches, and which keys its attention sees."""
+
+from typing import Any
+
+import torch
+
+from lockstep.describing.views import Buffer, Step, View, steps_behind
+
+_DTYPES = {"bool": torch.bool, "integer": torch.int64, "f32": torch.float64}
+_REDUCTIONS = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "prod": torch.prod}
+
+
+class NotKnown(Exception):
+    """A weight goes into it."""
+
+
+def _result(step: Step, inputs: list[Any]) -> Any:
+    if step.op in ("copy", "site"):
+        return inputs[0]
+    if step.op == "range":
+        return torch.arange(step.out.shape[-1])
+    if step.op in _REDUCTIONS:
+        return _REDUCTIONS[step.op](inputs[0], -1, True)
+    if step.op == "cumsum":
+        return inputs[0].cumsum(-1)
+    if step.op == "take":
+        return inputs[0].gather(-1, inputs[1].long().remainder(inputs[0].shape[-1]))
+    if step.op == "where":
+        return torch.where(inputs[0] != 0, *inputs[1:])
+    if step.op == "sub":
+        return inputs[0] + inputs[1] * -1
+    if step.op == "dot" or not hasattr(torch, step.op):
+        raise NotKnown
+    return getattr(torch, step.op)(*inputs)
+
+
+def evaluate(view: View, time: float, length: int, last_position: int | None = None) -> Any:
+    steps = steps_behind([view], time)
+    last_readers = {one.buffer: step for step in steps for one in step.inputs}
+    if any(buffer.stored or buffer.node for buffer in [*last_readers, view.buffer]):
+        raise NotKnown
+    memory: dict[Buffer, Any] = {}
+
+    def tensor_of(one: View) -> Any:
+        buffer = one.buffer
+        if buffer not in memory:
+            dtype = _DTYPES.get(buffer.dtype, torch.float64)
+            memory[buffer] = torch.zeros(buffer.size, dtype=dtype)
+            if buffer.values is not None:
+                memory[buffer] = torch.tensor(buffer.values, dtype=dtype)
+        return memory[buffer].as_strided(one.shape, one.strides, one.offset)
+
+    for step in steps:
+        out = tensor_of(step.out)
+        if step.op == "tokens":  # some models look for padding or images among the ids
+            out.fill_(step.note)
+        elif step.op == "last_position":
+            out.fill_(length - 1 if last_position is None else last_position)
+        else:
+            out.copy_(_result(step, [tensor_of(one) for one in step.inputs]))
+        for one in step.inputs:
+            if last_readers[one.buffer] is step and one.buffer is not view.buffer:
+                if all(write.time < step.time for write in one.buffer.writes):
+                    memory.pop(one.buffer, None)
+    return tensor_of(view)

@@ -1,0 +1,192 @@
+"""Loads a folder's model without its weights, and traces one pass over a whole sequence."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import count
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from transformers.core_model_loading import revert_weight_conversion
+
+from lockstep import family_sites
+from lockstep.describing.graph_file import graph_of
+from lockstep.describing.nodes import NodeCutter, Site
+from lockstep.describing.tape import Tape
+from lockstep.describing.views import Buffer, CannotDescribe
+from lockstep.module_sites import ModuleWatcher
+
+FORMAT_VERSION = 1
+Checkpoint = dict[str, tuple[tuple[int, ...], Any]]  # by name: shape and dtype
+
+
+def _class_of(config: Any, folder: Path, trusted: bool) -> Any:
+    own = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+    if own and trusted:
+        return transformers.dynamic_module_utils.get_class_from_dynamic_module(own, folder)
+    mappings = (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    )
+    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    if not classes:
+        raise CannotDescribe(f"transformers has no causal language model for '{config.model_type}'")
+    return next((one for one in classes if one.__name__ in (config.architectures or [])), classes[0])
+
+
+def _config_of(folder: Path, trusted: bool) -> Any:
+    settings = json.loads((folder / "config.json").read_bytes())
+    kind = settings.get("model_type")
+    if kind not in transformers.CONFIG_MAPPING and not (trusted and "auto_map" in settings):
+        if "auto_map" in settings:
+            raise CannotDescribe("it needs the folder's own code; --trust-remote-code runs that")
+        raise CannotDescribe(
+            f"transformers {transformers.__version__} does not know model_type '{kind}'; "
+            "a newer one may"
+        )
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    # A graph is of the arithmetic, however the weights are stored.
+    for one in (config, config.get_text_config()):
+        vars(one).pop("quantization_config", None)
+    return config
+
+
+def _dtype_for(stored: str) -> Any:
+    if stored in ("F32", "F64"):
+        return torch.float32
+    return torch.bfloat16 if "F" in stored else torch.int64
+
+
+def _checkpoint_of(folder: Path, kind: Any, config: Any) -> Checkpoint:
+    """From the files' headers or, if there are none, as transformers would save the model."""
+    files = [folder / "model.safetensors"]
+    index = folder / "model.safetensors.index.json"
+    if index.exists() and not files[0].exists():
+        files = [folder / name for name in {*json.loads(index.read_bytes())["weight_map"].values()}]
+    if not all(file.exists() for file in files):
+        with torch.device("meta"):
+            model = kind(config)
+        tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+        kept = {name: value for name, value in model.state_dict().items() if name not in tied}
+        saved = revert_weight_conversion(model, kept)
+        return {name: (tuple(x.shape), x.dtype) for name, x in saved.items()}
+    tensors = {}
+    for file in sorted(files):
+        with safe_open(file, "np") as opened:
+            for name in list(opened.keys()):
+                header = opened.get_slice(name)
+                tensors[name] = (tuple(header.get_shape()), _dtype_for(header.get_dtype()))
+    return tensors
+
+
+def _numbers_in(settings: Any) -> Iterator[int]:
+    if isinstance(settings, int):
+        yield settings
+    elif isinstance(settings, dict | list):
+        for value in settings.values() if isinstance(settings, dict) else settings:
+            yield from _numbers_in(value)
+
+
+def _length_for(tokens: int, context: int, taken: set[int]) -> int:
+    """A prime that divides no size of the model, so that a token axis shows by its size."""
+
+    def suits(length: int) -> bool:
+        return all(length % n for n in range(2, int(length**0.5) + 1)) and all(
+            size % length for size in taken if size
+        )
+
+    length = next(filter(suits, count(max(tokens, 17))))
+    if tokens <= context < length:  # tables of positions end there
+        return next(filter(suits, range(context, 16, -1)), length)
+    return length
+
+
+def _load(tape: Tape, kind: Any, config: Any, checkpoint: Checkpoint) -> Any:
+    """Runs transformers' own loader on the tape, which so learns where each value goes."""
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # other threads are not taped
+    tensors = {
+        name: tape.filled_from(Buffer(prod(shape), "f32", stored=(name, shape)), shape, dtype)
+        for name, (shape, dtype) in checkpoint.items()
+    }
+    with tape.running():
+        # Any 16-bit type would do: it marks the ops that run in the engine's own precision.
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=torch.bfloat16,
+            attn_implementation="eager",
+            use_kernels=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    problems = {name: f"tensor '{name}' is missing" for name in report["missing_keys"]}
+    for name, stored, needed in report["mismatched_keys"]:
+        problems[name] = (
+            f"tensor '{name}' has shape {list(stored)} where the configuration needs {list(needed)}"
+        )
+    for name, problem in problems.items():  # which matter only if the tensor is used
+        tape.add("unknown", tape.view(model.state_dict()[name]), note=CannotDescribe(problem))
+    for module in model.modules():  # the one form whose ops do not depend on the choice of experts
+        if hasattr(module, "_apply_gate"):
+            module.config._experts_implementation_internal = "batched_mm"
+    return model
+
+
+def _trace(tape: Tape, model: Any, vocab: int) -> int:
+    """Returns the number of layers."""
+
+    def mark(name: str, layer: int | None, module: str | None, tensor: Any) -> Any:
+        marked = torch.empty_like(tensor)
+        if not tensor.is_complex():
+            tape.map("site", tape.view(marked), tape.view(tensor), note=Site(name, layer, module))
+        return tensor if tensor.is_complex() else marked
+
+    with ExitStack() as undo, tape.running():
+        watcher = ModuleWatcher(model, mark)
+        if family_sites.covers(model):
+            family_sites.FamilyWatcher(model, mark, has_scores=False).attach(undo)
+        watcher.attach(undo)
+        ids = torch.empty(1, tape.length, dtype=torch.int64)
+        tape.map("tokens", tape.view(ids), note=vocab // 3)
+        model(input_ids=ids, use_cache=False)
+    return len(watcher.layers)
+
+
+def describe(folder: Path, tokens: int, past_context: bool, trusted: bool) -> dict[str, Any]:
+    """The graph for sequences of up to `tokens`."""
+    config = _config_of(folder, trusted)
+    kind = _class_of(config, folder, trusted)
+    checkpoint = _checkpoint_of(folder, kind, config)
+    text = config.get_text_config()
+    if kind.config_class is type(text):
+        config = text
+    context = max(getattr(text, "max_position_embeddings", None) or 0, 0)
+    tokens = tokens if past_context else min(tokens, context or tokens)
+    sizes = {size for shape, _ in checkpoint.values() for size in shape}
+    tape = Tape(_length_for(tokens, context, sizes | {*_numbers_in(config.to_dict())}))
+    model = _load(tape, kind, config, checkpoint)
+    layers = _trace(tape, model, text.vocab_size)
+    if tape.asked_for_length:
+        raise CannotDescribe(f"its ops change with the length of a sequence past {context} tokens")
+    cutter = NodeCutter(tape.length, tape.steps)
+    for step in tape.steps:
+        cutter.take(step)
+    graph = graph_of(cutter, getattr(text, "routed_scaling_factor", None) or 1)
+    by_row = not any(program["length"] for program in graph["programs"])
+    return {
+        "format": "lockstep-graph",
+        "version": FORMAT_VERSION,
+        "model_type": text.model_type,
+        "transformers": transformers.__version__,
+        "config": (folder / "config.json").read_text(encoding="utf-8-sig"),
+        "layers": layers,
+        "context": context,
+        "length": max(tape.length, tokens) if by_row else tape.length,
+        **graph,
+    }

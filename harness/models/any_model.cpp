@@ -1,0 +1,170 @@
+#include "harness/models/any_model.hpp"
+
+#include "engine/model/hub_cache.hpp"
+#include "engine/model/json_file.hpp"
+#include "engine/model/named.hpp"
+#include "engine/model/tokenizer/readers.hpp"
+#include "harness/support/checksum.hpp"
+#include "harness/support/progress.hpp"
+#include "harness/trace/identity.hpp"
+#include "reference/families/decoder.hpp"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<fs::path> folder_if_any(const fs::path& path) {
+  try {
+    return find_model_folder(path);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+Spec parse_spec(std::string_view name) {
+  constexpr auto specs = std::to_array<Choice<Spec>>(
+      {{"auto", Spec::Auto}, {"builtin", Spec::BuiltIn}, {"transformers", Spec::Transformers}});
+  return require_named(specs, name, "spec").value;
+}
+
+fs::path find_model_folder(const fs::path& path) {
+  fs::path found = fs::exists(path) ? path : find_in_hub_cache(path.string());
+  if (!fs::exists(found / "config.json"))
+    throw Error("a graph from transformers needs a Hugging Face folder, with its config.json");
+  return found;
+}
+
+AnyModel::AnyModel(const fs::path& path, const SpecOptions& options) : path_(path) {
+  open(options);
+}
+
+AnyModel::AnyModel(const fs::path& path, const SpecOptions& options, const Trace& golden)
+    : path_(path) {
+  if (fs::exists(path)) open(options);
+  if (built_in_ == nullptr || is_described()) golden_ = {golden.info, sites_of(golden)};
+}
+
+void AnyModel::open(const SpecOptions& options) {
+  if (options.graph && options.spec == Spec::BuiltIn)
+    throw Error("a stored graph cannot go with the spec 'builtin'");
+  const bool wants_description = options.graph || options.spec == Spec::Transformers;
+  try {
+    owned_ = std::make_unique<Model>(path_, options.files);
+    built_in_ = owned_.get();
+    path_ = owned_->path();
+    if (!wants_description) return;
+  } catch (const Error& error) {
+    if (options.spec == Spec::BuiltIn || (!wants_description && !folder_if_any(path_))) throw;
+    why_not_built_in_ = error.what();
+  }
+  try {
+    path_ = find_model_folder(path_);
+    described_ =
+        std::make_unique<DescribedFolder>(path_, options.graph, options.trusts_remote_code);
+  } catch (const Error& error) {
+    // The built-in families' reader says more about a damaged file.
+    if (!wants_description && why_not_built_in_.find("model_type") == std::string::npos)
+      throw Error("{}", why_not_built_in_);
+    throw Error("model '{}': {}", path_.string(), error.what());
+  }
+}
+
+const Model& AnyModel::for_backends() const {
+  if (built_in_ != nullptr) return *built_in_;
+  throw Error(
+      "{}; the avx and cuda backends run only the built-in families, so give your own engine with "
+      "--run",
+      why_not_built_in_);
+}
+
+reference::Graph AnyModel::graph(size_t tokens) const {
+  if (!is_described()) return reference::build_graph(for_backends());
+  return described_->graph(tokens);
+}
+
+KnownSites AnyModel::sites(size_t tokens) const {
+  if (golden_) return golden_->second;
+  KnownSites known;
+  for (const reference::Node& node : graph(tokens)) {
+    if (!node.is_site) continue;
+    known.shapes[node.site] = node.type.row();
+    known.order.push_back(node.site);
+    if (!node.module.empty()) known.aliases.try_emplace(node.module, node.site);
+    // The names that the built-in families have for these serve here too.
+    const bool has_usual_name =
+        node.role == SiteKind::AttnContext || node.role == SiteKind::ExpertChoice;
+    if (is_described() && has_usual_name && node.site.layer != no_layer) {
+      known.aliases.try_emplace(fmt::format("layers.{}.{}", node.site.layer, info(*node.role).name),
+                                node.site);
+    }
+  }
+  return known;
+}
+
+size_t AnyModel::size_named(const char* name, size_t ModelConfig::*of_family,
+                            size_t reference::Description::*of_description) const {
+  if (built_in_ != nullptr) return built_in_->config().*of_family;
+  if (golden_) return setting_of(golden_->first.config, name).value_or(0);
+  return described_->description(1).*of_description;
+}
+
+size_t AnyModel::layers() const {
+  return size_named("layers", &ModelConfig::layers, &reference::Description::layers);
+}
+
+size_t AnyModel::vocab() const {
+  return size_named("vocab", &ModelConfig::vocab, &reference::Description::vocab);
+}
+
+size_t AnyModel::context() const {
+  return size_named("context", &ModelConfig::context, &reference::Description::context);
+}
+
+size_t AnyModel::weight_count() const {
+  if (built_in_ == nullptr) return is_described() ? described_->weight_count() : 0;
+  size_t count = 0;
+  for (const TensorSpec& spec : tensor_specs(built_in_->config()))
+    count += spec.rows() * spec.cols();
+  return count;
+}
+
+std::string AnyModel::architecture() const {
+  if (built_in_ != nullptr) return describe_architecture(built_in_->config());
+  if (!is_described()) return golden_->first.config;
+  Json json = Json::parse(described_->settings());
+  json.update({{"layers", layers()}, {"vocab", vocab()}});
+  return json.dump();
+}
+
+std::string AnyModel::architecture_id() const {
+  if (built_in_ != nullptr) return lockstep::architecture_id(built_in_->config());
+  if (!is_described()) return golden_->first.architecture_id;
+  Checksum checksum;
+  checksum.add(std::as_bytes(std::span(described_->settings())));
+  return checksum.hex();
+}
+
+std::string AnyModel::weights_id() const {
+  if (built_in_ != nullptr) return lockstep::weights_id(*built_in_);
+  return is_described() ? described_->weights_id() : golden_->first.weights_id;
+}
+
+const LazyTokenizer& AnyModel::lazy_tokenizer() const {
+  if (built_in_ != nullptr) return built_in_->lazy_tokenizer();
+  if (!tokenizer_) {
+    tokenizer_.emplace(path_, [file = path_ / "tokenizer.json"] {
+      return concerning("tokenizer.json", [&] { return read_tokenizer_json(file); });
+    });
+  }
+  return *tokenizer_;
+}
+
+void require_within(const SiteFilter& filter, const AnyModel& model) {
+  filter.require_layers_within(model.layers());
+  if (!filter.named_sites().empty()) filter.require_names_among(model.sites(1).order);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,81 @@
+#pragma once
+
+#include "engine/model/model.hpp"
+#include "harness/models/described_folder.hpp"
+#include "harness/trace/filter.hpp"
+#include "harness/trace/trace.hpp"
+
+namespace lockstep {
+
+// Where a model's graph comes from.
+enum class Spec { Auto, BuiltIn, Transformers };
+
+Spec parse_spec(std::string_view name);
+
+struct SpecOptions {
+  ModelOptions files = {};
+  Spec spec = Spec::Auto;  // which takes a built-in family if the model is of one
+  std::optional<std::filesystem::path> graph = {};
+  bool trusts_remote_code = false;
+};
+
+// A folder, or the id of one in the Hugging Face cache. Throws on anything else.
+std::filesystem::path find_model_folder(const std::filesystem::path& path);
+
+// What is judged: a model of a built-in family, or a described one.
+class AnyModel {
+ public:
+  // NOLINTNEXTLINE(google-explicit-constructor): it refers to `model`, which must outlive it
+  AnyModel(const Model& model) : path_(model.path()), built_in_(&model) {}
+  explicit AnyModel(const std::filesystem::path& path, const SpecOptions& options = {});
+  // For judging by a golden's limits alone, which needs no graph. The golden says what it can of
+  // the model, and for the model if `path` holds none.
+  AnyModel(const std::filesystem::path& path, const SpecOptions& options, const Trace& golden);
+
+  const std::filesystem::path& path() const { return path_; }
+  bool is_described() const { return described_ != nullptr; }
+  // Null unless it is of a built-in family.
+  const Model* built_in() const { return built_in_; }
+  // Throws, saying what to do instead, unless the optimised backends can run it.
+  const Model& for_backends() const;
+
+  // For sequences of up to `tokens`.
+  reference::Graph graph(size_t tokens) const;
+  KnownSites sites(size_t tokens) const;
+
+  size_t layers() const;
+  size_t vocab() const;
+  size_t context() const;  // 0 when the model declares none
+  size_t weight_count() const;
+  QkOrder qk_order() const { return built_in_ ? built_in_->qk_order() : QkOrder::Halves; }
+
+  // A model of a built-in family has the same ids whichever graph it is given.
+  std::string architecture() const;  // JSON
+  std::string architecture_id() const;
+  std::string weights_id() const;
+
+  const Tokenizer& tokenizer() const { return lazy_tokenizer().get(); }
+  std::optional<Token> bos() const { return lazy_tokenizer().bos(); }
+  void require_known(std::span<const Token> tokens) const {
+    require_in_vocabulary(tokens, vocab());
+  }
+
+ private:
+  void open(const SpecOptions& options);
+  const LazyTokenizer& lazy_tokenizer() const;
+  size_t size_named(const char* name, size_t ModelConfig::*of_family,
+                    size_t reference::Description::*of_description) const;
+
+  std::filesystem::path path_;
+  std::unique_ptr<Model> owned_;
+  const Model* built_in_ = nullptr;
+  std::string why_not_built_in_;
+  std::unique_ptr<DescribedFolder> described_;
+  std::optional<std::pair<TraceInfo, KnownSites>> golden_;
+  mutable std::optional<LazyTokenizer> tokenizer_;
+};
+
+// Throws if the filter names a layer or a site that the model lacks.
+void require_within(const SiteFilter& filter, const AnyModel& model);
+
+}  // namespace lockstep

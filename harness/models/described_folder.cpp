@@ -1,0 +1,100 @@
+#include "harness/models/described_folder.hpp"
+
+#include <bit>
+
+#include "engine/model/json_file.hpp"
+#include "engine/model/safetensors.hpp"
+#include "harness/models/describer.hpp"
+#include "harness/support/checksum.hpp"
+#include "harness/trace/identity.hpp"
+
+namespace lockstep {
+namespace {
+
+std::string arithmetic_settings(std::string_view config) {
+  // Python writes a bare Infinity, which is no JSON.
+  Json json = parse_json_object(replace_all(config, "Infinity", "1e308"));
+  if (has_field(json, "quantization_config") || has_field(json, "quantization"))
+    throw Error("quantization_config is not supported");
+  for (const char* key :
+       {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"})
+    json.erase(key);
+  return json.dump();
+}
+
+}  // namespace
+
+DescribedFolder::DescribedFolder(std::filesystem::path folder,
+                                 std::optional<std::filesystem::path> stored_graph,
+                                 bool trusts_remote_code)
+    : folder_(std::move(folder)),
+      stored_graph_(std::move(stored_graph)),
+      trusts_remote_code_(trusts_remote_code),
+      settings_(concerning(
+          "config.json",
+          [&] { return arithmetic_settings(MappedFile(folder_ / "config.json").text()); })),
+      store_(read_safetensors_folder(folder_)) {}
+
+const reference::Description& DescribedFolder::description(size_t tokens) const {
+  if (!description_ || description_->length < tokens) {
+    concerning(stored_graph_ ? fmt::format("graph '{}'", stored_graph_->string())
+                             : fmt::format("model '{}'", folder_.string()),
+               [&] { load(tokens); });
+  }
+  return *description_;
+}
+
+const reference::Graph& DescribedFolder::graph(size_t tokens) const {
+  description(tokens);
+  return graph_;
+}
+
+void DescribedFolder::load(size_t tokens) const {
+  std::optional<reference::Description> found;
+  if (stored_graph_) {
+    const MappedFile file(*stored_graph_);
+    file.reject_placeholder();
+    found.emplace(file.text());
+  } else {
+    // Lengths go in powers of two, so that the cache serves many inputs.
+    constexpr size_t shortest = 64;
+    DescribeRequest request{folder_, std::bit_ceil(std::max(tokens, shortest)), false,
+                            trusts_remote_code_};
+    found.emplace(describe_with_transformers(request));
+    request.may_pass_context = true;
+    if (found->length < tokens) found.emplace(describe_with_transformers(request));
+  }
+  if (found->length < tokens) {
+    throw Error(
+        "it is for up to {} tokens, and the input has {}; run describe with --max-tokens {}",
+        found->length, tokens, tokens);
+  }
+  if (const std::string own = arithmetic_settings(found->config); own != settings_)
+    throw Error("it is of another configuration than the model ({})",
+                first_difference(own, settings_));
+  graph_ = found->graph_over(store_);
+  description_ = std::move(found);
+}
+
+std::string DescribedFolder::weights_id() const {
+  constexpr size_t sampled_values = 1024;  // of each tensor
+  Checksum checksum;
+  for (const auto& [name, tensor] : store_.tensors) {
+    if (tensor.type == nullptr || std::ranges::count(tensor.shape, 0) > 0) continue;
+    const reference::AssembledWeight weight(tensor);
+    std::vector<double> values(std::min(weight.size(), sampled_values));
+    // An odd stride does not keep to one column.
+    weight.read(0, (weight.size() / values.size() - 1) | 1, values);
+    checksum.add(std::as_bytes(std::span(values)));
+  }
+  return checksum.hex();
+}
+
+size_t DescribedFolder::weight_count() const {
+  size_t count = 0;
+  for (const auto& [name, tensor] : store_.tensors)
+    count += std::reduce(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies());
+  return count;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+
+namespace lockstep {
+
+struct DescribeRequest {
+  std::filesystem::path folder;
+  size_t tokens = 0;
+  bool may_pass_context = false;  // if not, the model's own context bounds `tokens`
+  bool trusts_remote_code = false;
+};
+
+// The text of the folder's graph file. It comes from a fresh Python, LOCKSTEP_PYTHON or else
+// python3, which keeps a cache of them.
+std::string describe_with_transformers(const DescribeRequest& request);
+
+struct SourceFile {
+  std::string_view path;
+  std::string_view text;
+};
+
+// The program carries the Python that it runs, so that the two are always of one version.
+std::span<const SourceFile> describer_sources();
+
+}  // namespace lockstep

@@ -1,0 +1,95 @@
+#include "reference/import/description.hpp"
+
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "reference/import/node_reader.hpp"
+#include "reference/import/program_reader.hpp"
+
+namespace lockstep::reference {
+namespace {
+
+AssembledWeight read_weight(const Json& entry, const NodeSources& earlier,
+                            const TensorStore& store) {
+  if (!has_field(entry, "tensor")) {
+    std::vector<WeightView> parts;
+    for (const Json& part : list_in(entry, "parts")) parts.push_back(earlier.view_in(part));
+    return AssembledWeight(std::move(parts));
+  }
+  const auto name = field<std::string>(entry, "tensor");
+  const auto stored = store.tensors.find(name);
+  if (stored == store.tensors.end()) throw Error("tensor '{}' is missing from the model", name);
+  if (const auto shape = field<std::vector<size_t>>(entry, "shape");
+      shape != stored->second.shape) {
+    throw Error("tensor '{}' has shape [{}] where the graph needs [{}]", name,
+                fmt::join(stored->second.shape, ", "), fmt::join(shape, ", "));
+  }
+  return concerning(fmt::format("tensor '{}'", name),
+                    [&] { return AssembledWeight(stored->second); });
+}
+
+// Calls read(entry) for each entry of a list, and says which one an error concerns.
+template <typename Read>
+void for_each_entry(const Json& file, const std::string& noun, const Read& read) {
+  size_t index = 0;
+  for (const Json& entry : list_in(file, noun + "s"))
+    concerning(fmt::format("{} {}", noun, index++), [&] { read(entry); });
+}
+
+}  // namespace
+
+struct Description::Content {
+  Json json;
+};
+
+Description::Description(std::string_view text)
+    : content_(std::make_shared<Content>(Content{parse_json_object(text)})) {
+  const Json& json = content_->json;
+  if (!has_field(json, "format") || json["format"] != "lockstep-graph")
+    throw Error("this is no graph file; `lockstep describe` writes one");
+  if (const auto version = field<size_t>(json, "version"); version != graph_format_version) {
+    throw Error("format version {} is not supported; this release reads {}", version,
+                graph_format_version);
+  }
+  model_type = field<std::string>(json, "model_type");
+  config = field<std::string>(json, "config");
+  layers = index_in(json, "layers", most_layers + 1).value_or(0);
+  context = field<size_t>(json, "context");
+  length = field<size_t>(json, "length");
+  const Json& all = list_in(json, "nodes");
+  nodes = all.size();
+  if (nodes == 0 || field<std::string>(all.back(), "site", "") != sites::logits.text() ||
+      has_field(all.back(), "layer") || field<size_t>(all.back(), "heads") != 0)
+    throw Error("its last node must give the logits");
+  vocab = field<size_t>(all.back(), "width");
+  if (vocab == 0) throw Error("its logits are empty");
+  std::set<std::string> unknown;
+  for (const Json& node : all) {
+    if (field<std::string>(node, "op") == "unknown")
+      unknown.insert(field<std::string>(node, "name"));
+  }
+  unknown_ops.assign(unknown.begin(), unknown.end());
+}
+
+Graph Description::graph_over(const TensorStore& store) const {
+  const Json& json = content_->json;
+  NodeSources sources{{}, {}, layers};
+  for_each_entry(json, "weight", [&](const Json& entry) {
+    sources.weights.push_back(
+        std::make_shared<AssembledWeight>(read_weight(entry, sources, store)));
+  });
+  for_each_entry(json, "program", [&](const Json& entry) {
+    sources.programs.push_back(std::make_shared<Program>(read_program(entry)));
+  });
+  Graph graph;
+  std::set<Site> taken;
+  for_each_entry(json, "node", [&](const Json& entry) {
+    graph.push_back(read_node(entry, sources, graph));
+    if (!taken.insert(graph.back().site).second)
+      throw Error("'{}' comes twice", graph.back().site.path());
+  });
+  return graph;
+}
+
+}  // namespace lockstep::reference

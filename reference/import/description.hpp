@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "engine/model/tensor_store.hpp"
+#include "reference/graph/graph.hpp"
+
+namespace lockstep::reference {
+
+inline constexpr size_t graph_format_version = 1;
+
+// A graph file, which docs/graphs.md describes. It names a checkpoint's tensors but holds none.
+class Description {
+ public:
+  // Throws unless the text is a graph file of a known version.
+  explicit Description(std::string_view text);
+
+  // Throws if the graph is damaged or does not fit the tensors, which must outlive it.
+  Graph graph_over(const TensorStore& store) const;
+
+  std::string model_type;
+  std::string config;  // the text of the config.json that it was made from
+  size_t layers = 0;
+  size_t vocab = 0;
+  size_t context = 0;  // 0 when the model declares none
+  size_t length = 0;   // of the longest sequence that it serves
+  size_t nodes = 0;
+  std::vector<std::string> unknown_ops;
+
+ private:
+  struct Content;
+  std::shared_ptr<const Content> content_;
+};
+
+}  // namespace lockstep::reference

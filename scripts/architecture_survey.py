@@ -1,0 +1,152 @@
+"""Judges a tiny model of each architecture that transformers has, and prints a Markdown table.
+
+Usage: python -m scripts.architecture_survey FOLDER [KIND ...]
+
+FOLDER keeps the models, dumps and results, so that a survey can go on where it stopped.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import shutil
+import sys
+import warnings
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import lockstep
+from lockstep.describing.model import describe
+from scripts import tiny_faults, tiny_models
+
+PRECISIONS = ("f32", "bf16")
+FAULTS = {"weights": tiny_faults.wrong_weights, "settings": tiny_faults.wrong_settings}
+TRIES = 2  # of each kind of fault, in each architecture
+# Some configurations do not shrink, and must not take the machine with them.
+MOST_BYTES, MOST_SECONDS = 12 << 30, 300
+
+Result = dict[str, Any]
+
+
+def _judged(model: Any, home: Path, name: str) -> Result:
+    dump = tiny_models.record_cached(model, home / name)
+    return lockstep.check(dump, home / "model", "--graph", str(home / "graph.json"))
+
+
+def _disagreement_with_itself(model: Any, dump: Path) -> float:
+    """Between the dump's logits and those of one longer pass without a cache, over the largest."""
+    steps = sorted(dump.glob("step*"), key=lambda step: int(step.name.removeprefix("step")))
+    cached = np.concatenate([np.load(step / "logits.npy") for step in steps])
+    with torch.no_grad():
+        logits = model(torch.tensor([tiny_models.TOKENS * 2]), use_cache=False).logits
+    whole = logits[0, : len(cached)].float().numpy()
+    return float(np.abs(cached - whole).max() / np.abs(whole).max())
+
+
+def _survey(kind: str, home: Path, result: Result) -> None:
+    result["stage"] = "build"
+    folder = tiny_models.save(kind, home / "model")
+    for precision in PRECISIONS:
+        tiny_models.record_cached(tiny_models.load(folder, precision), home / "trial")
+        shutil.rmtree(home / "trial")
+    result["stage"] = "describe"
+    # As `lockstep describe` does, but without importing transformers again for each model.
+    (home / "graph.json").write_text(json.dumps(describe(folder, 64, False, False)))
+    result["stage"] = "judge"
+    for precision in PRECISIONS:
+        model = tiny_models.load(folder, precision)
+        verdict = _judged(model, home, precision)
+        result[precision] = max(site["ratio"] or 0 for site in verdict["sites"])
+        if verdict["first"]:
+            result["diverges"] = f"`{verdict['first']['site']}` in {precision}"
+            result["itself"] = _disagreement_with_itself(model, home / precision)
+            return
+    for name, faults_in in FAULTS.items():
+        result[name] = []
+        faults = tiny_faults.that_matter(model, faults_in(model), kind)
+        for fault in islice(faults, TRIES):
+            with fault.planted():
+                first = _judged(model, home, fault.name)["first"]
+            result[name].append([fault.name, bool(first) and first["layer"] == fault.layer])
+
+
+def _work(kind: str, home: Path) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    result: Result = {}
+    try:
+        _survey(kind, home, result)
+    except Exception as error:
+        result["error"] = " ".join(str(error).split())[:200] or type(error).__name__
+    (home / "result.json").write_text(json.dumps(result))
+
+
+def _result_of(kind: str, home: Path) -> Result:
+    file = home / "result.json"
+    if not file.exists():
+        shutil.rmtree(home, ignore_errors=True)
+        home.mkdir(parents=True)
+        worker = multiprocessing.get_context("fork").Process(target=_work, args=(kind, home))
+        worker.start()
+        worker.join(MOST_SECONDS)
+        worker.kill()
+        if not file.exists():
+            file.write_text(json.dumps({"stage": "judge", "error": "it did not finish"}))
+    result: Result = json.loads(file.read_text())
+    print(kind, result, file=sys.stderr)
+    return result
+
+
+def _placed(results: list[Result], name: str) -> str:
+    tries = [placed for result in results for _, placed in result.get(name, [])]
+    return f"{sum(tries)} of {len(tries)}"
+
+
+def _row(kind: str, result: Result) -> str:
+    if "error" in result:
+        cells = [f"refused: {result['error']}", "", "", ""]
+    elif "diverges" in result:
+        own = f"its logits differ from its own uncached ones by {result['itself']:.2g}"
+        cells = [f"diverges at {result['diverges']}; {own}", "", "", ""]
+    else:
+        cells = [f"{result[precision]:.2f}" for precision in PRECISIONS]
+        cells += [_placed([result], name) for name in FAULTS]
+    return f"| {' | '.join([kind, *cells])} |"
+
+
+def _table(results: dict[str, Result]) -> str:
+    built = {kind: result for kind, result in results.items() if result["stage"] != "build"}
+    passed = [result for result in built.values() if not result.keys() & {"error", "diverges"}]
+    return "\n".join(
+        [
+            f"With transformers {transformers.__version__}, {len(built)} of {len(results)} could "
+            f"be built and run, and {len(passed)} of those pass. In the right layer: "
+            + ", and ".join(f"{_placed(passed, name)} wrong {name}" for name in FAULTS)
+            + ".\n",
+            "| model_type | f32 | bf16 | wrong weights placed | wrong settings placed |",
+            "| --- | --- | --- | --- | --- |",
+            *(_row(kind, result) for kind, result in built.items()),
+        ]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("kinds", nargs="*", default=tiny_models.kinds())
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    os.environ["USE_HUB_KERNELS"] = "0"
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    print(_table({kind: _result_of(kind, arguments.folder / kind) for kind in arguments.kinds}))
+
+
+if __name__ == "__main__":
+    main()
