@@ -10,10 +10,7 @@ from tests.support.transformers_runs import lockstep
 
 from scripts import tiny_faults  # isort: skip
 
-KINDS = (
-    "gpt2 mixtral qwen3_moe qwen3_next qwen3_5_text deepseek_v3 deepseek_v4 glm4_moe gpt_oss "
-    "gemma4_text mamba2 nemotron_h phi3+longrope llama4_text zamba2"
-).split()
+KINDS = ["gpt2", "mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_text", "deepseek_v3", "deepseek_v4", "glm4_moe", "gpt_oss", "gemma4_text", "mamba2", "nemotron_h", "phi3+longrope", "llama4_text", "zamba2"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -45,7 +42,9 @@ def test_a_built_in_family_has_the_same_logits_from_either_graph(family, tmp_pat
     subject = described(make_model(tmp_path / "model", *RECIPES[family]))
     options = "--backend", "reference", "--float64", "--tokens", listed(range(3, 60))
     built_in = lockstep.load(record(subject.folder, tmp_path / "a.h5", *options))
-    other = lockstep.load(record(subject.folder, tmp_path / "b.h5", *options, "--graph", subject.graph))
+    other = lockstep.load(
+        record(subject.folder, tmp_path / "b.h5", *options, "--graph", subject.graph)
+    )
     assert any(name.endswith("mlp") for name in other.keys() - built_in.keys())
     np.testing.assert_allclose(other["logits"], built_in["logits"], rtol=0, atol=1e-6)
 

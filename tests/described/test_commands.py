@@ -10,7 +10,19 @@ import pytest
 from tests.support.described import tiny, tiny_models
 from tests.support.families import configure
 from tests.support.manifests import one_block
-from tests.support.program import PROGRAM, first, ids, judge, listed, output, passes, place, record, refusal, run
+from tests.support.program import (
+    PROGRAM,
+    first,
+    ids,
+    judge,
+    listed,
+    output,
+    passes,
+    place,
+    record,
+    refusal,
+    run,
+)
 from tests.support.transformers_runs import torch
 
 INPUT = "--tokens", listed(tiny_models.TOKENS)

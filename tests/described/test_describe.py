@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-
 from tests.support.described import tiny_models
 from tests.support.families import configure
 from tests.support.program import first, judge, output, passes, place, refusal, run

@@ -113,5 +113,7 @@ def test_a_wrong_choice_is_a_finding_of_its_own(qwen):
 def test_the_order_of_the_chosen_experts_is_free(qwen):
     model = qwen.load()
     for layer in model.model.layers:
-        layer.mlp.gate.register_forward_hook(lambda *call: (call[2][0], *(x.flip(1) for x in call[2][1:])))
+        layer.mlp.gate.register_forward_hook(
+            lambda *call: (call[2][0], *(x.flip(1) for x in call[2][1:]))
+        )
     passes("check", qwen.record(model), *qwen.options)

@@ -133,7 +133,9 @@ OPS = {
     ),
     "linear": lambda x, p: F.linear(x[:, :, 0], p.matrix, p.gain[:7]),
     "linear_by_head": lambda x, p: torch.einsum("bthi,hoi->btho", x, p.experts[:2]),
-    "outer_sum": lambda x, _: (x[..., None, :] * x.transpose(2, 3)[..., None, :5, :2, None]).sum(-1),
+    "outer_sum": lambda x, _: (x[..., None, :] * x.transpose(2, 3)[..., None, :5, :2, None]).sum(
+        -1
+    ),
     "lookup": lambda x, p: F.embedding(ids(x)[..., :3].remainder(7), p.matrix),
     "experts": experts,
     "positions": lambda x, _: x * torch.arange(1, 2 * x.shape[1], 2)[:, None, None],
@@ -178,7 +180,9 @@ class ProbeModel(transformers.PreTrainedModel):
 
     def forward(self, input_ids, **_):
         x = F.embedding(input_ids, self.table)
-        self.results = {path: probe(x.unflatten(-1, (2, -1))) for path, probe in self.named_children()}
+        self.results = {
+            path: probe(x.unflatten(-1, (2, -1))) for path, probe in self.named_children()
+        }
         return transformers.modeling_outputs.CausalLMOutput(logits=F.linear(x, self.table))
 
 
@@ -220,5 +224,13 @@ def test_no_primitive_or_kind_of_node_is_left_out(both):
     assert len(primitives) > 50
     assert {step["op"] for one in graph["programs"] for step in one["steps"]} == primitives
     ops = [node["op"] for node in graph["nodes"]]
-    assert {*ops} == {"given", "lookup", "linear", "indexed_linear", "choose", "attention", "program"}
+    assert {*ops} == {
+        "given",
+        "lookup",
+        "linear",
+        "indexed_linear",
+        "choose",
+        "attention",
+        "program",
+    }
     assert ops.count("attention") == 3

@@ -27,7 +27,9 @@ class Described:
         return tiny_models.load(self.folder, precision, **changes)
 
     def record(self, model, **how):
-        return tiny_models.record_cached(model, Path(tempfile.mkdtemp(dir=self.graph.parent)), **how)
+        return tiny_models.record_cached(
+            model, Path(tempfile.mkdtemp(dir=self.graph.parent)), **how
+        )
 
 
 def described(folder):

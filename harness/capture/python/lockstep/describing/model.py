@@ -36,7 +36,9 @@ def _class_of(config: Any, folder: Path, trusted: bool) -> Any:
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     if not classes:
         raise CannotDescribe(f"transformers has no causal language model for '{config.model_type}'")
-    return next((one for one in classes if one.__name__ in (config.architectures or [])), classes[0])
+    return next(
+        (one for one in classes if one.__name__ in (config.architectures or [])), classes[0]
+    )
 
 
 def _config_of(folder: Path, trusted: bool) -> Any:

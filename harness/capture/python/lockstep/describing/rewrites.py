@@ -155,7 +155,9 @@ def _index_put(x: Any, indices: list[Any], values: Any, accumulates: bool) -> An
         return torch.where(mask, x + values if accumulates else values, x)
     places = torch.ops.aten.index(torch.arange(x.numel()).view(x.shape), indices)
     put = torch.scatter_add if accumulates else torch.scatter
-    return put(x.flatten(), 0, places.flatten(), values.expand(places.shape).flatten()).view(x.shape)
+    return put(x.flatten(), 0, places.flatten(), values.expand(places.shape).flatten()).view(
+        x.shape
+    )
 
 
 def _solve_triangular(a: Any, b: Any, upper: bool, left: bool, unit_diagonal: bool) -> Any:

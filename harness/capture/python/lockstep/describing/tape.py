@@ -119,7 +119,9 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
             return self.values_of(single)
         if name in _SHAPED_BY_VALUES:
             raise _branches_on_values()
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):  # such as `to`, which is a view only some of the time
+        if torch._C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), _COMPOSITE
+        ):  # such as `to`, which is a view only some of the time
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view":
