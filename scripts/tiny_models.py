@@ -22,10 +22,8 @@ _SIZES = [
     (LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers"),
     (64, "hidden_size n_embd d_model word_embed_proj_dim lru_width"),
     (4, "num_attention_heads n_head n_heads decoder_attention_heads linear_num_value_heads"),
-    (
-        2,
-        "num_key_value_heads swa_num_key_value_heads linear_num_key_heads index_n_heads n_group o_groups",
-    ),
+    (2, "num_key_value_heads swa_num_key_value_heads linear_num_key_heads index_n_heads"),
+    (2, "n_group o_groups"),
     (2, "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts"),
     (16, "head_dim qk_nope_head_dim v_head_dim kv_lora_rank index_head_dim index_topk o_lora_rank"),
     (16, "linear_key_head_dim linear_value_head_dim mamba_d_head mamba_head_dim mamba_d_state"),
@@ -97,6 +95,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 256,
     },
 }
+_SETTINGS["zamba2+unclamped"] = _SETTINGS["zamba2"] | {"time_step_min": 1e-9}
 
 
 def kinds() -> list[str]:

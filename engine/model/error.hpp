@@ -17,11 +17,19 @@ class Error : public std::runtime_error {
       : std::runtime_error(fmt::format(format, std::forward<Args>(args)...)) {}
 };
 
+// The input is sound, but uses something that this code lacks.
+class Unsupported : public Error {
+ public:
+  using Error::Error;
+};
+
 // Runs `work`, and puts `subject` (usually a file's name) before the message of any error.
 template <typename Work>
 auto concerning(std::string_view subject, const Work& work) {
   try {
     return work();
+  } catch (const Unsupported& error) {
+    throw Unsupported("{}: {}", subject, error.what());
   } catch (const std::exception& error) {
     throw Error("{}: {}", subject, error.what());
   }

@@ -100,8 +100,8 @@ const Family& gguf_family(std::string_view architecture) {
     if (family.gguf_architecture == architecture) return family;
     known.insert(family.gguf_architecture);
   }
-  throw Error("architecture '{}' is not supported (supported: {})", architecture,
-              fmt::join(known, ", "));
+  throw Unsupported("architecture '{}' is not supported (supported: {})", architecture,
+                    fmt::join(known, ", "));
 }
 
 void refuse_other_kinds(std::string_view name) {
@@ -114,7 +114,7 @@ void refuse_other_kinds(std::string_view name) {
   });
   for (const auto& [mark, kind] : marks) {
     if (name.find(mark) != std::string_view::npos)
-      throw Error("{} not supported ('{}')", kind, name);
+      throw Unsupported("{} not supported ('{}')", kind, name);
   }
 }
 

@@ -16,8 +16,8 @@ bool is_on(const Json& json, const std::string& key) {
 
 void refuse_unless(bool implemented, const Json& json, const std::string& key) {
   if (!implemented && is_on(json, key)) {
-    throw Error("setting '{}' is not supported for {}", key,
-                field<std::string>(json, "model_type"));
+    throw Unsupported("setting '{}' is not supported for {}", key,
+                      field<std::string>(json, "model_type"));
   }
 }
 
@@ -36,7 +36,7 @@ void refuse_unimplemented(const Json& json, const Family& family) {
   const auto own_class =
       field<std::string>(field(json, "auto_map", Json::object()), "AutoModelForCausalLM", "");
   if (!own_class.empty() && !own_class.ends_with(fmt::format(".{}", family.hf_class))) {
-    throw Error("a model with code of its own (auto_map: {}) is not supported", own_class);
+    throw Unsupported("a model with code of its own (auto_map: {}) is not supported", own_class);
   }
 }
 
@@ -57,7 +57,7 @@ void read_yarn(const Json& parameters, size_t context, RopeConfig& rope) {
 
 RopeConfig read_rope_parameters(const Json& parameters, float theta, size_t context) {
   for (const auto* key : {"mrope_section", "llama_4_scaling_beta", "alpha"}) {
-    if (is_on(parameters, key)) throw Error("RoPE setting '{}' is not supported", key);
+    if (is_on(parameters, key)) throw Unsupported("RoPE setting '{}' is not supported", key);
   }
   RopeConfig rope{field(parameters, "rope_theta", theta)};
   // Early Phi-3 files call longrope "su" or "yarn".
@@ -94,7 +94,7 @@ void read_rope(const Json& json, const Family& family, ModelConfig& config) {
   const double share =
       field(parameters, "partial_rotary_factor", field(json, "partial_rotary_factor", 1.0));
   if (share != 1 && (!family.has_partial_rotation || share <= 0 || share > 1)) {
-    throw Error("a partial_rotary_factor of {} is not supported for {}", share, family.name);
+    throw Unsupported("a partial_rotary_factor of {} is not supported for {}", share, family.name);
   }
   config.set_rotated(static_cast<size_t>(static_cast<double>(config.head_dim) * share));
 }
@@ -116,7 +116,7 @@ void read_window(const Json& json, const Family& family, ModelConfig& config) {
   for (size_t layer = 0; layer < types.size(); ++layer) {
     if (types[layer] == "sliding_attention") continue;
     if (types[layer] != "full_attention")
-      throw Error("layer type '{}' is not supported", types[layer]);
+      throw Unsupported("layer type '{}' is not supported", types[layer]);
     config.windowed_layers.erase(static_cast<int>(layer));
   }
 }

@@ -11,7 +11,7 @@ std::map<TensorId, Weight> bind_all(const ModelFiles& files) {
   std::map<TensorId, Weight> weights;
   for (const TensorSpec& spec : tensor_specs(files.config)) weights[spec.id] = files.bind(spec);
   if (const auto unused = files.unused_tensors(); !unused.empty()) {
-    throw Error("tensor '{}' belongs to a feature that is not supported", unused.front());
+    throw Unsupported("tensor '{}' belongs to a feature that is not supported", unused.front());
   }
   // Versions of transformers disagree on which of the two to use.
   const auto embedding = weights.at({Role::Embedding}).bytes();

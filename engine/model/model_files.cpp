@@ -57,7 +57,7 @@ ModelFiles read_model_files(const fs::path& path, const ModelOptions& options) {
     files.path = found;
     files.config.validate();
     if (!files.ignored_settings.empty() && !options.allows_unknown_settings) {
-      throw Error(
+      throw Unsupported(
           "setting '{}' is not supported and may change the arithmetic; to run without it, use "
           "--allow-unknown-settings",
           files.ignored_settings.front());

@@ -43,7 +43,7 @@ template <typename Table>
 const auto& require_named(const Table& table, std::string_view name, std::string_view what) {
   const auto* row = find_named(table, name);
   if (row == nullptr) {
-    throw Error("{} '{}' is not supported (supported: {})", what, name, list_names(table));
+    throw Unsupported("{} '{}' is not supported (supported: {})", what, name, list_names(table));
   }
   return *row;
 }

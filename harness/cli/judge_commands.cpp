@@ -30,6 +30,13 @@ fs::path write_builtin_model(const fs::path& folder) {
   return file;
 }
 
+// A model that no backend can run is refused here, before Python is asked to describe it.
+RunSpec candidate_of(const Arguments& arguments, const AnyModel& model) {
+  RunSpec spec = run_spec_of(arguments, model);
+  if (!spec.external && spec.backend != BackendKind::Reference) model.for_backends();
+  return spec;
+}
+
 // Judges a run of the model that was named, or of the built-in one.
 template <typename Judge>
 int judge_run(const Arguments& arguments, const Judge& judge,
@@ -40,7 +47,7 @@ int judge_run(const Arguments& arguments, const Judge& judge,
                            ? fs::path(*arguments.model)
                            : write_builtin_model(arguments.output.value_or(scratch.path())),
                        arguments.model_options);
-  RunSpec spec = run_spec_of(arguments, model);
+  RunSpec spec = candidate_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
   const auto note =
       settle_backend(spec, arguments, model,
@@ -109,7 +116,7 @@ int sweep_command(const Arguments& arguments) {
       arguments.model ? fs::path(*arguments.model) : write_builtin_model(scratch.path()),
       arguments.model_options);
   run_on(first, arguments.model ? first.path().string() : "built-in",
-         run_spec_of(arguments, first));
+         candidate_of(arguments, first));
   for (const std::string_view recipe :
        arguments.model ? std::span<const std::string_view>() : sweep_recipes()) {
     const std::vector<std::string_view> words = split(recipe, " ");

@@ -22,7 +22,8 @@ std::vector<Proof> search(Inquiry& inquiry) {
 
 // A stray factor is a common fault that is on no list, and several listed ones can mimic it.
 bool may_be_a_factor(const Proof& proof, const reference::Node& node) {
-  const bool factor_is_listed = node.role == SiteKind::Embed || node.role == SiteKind::AttnScores;
+  const bool factor_is_listed = node.role == SiteKind::Embed || node.role == SiteKind::AttnScores ||
+                                proof.hypothesis.fault->is_a_factor;
   return !factor_is_listed && !proof.hypothesis.guess.only_noisier &&
          rivals(proof.evidence.misfit_of_factor(), proof.evidence.misfit);
 }

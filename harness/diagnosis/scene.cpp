@@ -45,6 +45,20 @@ Scene::Scene(const ReplayPlan& plan, const Model* model, size_t index, RowRange 
     noisy_.hold(node, held);
   }
   clean_ = replay_under({});
+  leave_out_near_ties();
+}
+
+// A row whose choice of experts is not recorded, and could have gone another way, is no evidence.
+void Scene::leave_out_near_ties() {
+  for (const size_t node : suspects_) {
+    if (reference::kind_of(plan_.graph[node].op) != reference::OpKind::Choice ||
+        !plan_.follows_open_choice(node))
+      continue;
+    for (size_t row = actual_.rows.begin; row < actual_.rows.end; ++row) {
+      if (noisy_.allowed_choices(node, row).size() > 1)
+        std::ranges::fill(clean_.noise[row], not_judged);
+    }
+  }
 }
 
 Clue Scene::clue_in(const Recomputer& recomputer, size_t suspect) const {

@@ -36,6 +36,7 @@ class Scene {
   Replayed replay_under(const Hypothesis& hypothesis) const;
 
  private:
+  void leave_out_near_ties();
   Clue clue_in(const Recomputer& recomputer, size_t suspect) const;
   std::set<size_t> reached_from(const std::vector<SiteKind>& at) const;
   Replayed recompute(Recomputer recomputer, const Hypothesis& hypothesis) const;

@@ -48,7 +48,7 @@ struct Parameter {
 };
 
 // What a run must be given for a planted fault to show.
-enum class Needs { Nothing, Reset, SpareSlots, Bos, Samples };
+enum class Needs { Nothing, Reset, SpareSlots, Bos, Samples, Experts };
 
 // One row serves --inject, diagnosis and `lockstep faults`.
 struct Fault {
@@ -68,6 +68,7 @@ struct Fault {
   void (*suppose)(Trial& trial, const Guess& guess, const Clue& clue) = nullptr;
   std::vector<Guess> (*guesses)(const Clue& clue) = nullptr;  // by default, each variant
   std::vector<std::string_view> variants = {};                // in words, if there are several
+  bool is_a_factor = false;  // one that the model's settings give, and so no stray one
 };
 
 // In the order in which they show in a forward pass.
@@ -93,6 +94,13 @@ std::vector<Fault> in_precision();
 template <typename Target, void (*Change)(Target&, Trial&, const Guess&, const Clue&)>
 void suppose_in(Trial& trial, const Guess& guess, const Clue& clue) {
   if (auto* target = std::get_if<Target>(&trial.op)) Change(*target, trial, guess, clue);
+}
+
+// The model's value of such a setting.
+template <typename Target, typename Value>
+double setting_of(const Clue& clue, Value Target::*member) {
+  const auto* target = std::get_if<Target>(&clue.node.op);
+  return target != nullptr ? static_cast<double>(target->*member) : 0;
 }
 
 // From `low` to `high`, each `factor` times the last.

@@ -93,7 +93,7 @@ std::vector<Fault> in_routing() {
   using enum SiteKind;
   // Where a router does no more than pick its weights, the picked scores are the weights.
   const std::vector weights = {ExpertWeights, ExpertScores};
-  return {
+  std::vector<Fault> table = {
       {.name = "routed-scale",
        .description = "does not multiply the routed experts by routed_scaling_factor just once",
        .advice = "Look for the factor both in the router and after the experts, or in neither.",
@@ -101,7 +101,8 @@ std::vector<Fault> in_routing() {
        .sites = {ExpertWeights, ExpertsOut},
        .suppose = scale_routed,
        .guesses = missing_or_doubled,
-       .variants = {"it is missing", "it is applied twice"}},
+       .variants = {"it is missing", "it is applied twice"},
+       .is_a_factor = true},
       {.name = "topk-unnormalised",
        .description = "does not make the chosen experts' weights add up to 1",
        .advice = "Look at how norm_topk_prob is read, and whether the softmax follows the choice.",
@@ -128,6 +129,8 @@ std::vector<Fault> in_routing() {
        .sites = {ExpertsSum},
        .suppose = drop_shared},
   };
+  for (Fault& fault : table) fault.needs = Needs::Experts;
+  return table;
 }
 
 }  // namespace lockstep::faults

@@ -116,12 +116,11 @@ std::vector<Fault> in_row_ops() {
        .advice = "Look for a default that stands in for the model's rms_norm_eps.",
        .shows_at = "a norm",
        .sites = norms,
-       .parameter = {{.name = "epsilon",
-                      .usual = 1e-3,
-                      .is_fitted = true,
-                      .own = [](const Clue& clue) -> double {
-                        return clue.model->config().norm_eps;
-                      }}},
+       .parameter =
+           {{.name = "epsilon",
+             .usual = 1e-3,
+             .is_fitted = true,
+             .own = [](const Clue& clue) { return setting_of(clue, &reference::RmsNorm::eps); }}},
        .plant = plant_in<engine::RmsNorm, plant_eps>,
        .suppose = suppose_in<reference::RmsNorm, eps>,
        .guesses = [](const Clue&) { return geometric(1e-12, 1, 10); }},
@@ -157,7 +156,7 @@ std::vector<Fault> in_row_ops() {
                       .choices = {"silu", "gelu", "gelu-tanh", "relu"},
                       .own =
                           [](const Clue& clue) {
-                            return static_cast<double>(clue.model->config().activation);
+                            return setting_of(clue, &reference::GatedActivation::kind);
                           }}},
        .plant = plant_in<engine::GatedActivation, plant_activation>,
        .suppose = suppose_in<reference::GatedActivation, activation>,

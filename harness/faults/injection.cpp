@@ -152,7 +152,7 @@ Injection parse_injection(std::string_view text, const ModelConfig& config) {
     const auto place = take_after('@', name);
     const auto value = take_after('=', name);
     injection.fault = &require_named(fault_table(), name, "fault");
-    if (injection.fault->plant == nullptr && injection.fault->misfeed == nullptr)
+    if (injection.fault->needs == Needs::Experts)
       throw Error("this fault can be named but not planted, as no built-in family has experts");
     if (injection.fault->parameter)
       injection.value = injection.fault->parameter->usual.value_or(NAN);

@@ -44,7 +44,9 @@ AnyModel::AnyModel(const fs::path& path, const SpecOptions& options) : path_(pat
 AnyModel::AnyModel(const fs::path& path, const SpecOptions& options, const Trace& golden)
     : path_(path) {
   if (fs::exists(path)) open(options);
-  if (built_in_ == nullptr || is_described()) golden_ = {golden.info, sites_of(golden)};
+  if (built_in_ != nullptr && !is_described()) return;
+  golden_ = {golden.info, sites_of(golden)};
+  golden_->second.ignores_others = true;
 }
 
 void AnyModel::open(const SpecOptions& options) {
@@ -57,19 +59,16 @@ void AnyModel::open(const SpecOptions& options) {
     path_ = owned_->path();
     if (!wants_description) return;
   } catch (const Error& error) {
-    if (options.spec == Spec::BuiltIn || (!wants_description && !folder_if_any(path_))) throw;
+    const bool is_of_another_kind =
+        dynamic_cast<const Unsupported*>(&error) != nullptr && folder_if_any(path_);
+    if (!wants_description && (options.spec == Spec::BuiltIn || !is_of_another_kind)) throw;
     why_not_built_in_ = error.what();
   }
-  try {
+  concerning(fmt::format("model '{}'", path_.string()), [&] {
     path_ = find_model_folder(path_);
     described_ =
         std::make_unique<DescribedFolder>(path_, options.graph, options.trusts_remote_code);
-  } catch (const Error& error) {
-    // The built-in families' reader says more about a damaged file.
-    if (!wants_description && why_not_built_in_.find("model_type") == std::string::npos)
-      throw Error("{}", why_not_built_in_);
-    throw Error("model '{}': {}", path_.string(), error.what());
-  }
+  });
 }
 
 const Model& AnyModel::for_backends() const {

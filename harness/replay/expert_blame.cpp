@@ -65,8 +65,9 @@ std::vector<size_t> experts_to_blame(const ReplayPlan& plan, size_t index,
                     [&](size_t row) { return worst.mapped().wrong_rows.contains(row); });
   }
   // That all the wrong rows fall among those of some such set of experts, if they fall at random.
-  const double chance = std::pow(used, experts.size()) *
-                        std::pow(suspect_rows / static_cast<double>(judged.size()), wrong);
+  double chance = std::pow(used, experts.size());
+  for (size_t row = 0; row < wrong; ++row)
+    chance *= (suspect_rows - static_cast<double>(row)) / static_cast<double>(judged.size() - row);
   if (explained < wrong || chance > greatest_chance) return {};
   std::ranges::sort(experts);
   return experts;

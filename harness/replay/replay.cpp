@@ -44,8 +44,10 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
     }
   }
   SiteJudgement judgement = tally.finish("replay");
+  const bool is_choice = reference::kind_of(node.op) == reference::OpKind::Choice;
+  if (is_choice) judgement.result.sensitivity.reset();  // an id has no relative error
   if (auto& finding = judgement.finding) {
-    finding->is_choice = reference::kind_of(node.op) == reference::OpKind::Choice;
+    finding->is_choice = is_choice;
     finding->experts = experts_to_blame(plan, index, recomputer, rows, is_wrong);
     if (const size_t id = reference::place_of(finding->actual, INT32_MAX);
         finding->is_choice && finding->actual >= 0 && id < INT32_MAX)

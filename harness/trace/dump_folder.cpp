@@ -178,7 +178,8 @@ class DumpFolder final : public Trace {
       about(file.mapped(), [&] {
         if (file.key().ends_with(".rows"))
           throw Error("it lists the rows of a site that is absent");
-        add_piece(known_.parse(file.key()), file.mapped(), listed, rows);
+        if (!known_.ignores(file.key()))
+          add_piece(known_.parse(file.key()), file.mapped(), listed, rows);
       });
     }
   }

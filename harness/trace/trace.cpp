@@ -1,6 +1,7 @@
 #include "harness/trace/trace.hpp"
 
 #include <set>
+
 #include "engine/model/error.hpp"
 #include "engine/model/text.hpp"
 
@@ -22,6 +23,12 @@ std::vector<Site> Trace::sites_in_order() const {
   for (const std::string_view path : split(info.sites, " ")) add(parse_open_site(path));
   for (const auto& [site, stored] : sites) add(site);
   return order;
+}
+
+bool KnownSites::ignores(std::string_view text) const {
+  if (!ignores_others) return false;
+  const Site site = parse_open_site(text);
+  return !site.name.is_built_in() && !shapes.contains(site);
 }
 
 Site KnownSites::parse(std::string_view text) const {

@@ -100,7 +100,10 @@ struct KnownSites {
   std::map<Site, RowShape> shapes;  // raw files have none of their own
   std::vector<Site> order;
   std::map<std::string, Site, std::less<>> aliases;  // such as a module's path
+  bool ignores_others = false;  // there is no graph to say which other modules the model has
 
+  // Whether a file of this name is left unread.
+  bool ignores(std::string_view text) const;
   // Throws unless the text names a built-in site or one of these.
   Site parse(std::string_view text) const;
   // Also takes the names in a trace's `sites`.

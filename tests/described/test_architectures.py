@@ -10,7 +10,10 @@ from tests.support.transformers_runs import lockstep
 
 from scripts import tiny_faults  # isort: skip
 
-KINDS = ["gpt2", "mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_text", "deepseek_v3", "deepseek_v4", "glm4_moe", "gpt_oss", "gemma4_text", "mamba2", "nemotron_h", "phi3+longrope", "llama4_text", "zamba2"]
+KINDS = (
+    "gpt2 mixtral qwen3_moe qwen3_next qwen3_5_text deepseek_v3 deepseek_v4 glm4_moe gpt_oss "
+    "gemma4_text mamba2 nemotron_h phi3+longrope llama4_text zamba2+unclamped"
+).split()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -37,6 +40,13 @@ def test_bamba_restarts_positions_in_decode_unless_given_them(tmp_path):
     assert (finding["module"], finding["position"]) == ("model.rotary_emb", tiny_models.STEPS[0])
 
 
+def test_zamba2_clamps_its_time_step_in_prefill_but_not_in_decode(tmp_path):
+    subject = tiny("zamba2", tmp_path)
+    finding = first("check", subject.record(subject.load("f32")), *subject.options)
+    assert (finding["layer"], finding["site"]) == (0, "mamba.norm.in")
+    assert finding["position"] >= tiny_models.STEPS[0]
+
+
 @pytest.mark.parametrize("family", RECIPES)
 def test_a_built_in_family_has_the_same_logits_from_either_graph(family, tmp_path):
     subject = described(make_model(tmp_path / "model", *RECIPES[family]))
@@ -50,7 +60,7 @@ def test_a_built_in_family_has_the_same_logits_from_either_graph(family, tmp_pat
 
 
 def test_a_module_that_is_called_again_is_judged_each_time(tmp_path):
-    subject = tiny("zamba2", tmp_path)
+    subject = tiny("zamba2+unclamped", tmp_path)
     verdict = passes("check", subject.record(subject.load()), *subject.options)
     shared = [site for site in verdict["sites"] if site["site"].endswith("self_attn.o_proj")]
     assert [(site["layer"], site["status"]) for site in shared] == [(1, "agrees"), (3, "agrees")]

@@ -86,7 +86,8 @@ def test_verify_runs_transformers(subject, tmp_path):
         f"import sys; sys.path[:0] = {sys.path!r}\n"
         "from os import environ as env\n"
         "from scripts.tiny_models import load, record_cached\n"
-        "tokens, steps = eval(open(env['LOCKSTEP_TOKENS_FILE']).read()), eval(env['LOCKSTEP_STEPS'])\n"
+        "tokens = eval(open(env['LOCKSTEP_TOKENS_FILE']).read())\n"
+        "steps = eval(env['LOCKSTEP_STEPS'])\n"
         "record_cached(load(env['LOCKSTEP_MODEL']), env['LOCKSTEP_DUMP'], tokens, steps)\n"
     )
     options = "--graph", subject.graph, "--run", f"{sys.executable} {script}"

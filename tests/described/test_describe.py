@@ -125,3 +125,8 @@ def test_trained_gpt2_passes_in_bf16(gpt2, tmp_path):
     dump = tiny_models.record_cached(model, tmp_path / "dump", tokens, [94, 1, 1])
     coverage = passes("check", dump)["coverage"]
     assert (coverage["rows"], coverage["unjudged"], coverage["missing"]) == (96, [], [])
+
+
+def test_an_absurd_number_of_layers_is_refused(opt, tmp_path):
+    model = configure(shutil.copytree(opt, tmp_path / "model"), num_hidden_layers=1 << 31)
+    assert str(1 << 31) in refusal("describe", model, "-o", tmp_path / "graph.json")

@@ -65,7 +65,7 @@ def test_a_common_fault_is_named(request, name, cause, plant, says, precision, s
 
 
 @pytest.mark.parametrize("sites", SITES)
-@pytest.mark.parametrize("expert", [1, 6])
+@pytest.mark.parametrize("expert", [0, 5])  # each serves some of the rows
 def test_a_finding_names_the_wrong_expert(qwen, expert, sites):
     model = qwen.load("f32")
     model.model.layers[LAYER].mlp.experts.down_proj.data[expert] *= 1.15

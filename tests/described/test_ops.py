@@ -15,6 +15,10 @@ F = torch.nn.functional
 ROWS = 23
 
 
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def whole(x):
     return (x * 9).floor().long()
 
@@ -47,6 +51,7 @@ def experts(x, p):
 
 
 def turned(x, _):
+    x = wide(x)
     pairs = torch.view_as_complex(x[..., :6].reshape(1, -1, 2, 3, 2).contiguous())
     return torch.view_as_real(pairs * torch.polar(x[..., 6:9].abs(), x[..., 9:12]) * 2)
 
@@ -133,9 +138,7 @@ OPS = {
     ),
     "linear": lambda x, p: F.linear(x[:, :, 0], p.matrix, p.gain[:7]),
     "linear_by_head": lambda x, p: torch.einsum("bthi,hoi->btho", x, p.experts[:2]),
-    "outer_sum": lambda x, _: (x[..., None, :] * x.transpose(2, 3)[..., None, :5, :2, None]).sum(
-        -1
-    ),
+    "outer_sum": lambda x, _: (wide(x)[..., None, :] * wide(x)[:, :, None, :, :].cos()).sum(-1),
     "lookup": lambda x, p: F.embedding(ids(x)[..., :3].remainder(7), p.matrix),
     "experts": experts,
     "positions": lambda x, _: x * torch.arange(1, 2 * x.shape[1], 2)[:, None, None],

@@ -63,9 +63,9 @@ def _is_shared_expert(node: Node) -> bool:
 def _heads_of(node: Node) -> int:
     if node.op in ("attention", "indexed_linear"):
         return node.shape[0]
-    if node.site and node.site.name in family_sites.WITH_HEADS:
-        return prod(node.shape[:-1])
     sizes = [size for size in node.shape if size > 1]
+    if node.site and node.site.name in family_sites.WITH_HEADS:
+        return prod(sizes[:-1])
     return sizes[0] if node.site and node.op != "lookup" and len(sizes) > 1 else 0
 
 

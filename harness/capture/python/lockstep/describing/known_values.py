@@ -60,7 +60,7 @@ def evaluate(view: View, time: float, length: int, last_position: int | None = N
         else:
             out.copy_(_result(step, [tensor_of(one) for one in step.inputs]))
         for one in step.inputs:
-            if last_readers[one.buffer] is step and one.buffer is not view.buffer:
-                if all(write.time < step.time for write in one.buffer.writes):
-                    memory.pop(one.buffer, None)
+            is_done = last_readers[one.buffer] is step and one.buffer is not view.buffer
+            if is_done and all(write.time < step.time for write in one.buffer.writes):
+                memory.pop(one.buffer, None)
     return tensor_of(view)

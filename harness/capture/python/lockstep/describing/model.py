@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import count
@@ -22,6 +23,7 @@ from lockstep.describing.views import Buffer, CannotDescribe
 from lockstep.module_sites import ModuleWatcher
 
 FORMAT_VERSION = 1
+_MOST_LAYERS = 4096
 Checkpoint = dict[str, tuple[tuple[int, ...], Any]]  # by name: shape and dtype
 
 
@@ -41,8 +43,21 @@ def _class_of(config: Any, folder: Path, trusted: bool) -> Any:
     )
 
 
+def _require_few_layers(settings: dict[str, Any]) -> None:
+    """transformers would build them all, until memory ran out."""
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            _require_few_layers(value)
+        elif (
+            re.fullmatch(r"(n|num)_\w*(layers?|blocks)", name)
+            and max(_numbers_in(value), default=0) > _MOST_LAYERS
+        ):
+            raise CannotDescribe(f"{name} is {value}, past the limit of {_MOST_LAYERS}")
+
+
 def _config_of(folder: Path, trusted: bool) -> Any:
     settings = json.loads((folder / "config.json").read_bytes())
+    _require_few_layers(settings)
     kind = settings.get("model_type")
     if kind not in transformers.CONFIG_MAPPING and not (trusted and "auto_map" in settings):
         if "auto_map" in settings:

@@ -15,7 +15,11 @@ import torch
 from lockstep.describing.known_values import NotKnown, evaluate
 from lockstep.describing.views import View, fresh, scalar
 
-SAME_IN_TORCH = ["abs", "ceil", "cos", "div", "eq", "erf", "exp", "expm1", "floor", "ge", "gt", "le", "log", "log1p", "log2", "logical_and", "logical_not", "logical_or", "logical_xor", "lt", "maximum", "minimum", "mul", "ne", "neg", "pow", "reciprocal", "relu", "remainder", "round", "rsqrt", "sigmoid", "sign", "silu", "sin", "sqrt", "tanh", "trunc", "where", "bitwise_and", "bitwise_or", "bitwise_xor"]
+SAME_IN_TORCH = (
+    "abs ceil cos div eq erf exp expm1 floor ge gt le log log1p log2 logical_and logical_not "
+    "logical_or logical_xor lt maximum minimum mul ne neg pow reciprocal relu remainder round "
+    "rsqrt sigmoid sign silu sin sqrt tanh trunc where bitwise_and bitwise_or bitwise_xor"
+).split()
 
 
 @dataclass
