@@ -19,6 +19,10 @@ def wide(x):
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def ranked(x):
+    return x.argsort(dim=-1, descending=True, stable=True)
+
+
 def whole(x):
     return (x * 9).floor().long()
 
@@ -123,15 +127,15 @@ OPS = {
     "overwritten": overwritten,
     "layer_norm": lambda x, p: F.layer_norm(x, x.shape[-1:], p.gain, p.gain.cos(), 0.01),
     "group_norm": lambda x, p: F.group_norm(x[0], 2, p.sinks, p.sinks.cos(), 0.01),
-    "rms_norm": lambda x, p: F.rms_norm(x, x.shape[-1:], p.gain, 0.01) + F.normalize(x, dim=-1),
+    "rms_norm": lambda x, p: F.rms_norm(x, x.shape[-1:], p.gain, 2**-7) + F.normalize(x, dim=-1),
     "complex": turned,
     "solve": solved,
     "topk": lambda x, _: torch.cat([x.topk(3).values, x.topk(2, largest=False).values], -1),
-    "sort": lambda x, _: x.sort(-1).values + x.argsort(-1, descending=True) + x.max(-1, True)[0],
+    "sort": lambda x, _: x.sort(-1).values + ranked(x) + x.max(-1, True)[0],
     "cummax": lambda x, _: x.cummax(-1).values + x.cummax(-1).indices,
     "gather": lambda x, p: x.gather(-1, ids(x)) + p.gain[whole(x).clamp(-9, 9)],
     "index": lambda x, p: p.matrix[ids(x).remainder(7), ids(x)],
-    "scatter": lambda x, _: x.scatter(-1, x.argsort(-1)[..., :4], x.cos()),
+    "scatter": lambda x, _: x.scatter(-1, ranked(x)[..., :4], x.cos()),
     "scatter_add": lambda x, _: x.scatter_add(-1, ids(x), x.cos()),
     "search": lambda x, _: sum(
         torch.searchsorted(torch.arange(-4, 5), whole(x), right=right) for right in (False, True)
@@ -210,14 +214,12 @@ def both(request, tmp_path_factory):
 
 def test_every_op_equals_pytorch(both):
     expected, actual, _ = both
-    for name in (f"of_{name}" for name in OPS):
-        np.testing.assert_allclose(
-            actual[name].reshape(ROWS, -1),
-            expected[name].reshape(ROWS, -1),
-            rtol=1e-11,
-            atol=1e-12,
-            err_msg=name,
-        )
+
+    def agrees(name):
+        rows = actual[name].reshape(ROWS, -1), expected[name].reshape(ROWS, -1)
+        return np.allclose(*rows, rtol=1e-11, atol=1e-12)
+
+    assert [name for name in OPS if not agrees(f"of_{name}")] == []
 
 
 def test_no_primitive_or_kind_of_node_is_left_out(both):
