@@ -13,6 +13,7 @@ import resource
 import shutil
 import sys
 import warnings
+from collections import Counter
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ PRECISIONS = ("f32", "bf16")
 FAULTS = {"weights": tiny_faults.wrong_weights, "settings": tiny_faults.wrong_settings}
 TRIES = 2  # of each kind of fault, in each architecture
 # Some configurations do not shrink, and must not take the machine with them.
-MOST_BYTES, MOST_SECONDS = 12 << 30, 300
+MOST_BYTES, MOST_SECONDS = 8 << 30, 300
 
 Result = dict[str, Any]
 
@@ -67,13 +68,16 @@ def _survey(kind: str, home: Path, result: Result) -> None:
             result["diverges"] = f"`{verdict['first']['site']}` in {precision}"
             result["itself"] = _disagreement_with_itself(model, home / precision)
             return
-    for name, faults_in in FAULTS.items():
-        result[name] = []
-        faults = tiny_faults.that_matter(model, faults_in(model), kind)
-        for fault in islice(faults, TRIES):
-            with fault.planted():
-                first = _judged(model, home, fault.name)["first"]
-            result[name].append([fault.name, bool(first) and first["layer"] == fault.layer])
+        for name, faults_in in FAULTS.items():
+            tries = result[f"{name} {precision}"] = []
+            for fault in islice(tiny_faults.that_matter(model, faults_in(model), kind), TRIES):
+                with fault.planted():
+                    first = _judged(model, home, "fault")["first"]
+                shutil.rmtree(home / "fault")
+                is_placed = first and first["layer"] == fault.layer
+                tries.append(
+                    [fault.name, "placed" if is_placed else "elsewhere" if first else "unseen"]
+                )
 
 
 def _work(kind: str, home: Path) -> None:
@@ -102,9 +106,19 @@ def _result_of(kind: str, home: Path) -> Result:
     return result
 
 
-def _placed(results: list[Result], name: str) -> str:
-    tries = [placed for result in results for _, placed in result.get(name, [])]
-    return f"{sum(tries)} of {len(tries)}"
+def _counted(results: list[Result], name: str, precision: str) -> Counter[str]:
+    return Counter(end for result in results for _, end in result[f"{name} {precision}"])
+
+
+def _placed(results: list[Result], precision: str) -> str:
+    ends = sum((_counted(results, name, precision) for name in FAULTS), Counter[str]())
+    return f"{ends['placed']} of {ends.total()}"
+
+
+def _total(results: list[Result], name: str, precision: str) -> str:
+    ends = _counted(results, name, precision)
+    counts = [ends.total(), ends["placed"], ends["elsewhere"], ends["unseen"]]
+    return f"| wrong {name}, {precision} | {' | '.join(map(str, counts))} |"
 
 
 def _row(kind: str, result: Result) -> str:
@@ -115,7 +129,7 @@ def _row(kind: str, result: Result) -> str:
         cells = [f"diverges at {result['diverges']}; {own}", "", "", ""]
     else:
         cells = [f"{result[precision]:.2f}" for precision in PRECISIONS]
-        cells += [_placed([result], name) for name in FAULTS]
+        cells += [_placed([result], precision) for precision in PRECISIONS]
     return f"| {' | '.join([kind, *cells])} |"
 
 
@@ -125,10 +139,11 @@ def _table(results: dict[str, Result]) -> str:
     return "\n".join(
         [
             f"With transformers {transformers.__version__}, {len(built)} of {len(results)} could "
-            f"be built and run, and {len(passed)} of those pass. In the right layer: "
-            + ", and ".join(f"{_placed(passed, name)} wrong {name}" for name in FAULTS)
-            + ".\n",
-            "| model_type | f32 | bf16 | wrong weights placed | wrong settings placed |",
+            f"be built and run, and {len(passed)} of those pass.\n",
+            "| fault | tries | in the right layer | in another | not seen |",
+            "| --- | --- | --- | --- | --- |",
+            *(_total(passed, name, precision) for name in FAULTS for precision in PRECISIONS),
+            "\n| model_type | f32 | bf16 | faults placed in f32 | in bf16 |",
             "| --- | --- | --- | --- | --- |",
             *(_row(kind, result) for kind, result in built.items()),
         ]
