@@ -36,6 +36,10 @@ MODELS = {
 }
 ATTENTION = ("attn_scores", "attn_probs", "attn_context")
 OUTSIDE_LAYERS = ("tokens", "positions", "embed", "logits")
+# No built-in family has experts, so these cannot be planted.
+ONLY_NAMED = (
+    "routed-scale topk-unnormalised topk-normalised router-bias-in-weights shared-expert-dropped"
+).split()
 
 # By fault: the sites at which it may first show, and its model. Each has its default VALUE.
 PLANS: dict[str, tuple[tuple[str, ...], str]] = {
@@ -182,7 +186,7 @@ def outcomes(trial: Trial, method: str) -> list[str]:
 def measure(seeds: list[int], models: Path) -> Counter[tuple[str, str, str, str]]:
     """Counts by method, precision, fault and outcome."""
     listed = [fault["id"] for fault in json.loads(lockstep("faults", "--json", "-"))["faults"]]
-    if listed != list(PLANS):
+    if [fault for fault in listed if fault not in ONLY_NAMED] != list(PLANS):
         raise RuntimeError("PLANS must list the faults of `lockstep faults`, in its order")
     trials = []
     for seed in seeds:

@@ -36,7 +36,11 @@ class Attempt {
   // In a span, nothing shows which of several ways the engine took. With `is_one_of_several`, the
   // noisy runs therefore start from unrounded inputs, so that the noise covers the difference.
   Attempt(const OpReplay& op, const Rounding& rounding, RowRange rows, bool is_one_of_several)
-      : op_(op), rounding_(rounding), rows_(rows), rounded_(op.inputs.size()) {
+      : op_(op),
+        rounding_(rounding),
+        rows_(rows),
+        rounded_(op.inputs.size()),
+        spreads_(op.inputs.size()) {
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       const RowRounding how = rounding_of_input(i);
       if (how.grid == Grid::Exact) continue;
@@ -45,6 +49,18 @@ class Attempt {
       for (const Matrix& run : op.inputs[i]->noisy) source.noisy.push_back(run.slice(needed));
       if (is_one_of_several && op.with_noise && source.noisy.empty()) source.noisy = {source.exact};
       rounded_[i].emplace(std::move(source), how, op.compute);
+    }
+  }
+
+  // Where a few keys take all the attention, a head's error across a span is nearly one random
+  // number, whose size the noisy runs may all miss by chance. So half of the spread of Q and K also
+  // goes through the noise formula, as a floor.
+  void add_spread_of_queries_and_keys() {
+    if (!reference::reads_cache(op_.node.op)) return;
+    for (size_t i = 0; i < 2; ++i) {
+      if (op_.inputs[i]->noisy.empty() || (rounded_[i] && rounded_[i]->ties())) continue;
+      spreads_[i] = spread_of(input(i));
+      for (double& value : spreads_[i]->values) value /= 2;
     }
   }
 
@@ -93,6 +109,7 @@ class Attempt {
     for (size_t i = 0; i < rounded_.size(); ++i) {
       trial->inputs.push_back(run ? &input(i).run(*run) : &input(i).exact);
       trial->ties.push_back(rounded_[i] ? rounded_[i]->ties() : nullptr);
+      if (spreads_[i]) trial->ties.back() = &*spreads_[i];
     }
     if (op_.alteration) op_.alteration(*trial);
     return trial;
@@ -122,6 +139,7 @@ class Attempt {
   const Rounding& rounding_;
   RowRange rows_;
   std::vector<std::optional<RoundedRows>> rounded_;  // by input
+  std::vector<std::optional<Matrix>> spreads_;
 };
 
 // Above 1 if the row fails. Without noise, only the order of these means anything.
@@ -136,7 +154,9 @@ double misfit(const Replayed& replayed, const Matrix& actual, size_t row) {
 }
 
 Replayed attempt_on(const OpReplay& op, const Rounding& way, RowRange rows, size_t width) {
-  Replayed replayed = Attempt(op, way, rows, false).run();
+  Attempt attempt(op, way, rows, false);
+  attempt.add_spread_of_queries_and_keys();
+  Replayed replayed = attempt.run();
   add_span_noise(replayed, width);
   replayed.values.noisy.clear();
   return replayed;

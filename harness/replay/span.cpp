@@ -45,6 +45,18 @@ SpanValues continue_span(Replayed replayed, size_t noisy_runs, uint64_t seed) {
   return values;
 }
 
+Matrix spread_of(const SpanValues& values) {
+  Matrix spread(values.exact.rows, values.exact.cols);
+  for (size_t i = 0; i < spread.values.size(); ++i) {
+    double squares = 0;
+    for (const Matrix& run : values.noisy)
+      squares += std::pow(run.values[i] - values.exact.values[i], 2);
+    const double mean = squares / static_cast<double>(values.noisy.size());
+    spread.values[i] = std::isfinite(mean) ? std::sqrt(mean) : 0;
+  }
+  return spread;
+}
+
 void add_span_noise(Replayed& replayed, size_t width) {
   if (replayed.values.noisy.empty()) return;
   const std::vector<double>& exact = replayed.values.exact.values;

@@ -25,6 +25,9 @@ struct Replayed {
 SpanValues continue_span(Replayed replayed, size_t noisy_runs, uint64_t seed);
 size_t noisy_runs_for(const Timeline& timeline);
 
+// For each value, the RMS of how far the noisy runs are from it.
+Matrix spread_of(const SpanValues& values);
+
 // For a site that ends a span: its own noise with that of the span, pooled over `width` values.
 void add_span_noise(Replayed& replayed, size_t width);
 

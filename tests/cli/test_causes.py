@@ -32,8 +32,8 @@ def test_every_fault_is_placed_and_named(tmp_path, fault, precision):
 def test_the_list_of_faults():
     listed = json.loads(output("faults", "--json", "-"))["faults"]
     names = [fault["id"] for fault in listed]
-    assert [name for name in names if name in fault_matrix.PLANS] == list(fault_matrix.PLANS)
-    for name in set(names) - set(fault_matrix.PLANS):
+    assert [name for name in names if name not in fault_matrix.ONLY_NAMED] == [*fault_matrix.PLANS]
+    for name in fault_matrix.ONLY_NAMED:
         assert "named but not planted" in refusal("verify", "--inject", name)
     assert all(fault["id"] in output("faults") and fault["advice"] for fault in listed[::8])
     assert "silu, gelu, gelu-tanh, relu" in output("faults", "activation-kind")
