@@ -28,12 +28,14 @@ add_library(lockstep_harness
   findings/detail.cpp
   findings/pattern.cpp
   findings/tally.cpp
+  matching/probe.cpp
   numerics/attention_noise.cpp
   numerics/grid.cpp
   numerics/llama_cpp.cpp
   numerics/noise.cpp
   numerics/product_noise.cpp
   numerics/program_noise.cpp
+  numerics/recurrent_noise.cpp
   numerics/rounding.cpp
   numerics/row_noise.cpp
   replay/choice_search.cpp
@@ -62,6 +64,7 @@ add_library(lockstep_harness
   trace/array_file.cpp
   trace/dump_folder.cpp
   trace/dump_writer.cpp
+  trace/dumped_tensor.cpp
   trace/hdf5.cpp
   trace/hdf5_heap.cpp
   trace/hdf5_reader.cpp
@@ -84,6 +87,7 @@ add_library(lockstep_harness_cold OBJECT
   commands/golden.cpp
   commands/invariants.cpp
   commands/options.cpp
+  commands/provenance.cpp
   commands/repro.cpp
   commands/verify.cpp
   diagnosis/causes.cpp
@@ -100,10 +104,15 @@ add_library(lockstep_harness_cold OBJECT
   faults/in_routing.cpp
   faults/in_row_ops.cpp
   faults/injection.cpp
+  matching/match.cpp
+  matching/names.cpp
+  matching/walk.cpp
   models/any_model.cpp
+  models/converted_weights.cpp
   models/described_folder.cpp
   models/describer.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/describer_sources.cpp
+  models/listed_gguf.cpp
   numerics/numerics.cpp
   replay/expert_blame.cpp
   replay/gain_warnings.cpp
@@ -112,10 +121,12 @@ add_library(lockstep_harness_cold OBJECT
   run/effect.cpp
   run/external.cpp
   run/open_trace.cpp
+  run/pair_up.cpp
   run/record.cpp
   support/child.cpp
   trace/dump_shape.cpp
   trace/filter.cpp
+  trace/site_map.cpp
   trace/trace.cpp)
 target_compile_options(lockstep_harness_cold PRIVATE ${LOCKSTEP_COLD_CODE})
 target_sources(lockstep_harness PRIVATE $<TARGET_OBJECTS:lockstep_harness_cold>)
@@ -141,6 +152,7 @@ add_library(lockstep_cli OBJECT
   cli/export_command.cpp
   cli/faults_command.cpp
   cli/gate_commands.cpp
+  cli/given_trace.cpp
   cli/judge_commands.cpp
   cli/main.cpp
   cli/make_model_command.cpp

@@ -122,6 +122,7 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
     lines.push_back({"value", fmt::format("{}column {}: {}", head, first.column, values)});
     lines.push_back({"error", size_of_error(first)});
   }
+  if (first.tensor) lines.push_back({"tensor", *first.tensor});
   if (first.module) lines.push_back({"module", *first.module});
   lines.push_back({"extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
                                          counted(first.rows, "row"))});

@@ -88,6 +88,7 @@ struct Finding {
   std::vector<std::string> candidates;  // without a cause: the faults that cannot be ruled out
   std::optional<Pattern> pattern;
   std::optional<std::string> module;  // transformers' path
+  std::optional<std::string> tensor;  // the engine's own name
   std::vector<size_t> experts;        // to blame, or wrongly chosen
   bool is_choice = false;             // the values are the numbers of experts
 };

@@ -400,6 +400,7 @@ Encoding fields_of(Finding& finding) {
       {"site", site_of(finding.place), Essential},
       {"heads", after_reading(plain(finding.heads), guess_count), Promised},
       {"module", nullable(finding.module)},
+      {"tensor", nullable(finding.tensor)},
       {"experts", plain(finding.experts)},
       {"choice", plain(finding.is_choice)},
       {"sequence", plain(finding.sequence), Promised},

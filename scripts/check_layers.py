@@ -27,7 +27,9 @@ BELOW: dict[str, list[str]] = {
     "harness/products": ["harness/support", "reference/ops"],
     "harness/cublas": ["harness/products", "cuda"],
     "harness/trace": ["harness/support", "reference/codecs"],
-    "harness/models": ["harness/trace", "reference/families", "reference/import"],
+    "harness/conversion": ["harness/trace", "reference/ops", "reports"],
+    "harness/models": ["harness/conversion", "reference/families", "reference/import"],
+    "harness/matching": ["harness/trace", "reference/graph"],
     "harness/numerics": ["harness/products", "reference/graph", "engine"],
     "harness/findings": ["harness/numerics", "harness/trace", "reports"],
     "harness/replay": ["harness/findings"],
@@ -36,10 +38,9 @@ BELOW: dict[str, list[str]] = {
     "harness/diagnosis": ["harness/faults"],
     "harness/testing": ["harness/replay", "reference/families"],
     "harness/synth": ["harness/trace", "reference/ops", "engine"],
-    "harness/conversion": ["harness/trace", "reference/ops", "reports"],
-    "harness/run": ["harness/faults", "harness/models", "harness/cublas", "engine/avx"],
+    "harness/run": ["harness/faults", "harness/models", "harness/matching", "harness/cublas", "engine/avx"],
     "harness/commands": ["harness/run", "harness/diagnosis", "harness/compare"],
-    "harness/cli": ["harness/commands", "harness/synth", "harness/conversion"],
+    "harness/cli": ["harness/commands", "harness/synth"],
 }
 
 JUDGES = ["harness/numerics", "harness/findings", "harness/replay", "harness/compare"]

@@ -62,5 +62,7 @@ class GgufMetadata {
 
 // Adds the file's tensors to `store` and returns its metadata.
 GgufMetadata read_gguf(const std::filesystem::path& path, TensorStore& store);
+// The same for all the parts of a split file, given any of them.
+GgufMetadata read_gguf_parts(const std::filesystem::path& file, TensorStore& store);
 
 }  // namespace lockstep

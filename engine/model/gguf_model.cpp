@@ -12,28 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Only the first part of a split file holds the model's metadata.
-GgufMetadata read_parts(const fs::path& file, TensorStore& store) {
-  GgufMetadata metadata = read_gguf(file, store);
-  const size_t parts = metadata.count("split.count").value_or(1);
-  if (parts <= 1) return metadata;
-  const auto ending = [&](size_t part) {
-    return fmt::format("-{:05}-of-{:05}.gguf", part + 1, parts);
-  };
-  const size_t named = metadata.count("split.no").value_or(0);
-  const std::string name = file.filename().string();
-  if (!name.ends_with(ending(named)))
-    throw Error("this part of a split file must have a name that ends in {}", ending(named));
-  for (size_t part = 0; part < parts; ++part) {
-    if (part == named) continue;
-    const std::string sibling = name.substr(0, name.size() - ending(named).size()) + ending(part);
-    GgufMetadata other =
-        concerning(sibling, [&] { return read_gguf(file.parent_path() / sibling, store); });
-    if (part == 0) metadata = std::move(other);
-  }
-  return metadata;
-}
-
 void read_sizes(GgufSettings& settings, const TensorStore& store, ModelConfig& config) {
   const auto embedding = store.tensors.find("token_embd.weight");
   if (embedding == store.tensors.end() || embedding->second.shape.empty()) {
@@ -125,10 +103,32 @@ void read_settings(const GgufMetadata& metadata, ModelFiles& files) {
 
 }  // namespace
 
+// Only the first part of a split file holds the model's metadata.
+GgufMetadata read_gguf_parts(const fs::path& file, TensorStore& store) {
+  GgufMetadata metadata = read_gguf(file, store);
+  const size_t parts = metadata.count("split.count").value_or(1);
+  if (parts <= 1) return metadata;
+  const auto ending = [&](size_t part) {
+    return fmt::format("-{:05}-of-{:05}.gguf", part + 1, parts);
+  };
+  const size_t named = metadata.count("split.no").value_or(0);
+  const std::string name = file.filename().string();
+  if (!name.ends_with(ending(named)))
+    throw Error("this part of a split file must have a name that ends in {}", ending(named));
+  for (size_t part = 0; part < parts; ++part) {
+    if (part == named) continue;
+    const std::string sibling = name.substr(0, name.size() - ending(named).size()) + ending(part);
+    GgufMetadata other =
+        concerning(sibling, [&] { return read_gguf(file.parent_path() / sibling, store); });
+    if (part == 0) metadata = std::move(other);
+  }
+  return metadata;
+}
+
 ModelFiles read_gguf_model(const fs::path& file) {
   ModelFiles files;
   files.format = ModelFormat::Gguf;
-  const GgufMetadata metadata = read_parts(file, files.store);
+  const GgufMetadata metadata = read_gguf_parts(file, files.store);
   // Ollama keeps an image encoder in the same file. Text never passes through it.
   std::erase_if(files.store.tensors, [](const auto& tensor) {
     return tensor.first.starts_with("v.") || tensor.first.starts_with("mm.");

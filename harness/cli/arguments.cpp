@@ -145,11 +145,12 @@ class Options {
   }
 
   void spec() {
-    option(
-        "--spec", "Where the graph comes from: builtin, transformers or auto (default)", "NAME",
-        [&target = a_.model_options.spec](const std::string& name) { target = parse_spec(name); });
-    text("--graph", a_.model_options.graph, "A graph that `describe` wrote; it needs no Python",
-         "FILE");
+    option("--spec", "Where the graph comes from: builtin, transformers, engine or auto (default)",
+           "NAME", [&target = a_.model_options.spec](const std::string& name) {
+             target = parse_spec(name);
+           });
+    text("--graph", a_.model_options.graph,
+         "A graph that `describe` or lockstep-llama wrote; it needs no Python", "FILE");
     trust();
   }
 
@@ -165,6 +166,8 @@ class Options {
     text("-o,--output", a_.output, "A .h5 file, or else a new dump folder", "PATH")->required();
     compression();
     text("--model", a_.model, "Gives raw files their shapes", "MODEL");
+    qk_order();
+    pairing();
     command_.add_flag("--float64", a_.float64, "Store values as float64");
   }
 
@@ -179,6 +182,9 @@ class Options {
     text("--rows", a_.shown_rows, "Rows to print, such as 28-31", "RANGE");
     text("--heads", a_.shown_heads, "Heads to print", "RANGE");
     text("--columns", a_.shown_columns, "Columns to print", "RANGE");
+    text("--model", a_.model, "Its model (default: the one that it records)", "MODEL");
+    qk_order();
+    pairing();
   }
 
   void generate() {
@@ -303,6 +309,7 @@ class Options {
                     ->excludes("--backend");
     count("--timeout", a_.timeout, "Seconds that it may take (default: 3600)")->needs(run);
     qk_order()->needs(run);
+    pairing();
     partial();
   }
 
@@ -369,7 +376,15 @@ class Options {
 
   void foreign_trace() {
     qk_order();
+    pairing();
     partial();
+  }
+
+  void pairing() {
+    auto* match = command_.add_flag("--match", a_.pairing.matches,
+                                    "Pair tensors of unknown names with the sites, by value");
+    auto* save = text("--save-map", a_.pairing.saved_map, "Do that, and store the pairing", "FILE");
+    text("--map", a_.pairing.map, "Use a stored pairing", "FILE")->excludes(match)->excludes(save);
   }
 
   // Through a callback, because CLI11 reads an empty value as "not given", and "010" as eight.

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/model/model_files.hpp"
-#include "harness/models/any_model.hpp"
+#include "harness/run/pair_up.hpp"
 
 namespace lockstep::cli {
 
@@ -74,6 +74,7 @@ struct Arguments {
   bool exact = false;
   bool allow_partial = false;
   SpecOptions model_options;
+  PairingOptions pairing;
   bool allow_different_weights = false;
   bool float64 = false;
   bool compressed = false;

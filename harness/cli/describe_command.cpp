@@ -6,6 +6,7 @@
 #include "harness/models/any_model.hpp"
 #include "harness/models/describer.hpp"
 #include "harness/support/files.hpp"
+#include "reference/import/description.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep::cli {

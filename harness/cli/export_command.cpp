@@ -1,5 +1,6 @@
 #include "engine/model/error.hpp"
 #include "harness/cli/commands.hpp"
+#include "harness/cli/given_trace.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"
 #include "harness/run/open_trace.hpp"
@@ -13,9 +14,10 @@ int export_command(const Arguments& arguments) {
   const std::filesystem::path output = arguments.output.value();
   protect_inputs(arguments, output);
   const std::filesystem::path input = arguments.trace.value();
-  const auto trace = arguments.model
-                         ? open_trace(input, AnyModel(*arguments.model, arguments.model_options))
-                         : open_trace(input);
+  const auto trace = open_paired(input, arguments, [&] {
+    return arguments.model ? open_trace(input, AnyModel(*arguments.model, arguments.model_options))
+                           : open_trace(input);
+  });
   if (output.extension() == ".h5" || output.extension() == ".hdf5") {
     save_trace(*trace, trace->info, output, {arguments.float64, arguments.compressed});
   } else {

@@ -1,6 +1,7 @@
 #include "engine/model/error.hpp"
 #include "engine/model/text.hpp"
 #include "harness/cli/commands.hpp"
+#include "harness/cli/given_trace.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"
 #include "harness/cli/resolve.hpp"
@@ -58,26 +59,6 @@ int judge_run(const Arguments& arguments, const Judge& judge,
   if (note) verdict.notes.push_back(*note);
   return publish(arguments, verdict);
 }
-
-// TRACE, with --model or else the model that it records.
-struct TraceWithModel {
-  explicit TraceWithModel(const Arguments& arguments) {
-    if (arguments.model) model.emplace(*arguments.model, arguments.model_options);
-    const auto find_model = [&](const TraceInfo& info) {
-      if (!model && !info.model.empty() && fs::exists(info.model))
-        model.emplace(info.model, arguments.model_options);
-      return model.has_value();
-    };
-    trace = open_trace(arguments.trace.value(), [&](const TraceInfo& info, size_t tokens) {
-      return find_model(info) ? model->sites(tokens) : KnownSites();
-    });
-    if (!find_model(trace->info))
-      throw Error("trace '{}' records no model that is still in place; give --model", trace->name);
-  }
-
-  std::optional<AnyModel> model;
-  std::unique_ptr<Trace> trace;
-};
 
 }  // namespace
 
@@ -139,7 +120,7 @@ int sweep_command(const Arguments& arguments) {
 
 int check_command(const Arguments& arguments) {
   const JudgeOptions options = judge_options_of(arguments);
-  const TraceWithModel given(arguments);
+  const TraceWithModel given(arguments.trace.value(), arguments);
   const reports::Verdict verdict =
       check(*given.trace, *given.model, options, input_of(arguments, *given.model));
   warn_past_context(given.model->context(), given.trace->timeline.longest());
@@ -148,7 +129,7 @@ int check_command(const Arguments& arguments) {
 
 int repro_command(const Arguments& arguments) {
   const JudgeOptions options = judge_options_of(arguments);
-  const TraceWithModel given(arguments);
+  const TraceWithModel given(arguments.trace.value(), arguments);
   const auto site =
       arguments.site
           ? std::optional(
@@ -177,8 +158,12 @@ int diff_command(const Arguments& arguments) {
   if (arguments.model) options.model = &model.emplace(*arguments.model, arguments.model_options);
   const auto expected = model ? open_trace(arguments.expected.value(), *model)
                               : open_trace(arguments.expected.value());
-  const auto actual = model ? open_trace(arguments.trace.value(), *model)
-                            : open_trace(arguments.trace.value(), *expected);
+  const auto actual = open_paired(arguments.trace.value(), arguments, [&] {
+    return model ? open_trace(*arguments.trace, *model) : open_trace(*arguments.trace, *expected);
+  });
+  if (!expected->loose.empty())
+    throw Error("trace '{}' has tensors of its own names; `lockstep export` pairs them",
+                expected->name);
   return publish(arguments, diff(*expected, *actual, options));
 }
 

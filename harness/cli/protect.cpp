@@ -3,6 +3,7 @@
 #include "engine/model/error.hpp"
 #include "engine/model/mapped_file.hpp"
 #include "harness/commands/gate/manifest.hpp"
+#include "harness/models/listed_gguf.hpp"
 #include "harness/trace/array_file.hpp"
 
 namespace lockstep::cli {
@@ -28,7 +29,7 @@ bool is_part_of_model_folder(const fs::path& target) {
 
 bool is_part_of_dump(const fs::path& target, const fs::path& dump) {
   const fs::path folder = fs::canonical(target).parent_path();
-  return is_same(target, dump / "meta.json") ||
+  return is_same(target, dump / "meta.json") || is_same(target, dump / ggml_graph_file) ||
          (ArrayFile::has_known_extension(target) &&
           (is_same(folder, dump) || is_same(folder.parent_path(), dump)));
 }
@@ -36,6 +37,7 @@ bool is_part_of_dump(const fs::path& target, const fs::path& dump) {
 bool is_input(const Arguments& a, const fs::path& target) {
   std::vector<fs::path> inputs(a.verdicts.begin(), a.verdicts.end());
   if (a.model_options.graph) inputs.push_back(*a.model_options.graph);
+  if (a.pairing.map) inputs.push_back(*a.pairing.map);
   if (a.manifest) std::ranges::copy(gate::input_files(*a.manifest), std::back_inserter(inputs));
   for (const auto& input :
        {a.model, a.source_model, a.trace, a.expected, a.prompt_file, a.tokens_file, a.manifest}) {

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "engine/model/named.hpp"
+#include "harness/cli/protect.hpp"
 #include "harness/cublas/products.hpp"
 #include "harness/run/backend_choice.hpp"
 
@@ -90,7 +91,11 @@ RunSpec run_spec_of(const Arguments& arguments, const AnyModel& model) {
   if (spec.backend == BackendKind::Reference && spec.options.precision > Precision::F32) {
     throw Error("the reference computes in f64, not {}", info(spec.options.precision).name);
   }
-  if (arguments.command) spec.external = {*arguments.command};
+  if (arguments.command) {
+    spec.external = {.command = *arguments.command, .pairing = pairing_of(arguments)};
+  } else if (arguments.pairing.is_asked_for()) {
+    throw Error("--match, --map and --save-map need --run");
+  }
   if (arguments.timeout) spec.external->time_limit = std::chrono::seconds(*arguments.timeout);
   spec.cache = cache_of(arguments, arguments.cache.value_or("f32"));
   if (arguments.mixed.any() && !spec.cache.mixed) throw Error("the --kv-* options need --kv mixed");
@@ -104,6 +109,14 @@ std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& argume
                                           const AnyModel& model,
                                           const engine::SessionLimits& limits) {
   return spec.external ? std::nullopt : choose_backend(spec, arguments.backend, model, limits);
+}
+
+PairingOptions pairing_of(const Arguments& arguments) {
+  PairingOptions pairing = arguments.pairing;
+  if (pairing.saved_map) protect_from_report(arguments, *pairing.saved_map);
+  if (arguments.qk_order) pairing.qk_order = parse_qk_order(*arguments.qk_order);
+  pairing.threads = threads_of(arguments);
+  return pairing;
 }
 
 JudgeOptions judge_options_of(const Arguments& arguments) {

@@ -27,6 +27,7 @@ std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& argume
                                           const AnyModel& model,
                                           const engine::SessionLimits& limits);
 
+PairingOptions pairing_of(const Arguments& arguments);
 JudgeOptions judge_options_of(const Arguments& arguments);
 
 }  // namespace lockstep::cli

@@ -3,8 +3,9 @@
 #include "engine/model/error.hpp"
 #include "engine/model/text.hpp"
 #include "harness/cli/commands.hpp"
+#include "harness/cli/given_trace.hpp"
 #include "harness/run/open_trace.hpp"
-#include "harness/trace/trace.hpp"
+#include "harness/trace/site_map.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep::cli {
@@ -54,16 +55,29 @@ void print_table(const Trace& trace, const std::vector<Site>& sites) {
   }
 }
 
+void print_pairs(const Trace& trace) {
+  const SiteMap map = SiteMap::parse(trace.info.map);
+  fmt::print("\n{:<39} {}\n", "site", "paired with");
+  for (const Site site : trace.sites_in_order()) {
+    if (map.sources.contains(site))
+      fmt::print("{:<39} {}\n", site.path(), reports::printable(map.sources.at(site).text()));
+  }
+  for (const std::string& tensor : map.unpaired)
+    fmt::print("{:<39} {}\n", "(none)", reports::printable(tensor));
+}
+
 void list(const Trace& trace) {
   fmt::print("{:<17}{}\n", "format_version", trace_format_version);
   for (const TraceAttribute& attribute : trace_attributes) {
     const std::string& text = trace.info.*attribute.member;
-    if (!text.empty() && attribute.member != &TraceInfo::sites)
+    if (!text.empty() && attribute.member != &TraceInfo::sites &&
+        attribute.member != &TraceInfo::map)
       fmt::print("{:<17}{}\n", attribute.name, reports::printable(text));
   }
   fmt::print("{:<17}{} in steps of {}\n\n", "tokens", trace.timeline.size(),
              reports::step_sizes(trace.timeline.step_sizes()));
   print_table(trace, trace.sites_in_order());
+  if (!trace.info.map.empty()) print_pairs(trace);
 }
 
 // The part of `count` things that `text` chooses, or else the first `shown`.
@@ -113,7 +127,11 @@ void print_slice(const Trace& trace, Site site, const Arguments& arguments) {
 }  // namespace
 
 int show_command(const Arguments& arguments) {
-  const auto trace = open_trace(arguments.trace.value());
+  const auto trace = open_paired(arguments.trace.value(), arguments, [&] {
+    return arguments.model
+               ? open_trace(*arguments.trace, AnyModel(*arguments.model, arguments.model_options))
+               : open_trace(*arguments.trace);
+  });
   if (!arguments.site) {
     list(*trace);
   } else if (const Site site = sites_of(*trace).parse(*arguments.site); site.name.is_input()) {

@@ -4,6 +4,7 @@
 #include "harness/commands/advice.hpp"
 #include "harness/commands/conclude.hpp"
 #include "harness/commands/coverage.hpp"
+#include "harness/commands/provenance.hpp"
 #include "harness/compare/pairing.hpp"
 #include "harness/diagnosis/diagnoser.hpp"
 #include "harness/replay/gain_warnings.hpp"
@@ -118,7 +119,8 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
   }
 
   verdict.method = "replay";
-  verdict.claim = "model";
+  verdict.claim = model.has_engines_graph() ? "kernels" : "model";
+  note_provenance(verdict, prepared.plan, model, sites);
   verdict.products = prepared.how.compute.products->name();
   verdict.numerics = numerics.used;
   add_warnings(verdict, gain_warnings(prepared.plan, sites));

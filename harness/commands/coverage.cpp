@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "engine/model/error.hpp"
+#include "harness/commands/provenance.hpp"
 #include "harness/findings/tally.hpp"
 #include "harness/run/open_trace.hpp"
 #include "reports/findings.hpp"
@@ -104,6 +105,7 @@ void require_coverage(const Verdict& verdict, const Trace& trace, const AnyModel
     gap = gap_in_sites(verdict, options.filter, model, last_layer);
   if (gap.empty() && judges_only_the_embedding(verdict, options.filter))
     gap = "only 'embed' could be judged, which no kernel computes";
+  if (gap.empty()) gap = gap_in_provenance(verdict, trace, options.filter);
   if (!gap.empty()) throw Error("trace '{}': {}; {}", trace.name, gap, options.excuse_for_gaps);
 }
 

@@ -80,11 +80,13 @@ ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated
     numerics.precision = infer_precision(trace);
     source = "inferred";
   }
-  const std::string_view profile_name = profile != nullptr ? profile->name : "";
+  std::string_view profile_name = profile != nullptr ? profile->name : "";
+  if (numerics.ggml_kernels)
+    profile_name = numerics.ggml_gpu_kernels ? "llama.cpp-gpu" : "llama.cpp";
   return {numerics,
           {std::string(info(numerics.precision).name), std::string(numerics.cache.name()),
-           numerics.eager_attention ? "eager" : "fused", source,
-           std::string(numerics.ggml_kernels ? "llama.cpp" : profile_name), taken_on_trust}};
+           numerics.eager_attention ? "eager" : "fused", source, std::string(profile_name),
+           taken_on_trust}};
 }
 
 QkOrder resolve_qk_order(const Trace& trace, std::optional<QkOrder> stated, QkOrder fallback) {

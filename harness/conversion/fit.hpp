@@ -11,6 +11,9 @@ namespace lockstep {
 // How well some of a conversion's values match their source's, given the types that hold them.
 class WeightFit {
  public:
+  // Of ratio(). One row is a small sample, and a K-quant's quiet groups suffer from its loud ones.
+  static constexpr double row_limit = 3;
+
   // `offset` is how much larger a value may have been when it was rounded, as a gain may.
   explicit WeightFit(double offset = 0) : offset_(offset) {}
 

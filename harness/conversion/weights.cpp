@@ -8,8 +8,6 @@
 namespace lockstep {
 namespace {
 
-// One row is a small sample, and a K-quant's quiet groups suffer from its loud ones.
-constexpr double row_limit = 3;
 // Enough rows to try a reason on: more than one head.
 constexpr size_t sample_rows = 512;
 
@@ -150,10 +148,10 @@ TensorComparison compare_tensor(const ModelTensor& source, const ModelTensor& co
   for (size_t row = 0; row < rows.size(); ++row) {
     whole.add(rows[row]);
     worst_row = std::max(worst_row, rows[row].ratio());
-    if (!(rows[row].ratio() <= row_limit)) wrong_rows.push_back(row);
+    if (!(rows[row].ratio() <= WeightFit::row_limit)) wrong_rows.push_back(row);
   }
   if (whole.agrees() && wrong_rows.empty() && !whole.is_scaled()) {
-    return {std::max(whole.ratio(), worst_row / row_limit), {}};
+    return {std::max(whole.ratio(), worst_row / WeightFit::row_limit), {}};
   }
   if (const auto reason = find_reason(a, b, whole)) return differs(*reason);
 

@@ -3,7 +3,9 @@
 #include "engine/model/hub_cache.hpp"
 #include "engine/model/json_file.hpp"
 #include "engine/model/named.hpp"
-#include "engine/model/tokenizer/readers.hpp"
+#include "harness/models/converted_weights.hpp"
+#include "harness/models/described_folder.hpp"
+#include "harness/models/listed_gguf.hpp"
 #include "harness/support/checksum.hpp"
 #include "harness/support/progress.hpp"
 #include "harness/trace/identity.hpp"
@@ -25,8 +27,10 @@ std::optional<fs::path> folder_if_any(const fs::path& path) {
 }  // namespace
 
 Spec parse_spec(std::string_view name) {
-  constexpr auto specs = std::to_array<Choice<Spec>>(
-      {{"auto", Spec::Auto}, {"builtin", Spec::BuiltIn}, {"transformers", Spec::Transformers}});
+  constexpr auto specs = std::to_array<Choice<Spec>>({{"auto", Spec::Auto},
+                                                      {"builtin", Spec::BuiltIn},
+                                                      {"transformers", Spec::Transformers},
+                                                      {"engine", Spec::Engine}});
   return require_named(specs, name, "spec").value;
 }
 
@@ -52,6 +56,45 @@ AnyModel::AnyModel(const fs::path& path, const SpecOptions& options, const Trace
 void AnyModel::open(const SpecOptions& options) {
   if (options.graph && options.spec == Spec::BuiltIn)
     throw Error("a stored graph cannot go with the spec 'builtin'");
+  const bool is_listed = options.graph || options.engines_graph;
+  if (options.spec == Spec::Engine && !(is_listed && fs::is_regular_file(path_)))
+    throw Error(
+        "the spec 'engine' needs a GGUF file, and the graph that lockstep-llama records with "
+        "--observe auto");
+  if (fs::is_regular_file(path_) && options.spec != Spec::Transformers) return open_gguf(options);
+  open_folder(options);
+  if (!options.conversion) return;
+  concerning(fmt::format("model '{}'", options.conversion->string()),
+             [&] { read_gguf_parts(*options.conversion, conversion_.emplace()); });
+}
+
+void AnyModel::open_gguf(const SpecOptions& options) {
+  why_not_built_in_ = "its graph is llama.cpp's";
+  try {
+    if (!options.graph && options.spec != Spec::Engine) {
+      owned_ = std::make_unique<Model>(path_, options.files);
+      built_in_ = owned_.get();
+      return;
+    }
+  } catch (const Error& error) {
+    const bool may_be_listed = options.spec == Spec::Auto;
+    if (may_be_listed && !options.engines_graph &&
+        dynamic_cast<const Unsupported*>(&error) != nullptr)
+      throw Error(
+          "{}; `lockstep check` takes any GGUF file with a dump from `lockstep-llama --observe "
+          "auto`",
+          error.what());
+    if (!may_be_listed || !options.engines_graph) throw;
+    why_not_built_in_ = error.what();
+  }
+  described_ = concerning(fmt::format("model '{}'", path_.string()), [&] {
+    return std::make_unique<ListedGguf>(path_,
+                                        options.graph ? *options.graph : *options.engines_graph);
+  });
+  has_engines_graph_ = true;
+}
+
+void AnyModel::open_folder(const SpecOptions& options) {
   const bool wants_description = options.graph || options.spec == Spec::Transformers;
   try {
     owned_ = std::make_unique<Model>(path_, options.files);
@@ -80,6 +123,15 @@ const Model& AnyModel::for_backends() const {
 }
 
 reference::Graph AnyModel::graph(size_t tokens) const {
+  if (!conversion_) return source_graph(tokens);
+  if (converted_.first < tokens) {
+    converted_ = {tokens, source_graph(tokens)};
+    unconverted_ = take_converted_weights(converted_.second, *conversion_);
+  }
+  return converted_.second;
+}
+
+reference::Graph AnyModel::source_graph(size_t tokens) const {
   if (!is_described()) return reference::build_graph(for_backends());
   return described_->graph(tokens);
 }
@@ -87,7 +139,7 @@ reference::Graph AnyModel::graph(size_t tokens) const {
 KnownSites AnyModel::sites(size_t tokens) const {
   if (golden_) return golden_->second;
   KnownSites known;
-  for (const reference::Node& node : graph(tokens)) {
+  for (const reference::Node& node : source_graph(tokens)) {
     if (!node.is_site) continue;
     known.shapes[node.site] = node.type.row();
     known.order.push_back(node.site);
@@ -104,29 +156,33 @@ KnownSites AnyModel::sites(size_t tokens) const {
 }
 
 size_t AnyModel::size_named(const char* name, size_t ModelConfig::*of_family,
-                            size_t reference::Description::*of_description) const {
+                            size_t GraphSource::Sizes::*of_description) const {
   if (built_in_ != nullptr) return built_in_->config().*of_family;
   if (golden_) return setting_of(golden_->first.config, name).value_or(0);
-  return described_->description(1).*of_description;
+  return described_->sizes().*of_description;
 }
 
 size_t AnyModel::layers() const {
-  return size_named("layers", &ModelConfig::layers, &reference::Description::layers);
+  return size_named("layers", &ModelConfig::layers, &GraphSource::Sizes::layers);
 }
 
 size_t AnyModel::vocab() const {
-  return size_named("vocab", &ModelConfig::vocab, &reference::Description::vocab);
+  return size_named("vocab", &ModelConfig::vocab, &GraphSource::Sizes::vocab);
 }
 
 size_t AnyModel::context() const {
-  return size_named("context", &ModelConfig::context, &reference::Description::context);
+  return size_named("context", &ModelConfig::context, &GraphSource::Sizes::context);
 }
 
 size_t AnyModel::weight_count() const {
-  if (built_in_ == nullptr) return is_described() ? described_->weight_count() : 0;
   size_t count = 0;
-  for (const TensorSpec& spec : tensor_specs(built_in_->config()))
-    count += spec.rows() * spec.cols();
+  if (built_in_ != nullptr) {
+    for (const TensorSpec& spec : tensor_specs(built_in_->config()))
+      count += spec.rows() * spec.cols();
+  } else if (is_described()) {
+    for (const auto& [name, tensor] : described_->store().tensors)
+      count += std::reduce(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies());
+  }
   return count;
 }
 
@@ -154,8 +210,9 @@ std::string AnyModel::weights_id() const {
 const LazyTokenizer& AnyModel::lazy_tokenizer() const {
   if (built_in_ != nullptr) return built_in_->lazy_tokenizer();
   if (!tokenizer_) {
-    tokenizer_.emplace(path_, [file = path_ / "tokenizer.json"] {
-      return concerning("tokenizer.json", [&] { return read_tokenizer_json(file); });
+    tokenizer_.emplace(path_, [source = described_.get()] {
+      if (source == nullptr) throw Error("it is not there");
+      return source->read_tokenizer();
     });
   }
   return *tokenizer_;

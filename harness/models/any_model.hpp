@@ -1,14 +1,14 @@
 #pragma once
 
 #include "engine/model/model.hpp"
-#include "harness/models/described_folder.hpp"
+#include "harness/models/graph_source.hpp"
 #include "harness/trace/filter.hpp"
 #include "harness/trace/trace.hpp"
 
 namespace lockstep {
 
 // Where a model's graph comes from.
-enum class Spec { Auto, BuiltIn, Transformers };
+enum class Spec { Auto, BuiltIn, Transformers, Engine };
 
 Spec parse_spec(std::string_view name);
 
@@ -17,12 +17,15 @@ struct SpecOptions {
   Spec spec = Spec::Auto;  // which takes a built-in family if the model is of one
   std::optional<std::filesystem::path> graph = {};
   bool trusts_remote_code = false;
+  // From a dump of llama.cpp: its graph, and the GGUF file that it ran.
+  std::optional<std::filesystem::path> engines_graph = {};
+  std::optional<std::filesystem::path> conversion = {};
 };
 
 // A folder, or the id of one in the Hugging Face cache. Throws on anything else.
 std::filesystem::path find_model_folder(const std::filesystem::path& path);
 
-// What is judged: a model of a built-in family, or a described one.
+// What is judged: a model of a built-in family, or one with a graph from elsewhere.
 class AnyModel {
  public:
   // NOLINTNEXTLINE(google-explicit-constructor): it refers to `model`, which must outlive it
@@ -34,6 +37,8 @@ class AnyModel {
 
   const std::filesystem::path& path() const { return path_; }
   bool is_described() const { return described_ != nullptr; }
+  // Such a graph shows that the kernels are right, and nothing of the wiring.
+  bool has_engines_graph() const { return has_engines_graph_; }
   // Null unless it is of a built-in family.
   const Model* built_in() const { return built_in_; }
   // Throws, saying what to do instead, unless the optimised backends can run it.
@@ -42,6 +47,8 @@ class AnyModel {
   // For sequences of up to `tokens`.
   reference::Graph graph(size_t tokens) const;
   KnownSites sites(size_t tokens) const;
+  // The nodes of that graph that keep the source's matrix, as its conversion has none like it.
+  const std::vector<size_t>& unconverted() const { return unconverted_; }
 
   size_t layers() const;
   size_t vocab() const;
@@ -62,15 +69,23 @@ class AnyModel {
 
  private:
   void open(const SpecOptions& options);
+  void open_gguf(const SpecOptions& options);
+  void open_folder(const SpecOptions& options);
+  reference::Graph source_graph(size_t tokens) const;
   const LazyTokenizer& lazy_tokenizer() const;
   size_t size_named(const char* name, size_t ModelConfig::*of_family,
-                    size_t reference::Description::*of_description) const;
+                    size_t GraphSource::Sizes::*of_description) const;
 
   std::filesystem::path path_;
   std::unique_ptr<Model> owned_;
   const Model* built_in_ = nullptr;
   std::string why_not_built_in_;
-  std::unique_ptr<DescribedFolder> described_;
+  std::unique_ptr<GraphSource> described_;
+  bool has_engines_graph_ = false;
+  std::optional<TensorStore> conversion_;
+  // For as many tokens.
+  mutable std::pair<size_t, reference::Graph> converted_;
+  mutable std::vector<size_t> unconverted_;
   std::optional<std::pair<TraceInfo, KnownSites>> golden_;
   mutable std::optional<LazyTokenizer> tokenizer_;
 };

@@ -4,6 +4,7 @@
 
 #include "engine/model/json_file.hpp"
 #include "engine/model/safetensors.hpp"
+#include "engine/model/tokenizer/readers.hpp"
 #include "harness/models/describer.hpp"
 #include "harness/support/checksum.hpp"
 #include "harness/trace/identity.hpp"
@@ -90,11 +91,14 @@ std::string DescribedFolder::weights_id() const {
   return checksum.hex();
 }
 
-size_t DescribedFolder::weight_count() const {
-  size_t count = 0;
-  for (const auto& [name, tensor] : store_.tensors)
-    count += std::reduce(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies());
-  return count;
+GraphSource::Sizes DescribedFolder::sizes() const {
+  const reference::Description& any = description(1);
+  return {any.layers, any.vocab, any.context};
+}
+
+TokenizerSpec DescribedFolder::read_tokenizer() const {
+  return concerning("tokenizer.json",
+                    [&] { return read_tokenizer_json(folder_ / "tokenizer.json"); });
 }
 
 }  // namespace lockstep

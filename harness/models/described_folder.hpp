@@ -3,27 +3,28 @@
 #include <filesystem>
 #include <optional>
 
+#include "harness/models/graph_source.hpp"
 #include "reference/import/description.hpp"
 
 namespace lockstep {
 
 // A Hugging Face folder whose graph comes from a description: a stored one, or else one that
 // transformers gives when it is first needed.
-class DescribedFolder {
+class DescribedFolder final : public GraphSource {
  public:
   DescribedFolder(std::filesystem::path folder, std::optional<std::filesystem::path> stored_graph,
                   bool trusts_remote_code);
 
-  // Both serve sequences of `tokens`.
-  const reference::Description& description(size_t tokens) const;
-  const reference::Graph& graph(size_t tokens) const;
-
-  // As JSON: those of config.json that may change the arithmetic.
-  const std::string& settings() const { return settings_; }
-  std::string weights_id() const;
-  size_t weight_count() const;
+  const reference::Graph& graph(size_t tokens) const override;
+  Sizes sizes() const override;
+  const std::string& settings() const override { return settings_; }
+  const TensorStore& store() const override { return store_; }
+  TokenizerSpec read_tokenizer() const override;
+  std::string weights_id() const override;
 
  private:
+  // It serves sequences of `tokens`.
+  const reference::Description& description(size_t tokens) const;
   void load(size_t tokens) const;
 
   std::filesystem::path folder_;

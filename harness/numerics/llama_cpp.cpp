@@ -18,9 +18,9 @@ Grid partner_of(WeightType type) {
 
 // Large steps may go to BLAS instead, which rounds nothing.
 std::vector<Rounding> ggml_product(const RowOfNode& where) {
-  const std::optional<Weight> weight = reference::output_weights(where.node.op)->as_tensor();
-  if (!weight || partner_of(weight->type) == Grid::Exact) return {};
-  return {{partner_of(weight->type)}};
+  const auto type = reference::large_weights(where.node.op)->stored_type();
+  if (!type || partner_of(*type) == Grid::Exact) return {};
+  return {{partner_of(*type)}};
 }
 
 std::vector<Rounding> ggml_activation(const RowOfNode& /*where*/) {
@@ -106,6 +106,7 @@ std::vector<Rounding> ggml_attention(const RowOfNode& where) {
 std::span<const RoundingRule> llama_cpp_rules() {
   static constexpr auto rules =
       std::to_array<RoundingRule>({{reference::OpKind::Product, ggml_product},
+                                   {reference::OpKind::Experts, ggml_product},
                                    {reference::OpKind::Attention, ggml_attention, true},
                                    {reference::OpKind::Activation, ggml_activation, true}});
   return rules;

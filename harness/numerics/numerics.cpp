@@ -19,6 +19,7 @@ Json details_of(const Numerics& numerics) {
                {"split_k", numerics.split_k}};
   if (numerics.ggml_kernels)
     json.update({{"ggml_kernels", true}, {"f16_value_sum", numerics.f16_value_sum}});
+  if (numerics.ggml_gpu_kernels) json["ggml_gpu_kernels"] = true;
   if (numerics.value_cache) json["kv_values"] = info(*numerics.value_cache).name;
   if (const auto& mixed = numerics.cache.mixed) {
     json.update({{"cold_keys", info(mixed->keys).name},
@@ -48,6 +49,12 @@ const std::vector<Profile>& profiles() {
       {"llama.cpp",
        {.ggml_kernels = true, .f16_value_sum = true, .cache = {WeightType::F16}},
        true},
+      {"llama.cpp-gpu",
+       {.ggml_kernels = true,
+        .f16_value_sum = true,
+        .ggml_gpu_kernels = true,
+        .cache = {WeightType::F16}},
+       true},
   };
   return table;
 }
@@ -57,8 +64,10 @@ std::string numerics_details(const Numerics& numerics) { return details_of(numer
 Numerics parse_numerics(std::string_view precision, std::string_view cache,
                         std::string_view details) {
   const Json json = settings_in(details);
-  const Json known = details_of(
-      {.ggml_kernels = true, .cache = parse_cache("mixed"), .value_cache = WeightType::F16});
+  const Json known = details_of({.ggml_kernels = true,
+                                 .ggml_gpu_kernels = true,
+                                 .cache = parse_cache("mixed"),
+                                 .value_cache = WeightType::F16});
   for (const auto& [key, value] : json.items()) {
     if (known.contains(key)) continue;
     throw Error("unknown numerics setting '{}' (known: {})", key,
@@ -77,6 +86,7 @@ Numerics parse_numerics(std::string_view precision, std::string_view cache,
       .split_k = field<size_t>(json, "split_k", 1),
       .ggml_kernels = field(json, "ggml_kernels", false),
       .f16_value_sum = field(json, "f16_value_sum", false),
+      .ggml_gpu_kernels = field(json, "ggml_gpu_kernels", false),
       .cache = read_cache(cache, json),
       .value_cache = has_field(json, "kv_values") && cache != "mixed"
                          ? std::optional(parse_cache(field<std::string>(json, "kv_values")).type)

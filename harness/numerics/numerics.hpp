@@ -16,8 +16,9 @@ struct Numerics {
   bool f16_activation_table = false;
   bool truncating_accumulator = false;  // tensor cores, or long sequential sums of one sign
   size_t split_k = 1;  // a dot product is the sum of this many parts, each rounded to `precision`
-  bool ggml_kernels = false;   // the rules of llama_cpp.hpp apply
-  bool f16_value_sum = false;  // with those, flash attention in a small step adds up V in f16
+  bool ggml_kernels = false;      // the rules of llama_cpp.hpp apply
+  bool f16_value_sum = false;     // with those, flash attention in a small step adds up V in f16
+  bool ggml_gpu_kernels = false;  // and so do those of its GPU backends
   CacheSpec cache = {};
   std::optional<WeightType> value_cache = {};  // if values are stored otherwise than keys
 

@@ -78,6 +78,8 @@ void predict(const reference::Choose& op, const Subject& subject, Matrix& noise)
 void predict(const reference::IndexedLinear& op, const Subject& subject, Matrix& noise);
 void predict(const reference::RowProgram& op, const Subject& subject, Matrix& noise);
 void predict(const reference::SequenceProgram& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Convolution& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Recurrence& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Unknown& op, const Subject& subject, Matrix& noise);
 
 }  // namespace lockstep::noise

@@ -38,15 +38,20 @@ void add_underflow_of_weights(const CodedWeight& weight, const Matrix& squared_i
   });
 }
 
-}  // namespace
-
-void predict(const Linear& op, const Subject& subject, Matrix& noise) {
-  const auto width = static_cast<double>(op.weight.cols);
+// Of each term of a product's sum.
+double relative_noise(size_t inputs, const Subject& subject) {
+  const auto width = static_cast<double>(inputs);
   const double summing =
       e * (std::sqrt(width) + (subject.numerics.truncating_accumulator ? width / 16 : 0));
   const double parts =
       std::max(1.0, std::min(static_cast<double>(subject.numerics.split_k), width) / 2);
-  const double relative = combined(product_roundoff(subject.numerics), summing) * std::sqrt(parts);
+  return combined(product_roundoff(subject.numerics), summing) * std::sqrt(parts);
+}
+
+}  // namespace
+
+void predict(const Linear& op, const Subject& subject, Matrix& noise) {
+  const double relative = relative_noise(op.weight.cols, subject);
   const Matrix* ties = subject.ties_of(0);
   Matrix squares(subject.y.rows, op.weight.cols);
   subject.call.compute.for_each(subject.y.rows, [&](size_t row) {
@@ -72,15 +77,24 @@ void predict(const Linear& op, const Subject& subject, Matrix& noise) {
 }
 
 void predict(const IndexedLinear& op, const Subject& subject, Matrix& noise) {
-  noise = op.by_matrix(subject.call, [&](const Matrix& x, const CodedWeight& weight, Matrix& out) {
+  // Only the size of an input counts here, so a tie can be folded into it.
+  Matrix sizes = subject.call.input(0).slice(subject.y.rows);
+  const double relative = relative_noise(op.matrices.cols, subject);
+  for (size_t row = sizes.rows.begin; subject.ties_of(0) != nullptr && row < sizes.rows.end;
+       ++row) {
+    for (size_t i = 0; i < sizes.cols; ++i)
+      sizes[row][i] = combined(sizes[row][i], (*subject.ties_of(0))[row][i] / 2 / relative);
+  }
+  Call of_sizes = subject.call;
+  of_sizes.inputs[0] = &sizes;
+  noise = op.by_matrix(of_sizes, [&](const Matrix& x, const CodedWeight& weight, Matrix& out) {
     const Call call{subject.call.timeline, x.rows, {&x}, subject.call.compute};
     const Matrix zeros(out.rows, out.cols);
     predict(Linear{weight}, {call, zeros, subject.numerics, subject.rounding, {}}, out);
   });
   // The result's own rounding, which the zeros left out.
   for (size_t i = 0; i < noise.values.size(); ++i)
-    noise.values[i] =
-        combined(noise.values[i], product_roundoff(subject.numerics) * subject.y.values[i]);
+    noise.values[i] = combined(noise.values[i], relative * subject.y.values[i]);
 }
 
 }  // namespace lockstep::noise

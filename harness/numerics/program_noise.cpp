@@ -14,6 +14,10 @@ using namespace reference;
 // Past this size a value stands for "masked", and has no error that matters.
 constexpr double largest_meant = 1e30;
 
+bool is_in_gelu(std::string_view primitive) {
+  return primitive.starts_with("gelu") || primitive == "tanh" || primitive == "erf";
+}
+
 // Keeps each value's variance beside it. Errors are taken to be independent, which holds well over
 // the few steps of a norm or an activation.
 class Variances : public Arithmetic {
@@ -41,10 +45,14 @@ class Variances : public Arithmetic {
     const Dtype dtype = program_.buffers[step.views[0].buffer].dtype;
     if (primitive.dependence == Dependence::Softmax) weigh_by_probabilities(values, variances);
     if (!rounds(step, dtype)) return;
+    const bool is_looked_up = has_table_ && is_in_gelu(primitive.name);
     for (size_t i = 0; i < values[0].size; ++i) {
       const double y = values[0][i];
       double& variance = variances[0][i];
       if (variance > 0 || !is_held_exactly(y, dtype)) variance += rounding_of(y, dtype);
+      if (is_looked_up)
+        variance +=
+            square(f16_roundoff * std::max(std::abs(y), std::min(1.0, std::abs(values[1][i]))));
       if (!(std::abs(y) < largest_meant && variance < HUGE_VAL)) variance = 0;
     }
   }
@@ -192,6 +200,8 @@ class Variances : public Arithmetic {
 
   const Program& program_;
   const Subject& subject_;
+  // Of f16 values, for GELU.
+  bool has_table_ = subject_.numerics.ggml_kernels || subject_.numerics.f16_activation_table;
 };
 
 // Moves each value by a random share of its variance as soon as it has one. Over the long chains of
@@ -288,6 +298,8 @@ void predict(const RowProgram& op, const Subject& subject, Matrix& noise) {
 
 void predict(const SequenceProgram& op, const Subject& subject, Matrix& noise) {
   constexpr size_t runs = 4;
+  // Noise stands for the most that a rounding moves a value, and a draw has a third of its square.
+  constexpr double of_bound = 3;
   const double u = result_roundoff(*op.bound.program, subject);
   std::array<Matrix, runs> results;
   Compute compute = subject.call.compute;
@@ -301,7 +313,7 @@ void predict(const SequenceProgram& op, const Subject& subject, Matrix& noise) {
     double mean = 0;
     for (size_t i = 0; i < noise.cols; ++i) {
       for (const Matrix& result : results)
-        noise[row][i] += square(result[row][i] - subject.y[row][i]) / runs;
+        noise[row][i] += of_bound * square(result[row][i] - subject.y[row][i]) / runs;
       mean += noise[row][i] / static_cast<double>(noise.cols);
     }
     for (size_t i = 0; i < noise.cols; ++i)

@@ -43,9 +43,11 @@ std::unique_ptr<Trace> ExternalEngine::run(const AnyModel& model, const Job& job
   fs::remove(dump / writer_lock_file);
   if (fs::is_empty(dump)) throw Error("the --run command wrote nothing into LOCKSTEP_DUMP");
   auto trace = concerning("the dump of the --run command", [&] {
-    return open_dump_folder(dump,
-                            [&](const TraceInfo&, size_t longest) { return model.sites(longest); });
+    return open_dump_folder(
+        dump, [&](const TraceInfo&, size_t longest) { return pairing.sites_of(model, longest); });
   });
+  trace->name = "the dump of the --run command";
+  trace = pair_up(std::move(trace), model, pairing);
   if (const auto other = find_other_steps(*trace, job); other && must_keep_steps)
     throw Error("{}", *other);
   return trace;

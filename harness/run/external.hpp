@@ -5,7 +5,7 @@
 #include "harness/models/any_model.hpp"
 #include "harness/numerics/numerics.hpp"
 #include "harness/run/job.hpp"
-#include "harness/trace/trace.hpp"
+#include "harness/run/pair_up.hpp"
 
 namespace lockstep {
 
@@ -15,6 +15,7 @@ struct ExternalEngine {
   std::chrono::seconds time_limit{3600};
   std::filesystem::path folder = ".";  // in which it runs
   bool must_keep_steps = false;        // else other steps than the job's draw only a warning
+  PairingOptions pairing = {};
 
   // `work` is an empty folder that must outlive the trace. All of the job's tokens must be given.
   std::unique_ptr<Trace> run(const AnyModel& model, const Job& job, const Numerics& numerics,

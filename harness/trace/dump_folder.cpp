@@ -4,7 +4,7 @@
 #include "harness/support/files.hpp"
 #include "harness/trace/array_file.hpp"
 #include "harness/trace/dump_shape.hpp"
-#include "harness/trace/trace.hpp"
+#include "harness/trace/dumped_tensor.hpp"
 
 namespace lockstep {
 namespace {
@@ -45,8 +45,7 @@ std::map<size_t, fs::path> list_steps(const fs::path& folder) {
   return steps;
 }
 
-TraceInfo read_meta(const fs::path& file) {
-  const Json json = read_json_object(file);
+TraceInfo read_meta(const Json& json) {
   require_format_version(field(json, "format_version", trace_format_version));
   TraceInfo info;
   for (const auto& [name, member] : trace_attributes) {
@@ -77,52 +76,38 @@ class DumpFolder final : public Trace {
     name = folder.string();
     require_finished(folder);
     if (fs::exists(folder / "meta.json"))
-      info = concerning("meta.json", [&] { return read_meta(folder / "meta.json"); });
+      concerning("meta.json", [&] { take_meta(read_json_object(folder / "meta.json")); });
     std::vector<std::pair<StepFiles, RowRange>> steps;
     for (const auto& [number, path] : list_steps(folder))
       steps.push_back(add_step(static_cast<int32_t>(number), path));
     known_ = sites_for(info, timeline.longest());
     known_.add_declared(info.sites);
     for (auto& [files, rows] : steps) add_sites(std::move(files), rows);
+    for (auto& [site, tensor] : tensors_) {
+      if (site.layout() == SiteLayout::Keys) tensor.stored.shape.width = timeline.longest();
+      sites[site] = tensor.stored;
+    }
     std::erase_if(known_.order, [&](Site site) { return !sites.contains(site); });
     info.sites = declaration_of(known_.order);
-    for (auto& [site, stored] : sites) {
-      if (site.layout() == SiteLayout::Keys) stored.shape.width = timeline.longest();
-    }
+    list_loose_tensors(steps.size());
   }
 
-  Matrix read(Site site, RowRange rows) const override {
-    const RowShape shape = sites.at(site).shape;
-    const size_t heads = std::max<size_t>(shape.heads, 1);
-    Matrix values(rows, shape.cols());
-    for (const Piece& piece : pieces_.at(site)) {
-      if (piece.rows.back() < rows.begin || piece.rows.front() >= rows.end) continue;
-      about(piece.file, [&] {
-        const ArrayFile array(piece.file);
-        const size_t width = piece.cols / heads;
-        for (size_t index = 0; index < piece.rows.size(); ++index) {
-          const size_t row = piece.rows[index];
-          for (size_t head = 0; row >= rows.begin && row < rows.end && head < heads; ++head) {
-            array.read(index * piece.cols + head * width,
-                       values[row].subspan(head * shape.width, std::min(width, shape.width)));
-          }
-        }
-      });
-    }
-    return values;
-  }
+  Matrix read(Site site, RowRange rows) const override { return tensors_.at(site).read(rows); }
 
  private:
-  // One file's share of a site.
-  struct Piece {
-    fs::path file;
-    std::vector<size_t> rows;
-    size_t cols;
-  };
+  void take_meta(const Json& json) {
+    info = read_meta(json);
+    for (const auto& tensor : field(json, "tensors", std::vector<std::string>()))
+      listed_.try_emplace(tensor, listed_.size());
+  }
+
+  std::string shown(const fs::path& file) const {
+    return file.lexically_relative(folder_).string();
+  }
 
   template <typename Work>
   std::invoke_result_t<Work> about(const fs::path& file, const Work& work) const {
-    return concerning(file.lexically_relative(folder_).string(), work);
+    return concerning(shown(file), work);
   }
 
   // Takes an optional array of integers out of `files`. Unless `count` is 0, it must have as many.
@@ -178,8 +163,12 @@ class DumpFolder final : public Trace {
       about(file.mapped(), [&] {
         if (file.key().ends_with(".rows"))
           throw Error("it lists the rows of a site that is absent");
-        if (!known_.ignores(file.key()))
+        const bool is_other = !known_.has(file.key());
+        if (listed_.contains(file.key()) || (is_other && known_.takes_any_name)) {
+          add_loose_piece(file.key(), file.mapped(), listed, rows);
+        } else if (!is_other || !known_.ignores_others) {
           add_piece(known_.parse(file.key()), file.mapped(), listed, rows);
+        }
       });
     }
   }
@@ -221,20 +210,20 @@ class DumpFolder final : public Trace {
     if (site.layer >= static_cast<int>(most_layers))
       throw Error("it is past the limit of {} layers", most_layers);
     const auto known = known_.shapes.find(site);
-    const auto [count, shape] =
+    const auto [count, shape, lead] =
         interpret_shape(site, array.shape(), listed.empty() ? step.size() : listed.size(),
                         known == known_.shapes.end() ? std::nullopt : std::optional(known->second));
-    if (sites.contains(site) && pieces_[site].back().rows.back() >= step.begin)
+    DumpedTensor& tensor = tensors_[site];
+    if (!tensor.pieces().empty() && tensor.pieces().back().rows.back() >= step.begin)
       throw Error("another file of this step also holds '{}'", site.path());
-    const Piece& piece =
-        pieces_[site].emplace_back(Piece{file, rows_held(listed, count, step), shape.cols()});
+    tensor.add({file, shown(file), rows_held(listed, count, step), shape, lead});
 
-    StoredSite& stored = sites.try_emplace(site, StoredSite{shape, {}}).first->second;
+    const StoredSite& stored = tensor.stored;
     const bool grows = site.layout() == SiteLayout::Keys;
     if (grows ? shape.heads != stored.shape.heads : shape.cols() != stored.shape.cols()) {
       throw Error("its rows are not shaped like those of the steps before");
     }
-    for (const size_t row : piece.rows) {
+    for (const size_t row : tensor.pieces().back().rows) {
       // A wrong position is a verdict of its own, so it must not raise an error here.
       const size_t own_key =
           std::min(timeline.depth(row), static_cast<size_t>(timeline[row].position));
@@ -242,13 +231,52 @@ class DumpFolder final : public Trace {
         throw Error("it has {} keys, and position {} needs one for each position up to its own",
                     shape.width, timeline[row].position);
       }
-      stored.rows.add(row);
     }
+  }
+
+  // Any array may lie among an engine's own, so one that has no rows is only passed over.
+  void add_loose_piece(const std::string& tensor, const fs::path& file,
+                       const std::vector<int32_t>& listed, RowRange step) {
+    DumpedTensor& own = others_[tensor];
+    const auto logits = known_.shapes.find({sites::logits});
+    const auto found =
+        find_rows(ArrayFile(file).shape(), listed.empty() ? step.size() : listed.size(),
+                  logits != known_.shapes.end() ? logits->second.width : 0);
+    if (found)
+      own.add({file, shown(file), rows_held(listed, found->rows, step), found->row, found->lead});
+  }
+
+  void list_loose_tensors(size_t steps) {
+    for (auto& [own_name, tensor] : others_) {
+      const std::vector<DumpedTensor::Piece>& pieces = tensor.pieces();
+      RowShape& shape = tensor.stored.shape;
+      const auto is_as_wide = [&](const auto& piece) { return piece.shape.cols() == shape.cols(); };
+      const auto has_its_heads = [&](const auto& piece) {
+        return shape.heads > 0 && (piece.lead > 1 ? piece.lead : piece.shape.heads) == shape.heads;
+      };
+      const bool grows = !std::ranges::all_of(pieces, is_as_wide);
+      for (const auto& piece : grows ? pieces : std::vector<DumpedTensor::Piece>())
+        shape.width = std::max(shape.width, piece.shape.width);
+      // One that only the last step lacks is kept, as that shows an engine that died.
+      const bool is_in_every_step =
+          pieces.size() == steps ||
+          (!pieces.empty() && pieces.size() + 1 == steps &&
+           timeline.step_of(pieces.back().rows.back()).end < timeline.size());
+      if (!is_in_every_step || (grows && !std::ranges::all_of(pieces, has_its_heads))) tensor = {};
+      loose.push_back({own_name, tensor.stored, grows,
+                       [held = &tensor](RowRange rows) { return held->read(rows); }});
+    }
+    is_loose_in_order = std::ranges::all_of(
+        loose, [&](const LooseTensor& one) { return listed_.contains(one.name); });
+    if (is_loose_in_order)
+      std::ranges::sort(loose, {}, [&](const LooseTensor& one) { return listed_[one.name]; });
   }
 
   fs::path folder_;
   KnownSites known_;
-  std::map<Site, std::vector<Piece>> pieces_;
+  std::map<std::string, size_t> listed_;  // the places of the tensors that meta.json lists
+  std::map<Site, DumpedTensor> tensors_;
+  std::map<std::string, DumpedTensor> others_;
 };
 
 }  // namespace

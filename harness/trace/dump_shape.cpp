@@ -46,6 +46,23 @@ DumpedShape interpret_axes(Site site, std::vector<size_t> shape, size_t rows,
 
 }  // namespace
 
+std::optional<DumpedShape> find_rows(std::vector<size_t> shape, size_t rows, size_t vocab) {
+  const size_t size = std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies());
+  if (size == 0) return std::nullopt;
+  const bool is_flat = shape.size() == 1;
+  if (size == vocab && (is_flat || shape.back() == vocab)) return DumpedShape{1, {0, size}};
+  if (is_flat)
+    return size % rows == 0 ? std::optional(DumpedShape{rows, {0, size / rows}}) : std::nullopt;
+  std::erase(shape, 1);
+  const auto axis = std::ranges::find(shape, rows);
+  if (rows > 1 && axis == shape.end()) return std::nullopt;
+  const size_t lead =
+      rows == 1 ? 1 : std::accumulate(shape.begin(), axis, size_t{1}, std::multiplies());
+  if (rows > 1) shape.erase(axis);
+  const size_t heads = shape.size() > 1 ? shape.front() : 0;
+  return DumpedShape{rows, {heads, size / rows / std::max<size_t>(heads, 1)}, lead};
+}
+
 DumpedShape interpret_shape(Site site, std::vector<size_t> shape, size_t rows,
                             std::optional<RowShape> known) {
   DumpedShape found = interpret_axes(site, std::move(shape), rows, known);

@@ -25,10 +25,12 @@ std::vector<Site> Trace::sites_in_order() const {
   return order;
 }
 
-bool KnownSites::ignores(std::string_view text) const {
-  if (!ignores_others) return false;
-  const Site site = parse_open_site(text);
-  return !site.name.is_built_in() && !shapes.contains(site);
+bool KnownSites::has(std::string_view text) const {
+  try {
+    return aliases.contains(text) || shapes.contains(parse_open_site(text));
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 Site KnownSites::parse(std::string_view text) const {

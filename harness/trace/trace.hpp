@@ -33,7 +33,10 @@ struct TraceInfo {
   std::string injected;  // separated by spaces
   std::string writer;
   std::string drift_classes;  // of a golden, between commas
-  std::string sites;  // if any is not built in: the paths of all, in graph order, between spaces
+  std::string sites;     // if any is not built in: the paths of all, in graph order, between spaces
+  std::string map = {};  // JSON: the engine's own names, if its tensors were paired with the sites
+  // How far the logits are from those of a run that nothing observed, over their length.
+  std::string unobserved_change = {};
 };
 
 struct TraceAttribute {
@@ -56,11 +59,21 @@ inline constexpr auto trace_attributes = std::to_array<TraceAttribute>({
     {"writer", &TraceInfo::writer},
     {"drift_classes", &TraceInfo::drift_classes},
     {"sites", &TraceInfo::sites},
+    {"map", &TraceInfo::map},
+    {"unobserved_change", &TraceInfo::unobserved_change},
 });
 
 struct StoredSite {
   RowShape shape;
   RowSet rows;
+};
+
+// A tensor under the engine's own name, which is no site until it is paired with one.
+struct LooseTensor {
+  std::string name;
+  StoredSite stored;
+  bool grows = false;  // its heads widen from step to step, as scores do
+  std::function<Matrix(RowRange)> read;
 };
 
 // An id that the engine chose greedily from a row's logits.
@@ -90,6 +103,8 @@ class Trace {
   TraceInfo info;
   Timeline timeline;
   std::map<Site, StoredSite> sites;
+  std::vector<LooseTensor> loose;
+  bool is_loose_in_order = false;  // in that of their computing
   std::vector<Sample> samples;
   std::map<Site, Matrix> drift;   // a golden's limits, by row and drift class
   size_t unchecked_datasets = 0;  // those without a checksum
@@ -102,8 +117,9 @@ struct KnownSites {
   std::map<std::string, Site, std::less<>> aliases;  // such as a module's path
   bool ignores_others = false;  // there is no graph to say which other modules the model has
 
-  // Whether a file of this name is left unread.
-  bool ignores(std::string_view text) const;
+  bool takes_any_name = false;  // as a loose tensor
+
+  bool has(std::string_view text) const;
   // Throws unless the text names a built-in site or one of these.
   Site parse(std::string_view text) const;
   // Also takes the names in a trace's `sites`.

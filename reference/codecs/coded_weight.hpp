@@ -1,8 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
-#include <functional>
 #include "reference/codecs/dequantize.hpp"
 
 namespace lockstep::reference {
@@ -42,6 +42,11 @@ class CodedWeight {
   std::optional<Weight> as_tensor() const {
     if (codec_ != nullptr || empty()) return std::nullopt;
     return Weight{buffers_[0].type, rows, cols, buffers_[0].row(first_row_).data()};
+  }
+
+  // That of its first buffer, if it has any.
+  std::optional<WeightType> stored_type() const {
+    return buffers_.empty() ? std::nullopt : std::optional(buffers_[0].type);
   }
 
   size_t rows = 0;

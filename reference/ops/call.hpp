@@ -56,6 +56,18 @@ struct Call {
     compute.for_each(rows, [&](size_t row) { fill(row, out[row]); });
     return out;
   }
+
+  // Calls use(history) for sequences of rows that between them hold all the wanted ones.
+  template <typename Use>
+  void for_each_history(const Use& use) const {
+    std::vector<bool> is_done(rows.end);
+    for (size_t last = rows.end; last-- > rows.begin;) {
+      if (is_done[last]) continue;
+      const std::vector<size_t> history = timeline.history(last);
+      use(history);
+      for (const size_t row : history) is_done[row] = true;
+    }
+  }
 };
 
 inline double dot(std::span<const double> a, std::span<const double> b) {

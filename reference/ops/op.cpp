@@ -75,6 +75,20 @@ CodedWeight* output_weights(Op& op) {
   return const_cast<CodedWeight*>(output_weights(std::as_const(op)));
 }
 
+const CodedWeight* large_weights(const Op& op) {
+  return std::visit(
+      [&](const auto& one) -> const CodedWeight* {
+        if constexpr (requires { one.matrices; }) return &one.matrices;
+        if constexpr (requires { one.table; }) return &one.table;
+        return output_weights(op);
+      },
+      op);
+}
+
+CodedWeight* large_weights(Op& op) {
+  return const_cast<CodedWeight*>(large_weights(std::as_const(op)));
+}
+
 void keep_outputs(Op& op, RowRange outputs) {
   std::visit(
       [&](auto& one) {

@@ -6,6 +6,7 @@
 #include "reference/ops/linear.hpp"
 #include "reference/ops/norms.hpp"
 #include "reference/ops/programs.hpp"
+#include "reference/ops/recurrent.hpp"
 #include "reference/ops/rope.hpp"
 
 namespace lockstep::reference {
@@ -14,7 +15,7 @@ namespace lockstep::reference {
 // harness/numerics/op_noise.hpp does not compile.
 using Op = std::variant<Stored, Embed, RmsNorm, LayerNorm, Linear, Rope, Scores, Softmax, Attention,
                         Add, GatedActivation, Given, Lookup, Choose, IndexedLinear, RowProgram,
-                        SequenceProgram, Unknown>;
+                        SequenceProgram, Convolution, Recurrence, Unknown>;
 
 // Other code asks these questions, and never which op it has.
 
@@ -45,7 +46,10 @@ AttentionShape* attention_shape(Op& op);
 // The weight that has a row for each of the op's outputs, or null.
 const CodedWeight* output_weights(const Op& op);
 CodedWeight* output_weights(Op& op);
-// Makes an op that has such a weight compute only some outputs.
+// The matrices by which it multiplies, also if it picks among them, or the table that it looks in.
+const CodedWeight* large_weights(const Op& op);
+CodedWeight* large_weights(Op& op);
+// Makes an op that has output weights compute only some outputs.
 void keep_outputs(Op& op, RowRange outputs);
 
 }  // namespace lockstep::reference

@@ -29,11 +29,7 @@ Matrix SequenceProgram::run(const Call& call, const Arithmetic& arithmetic) cons
   const Machine machine(bound, arithmetic);
   const size_t length = bound.program->length;
   Matrix y(call.rows, bound.program->width_of(0));
-  std::vector<bool> is_done(call.rows.size());
-  // One run gives a row and all that it follows, so the latest rows go first.
-  for (size_t last = call.rows.end; last-- > call.rows.begin;) {
-    if (is_done[last - call.rows.begin]) continue;
-    const std::vector<size_t> history = call.timeline.history(last);
+  call.for_each_history([&](std::span<const size_t> history) {
     if (history.size() > length)
       throw Error("the graph is for {} tokens, and a sequence has {}", length, history.size());
     const std::vector<double> result = machine.run([&](size_t input, std::span<double> values) {
@@ -45,9 +41,8 @@ Matrix SequenceProgram::run(const Call& call, const Arithmetic& arithmetic) cons
     for (size_t depth = 0; depth < history.size(); ++depth) {
       if (history[depth] < call.rows.begin) continue;
       std::copy_n(&result[depth * y.cols], y.cols, y[history[depth]].begin());
-      is_done[history[depth] - call.rows.begin] = true;
     }
-  }
+  });
   return y;
 }
 

@@ -10,7 +10,14 @@ foreach(library llama ggml ggml-base)
   endif()
 endforeach()
 
-add_executable(lockstep-llama main.cpp node_recorder.cpp)
+add_executable(lockstep-llama arguments.cpp choosing_sites.cpp family_recorder.cpp graph_listing.cpp
+  graph_recorder.cpp main.cpp recorder.cpp session.cpp)
+# From some build on, this takes the place of llama_decode.
+file(STRINGS ${LLAMA_INCLUDE}/llama.h has_batch_ext REGEX "llama_batch_ext_init")
+if(has_batch_ext)
+  target_compile_definitions(lockstep-llama PRIVATE LOCKSTEP_LLAMA_HAS_BATCH_EXT)
+endif()
+lockstep_compile_as_one(lockstep-llama)
 target_include_directories(lockstep-llama SYSTEM PRIVATE ${LLAMA_INCLUDE})
 target_link_libraries(lockstep-llama PRIVATE
   lockstep_flags nlohmann_json::nlohmann_json ${LLAMA_llama} ${LLAMA_ggml} ${LLAMA_ggml-base})

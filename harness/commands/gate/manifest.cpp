@@ -164,6 +164,7 @@ class Reader {
     Case shared;
     shared.name = table.get<std::string>("name").value_or("");
     shared.timeout = table.get<size_t>("timeout");
+    shared.map = table.get<std::string>("map");
     shared.judging.filter = read_filter(table);
     shared.golden = read_golden(table.node("golden"));
     shared.replays = table.get<bool>("replay").value_or(true);
@@ -257,6 +258,7 @@ class Reader {
     one.judging.leaves_gpu_alone = one.command.has_value();
     one.judging.precision = parse_precision(precision);
     one.judging.cache = parse_cache(cache).name();
+    if (one.map) one.map = folder_ / replace_all(one.map->string(), "{model}", model);
     if (one.golden)
       one.golden->file =
           (folder_ /

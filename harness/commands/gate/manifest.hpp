@@ -48,7 +48,8 @@ struct Case {
   std::string backend;
   std::optional<std::string> command;  // if the backend is the user's engine
   std::optional<size_t> timeout;
-  JudgeOptions judging;  // states its precision and cache
+  std::optional<std::filesystem::path> map;  // of that engine's own names
+  JudgeOptions judging;                      // states its precision and cache
   std::optional<Golden> golden;
   bool replays = true;
   std::optional<double> max_kl;

@@ -1,4 +1,4 @@
-#include "harness/capture/llama_cpp/node_recorder.hpp"
+#include "harness/capture/llama_cpp/family_recorder.hpp"
 
 #include <ggml-backend.h>
 
@@ -50,50 +50,22 @@ bool holds_scores(const ggml_tensor& node) {
 
 }  // namespace
 
-NodeRecorder::NodeRecorder(const std::string& folder, bool keeps_scores)
-    : keeps_scores_(keeps_scores) {
-  if (lockstep_dump_open(&dump_, folder.c_str()) != 0)
-    throw std::runtime_error("cannot write the dump");
-}
+FamilyRecorder::FamilyRecorder(const char* folder, size_t heads, size_t kv_heads, bool keeps_scores)
+    : Recorder(folder), heads_(heads), kv_heads_(kv_heads), keeps_scores_(keeps_scores) {}
 
-bool NodeRecorder::callback(ggml_tensor* node, bool asks, void* recorder) {
-  auto& self = *static_cast<NodeRecorder*>(recorder);
-  if (asks) return self.rows_ > 0 && self.is_wanted(*node);
-  try {
-    self.take(*node);
-  } catch (const std::exception& error) {
-    fprintf(stderr, "lockstep-llama: %s\n", error.what());
-    self.failed_ = true;
-  }
-  return !self.failed_;
-}
-
-void NodeRecorder::set_heads(size_t heads, size_t kv_heads) {
-  heads_ = heads;
-  kv_heads_ = kv_heads;
-}
-
-void NodeRecorder::start_step(const std::vector<int32_t>& tokens) {
-  if (lockstep_dump_step(&dump_, tokens.data(), tokens.size()) != 0)
-    throw std::runtime_error("cannot write the dump; its folder must be empty");
-  rows_ = tokens.size();
-  length_ += rows_;
-  layer_ = -1;
-}
-
-void NodeRecorder::finish_step(const float* logits, size_t vocab) {
+void FamilyRecorder::finish_step(std::span<const float> logits) {
   flush();
-  if (failed_ || lockstep_dump_f32(&dump_, -1, "logits", logits, rows_, vocab) != 0)
-    throw std::runtime_error("the dump is incomplete");
+  layer_ = -1;
+  Recorder::finish_step(logits);
 }
 
-bool NodeRecorder::is_wanted(const ggml_tensor& node) const {
+bool FamilyRecorder::wants(const ggml_tensor& node) {
   if (node.op == GGML_OP_SOFT_MAX || holds_scores(node)) return keeps_scores_;
   if (node.op == GGML_OP_RMS_NORM) return layer_ < 0;
   return node.op == GGML_OP_ROPE || node.op == GGML_OP_ADD || !weight_of(node).empty();
 }
 
-void NodeRecorder::take(const ggml_tensor& node) {
+void FamilyRecorder::take(const ggml_tensor& node) {
   if (const std::string weight = weight_of(node); !weight.empty())
     return take_weighted(node, weight);
   switch (node.op) {
@@ -107,7 +79,7 @@ void NodeRecorder::take(const ggml_tensor& node) {
   }
 }
 
-void NodeRecorder::take_weighted(const ggml_tensor& node, const std::string& weight) {
+void FamilyRecorder::take_weighted(const ggml_tensor& node, const std::string& weight) {
   if (weight == "attn_norm" || weight == "output_norm") {
     flush();
     layer_ = weight == "attn_norm" ? layer_ + 1 : -1;
@@ -124,13 +96,13 @@ void NodeRecorder::take_weighted(const ggml_tensor& node, const std::string& wei
 }
 
 // llama.cpp holds both as heads x rows x cache slots, and scales the scores inside its softmax.
-void NodeRecorder::take_softmax(const ggml_tensor& node) {
+void FamilyRecorder::take_softmax(const ggml_tensor& node) {
   const auto by_row = [&](const Values& values, float scale) {
     Values moved;
-    for (size_t row = 0; row < rows_; ++row) {
+    for (size_t row = 0; row < rows(); ++row) {
       for (size_t head = 0; head < heads_; ++head) {
-        const size_t first = (head * rows_ + row) * static_cast<size_t>(node.ne[0]);
-        for (size_t key = 0; key < length_; ++key) moved.push_back(scale * values.at(first + key));
+        const size_t first = (head * rows() + row) * static_cast<size_t>(node.ne[0]);
+        for (size_t key = 0; key < length(); ++key) moved.push_back(scale * values.at(first + key));
       }
     }
     return moved;
@@ -140,16 +112,16 @@ void NodeRecorder::take_softmax(const ggml_tensor& node) {
 }
 
 // Each part has its share of every row.
-void NodeRecorder::split(const Values& fused,
-                         const std::vector<std::pair<const char*, size_t>>& parts) {
+void FamilyRecorder::split(const Values& fused,
+                           const std::vector<std::pair<const char*, size_t>>& parts) {
   size_t shares = 0;
   for (const auto& [site, share] : parts) {
     shares += share;
     sites_[site].clear();
   }
-  const size_t unit = fused.size() / rows_ / shares;
+  const size_t unit = fused.size() / rows() / shares;
   const float* next = fused.data();
-  for (size_t row = 0; row < rows_; ++row) {
+  for (size_t row = 0; row < rows(); ++row) {
     for (const auto& [site, share] : parts) {
       sites_[site].insert(sites_[site].end(), next, next + share * unit);
       next += share * unit;
@@ -157,11 +129,8 @@ void NodeRecorder::split(const Values& fused,
   }
 }
 
-void NodeRecorder::flush() {
-  for (const auto& [site, values] : sites_) {
-    failed_ = failed_ || lockstep_dump_f32(&dump_, layer_, site.c_str(), values.data(), rows_,
-                                           values.size() / rows_) != 0;
-  }
+void FamilyRecorder::flush() {
+  for (const auto& [site, values] : sites_) write(layer_, site, values);
   sites_.clear();
 }
 

@@ -1,0 +1,41 @@
+#include "harness/cli/given_trace.hpp"
+
+#include "engine/model/error.hpp"
+#include "harness/cli/resolve.hpp"
+#include "harness/models/listed_gguf.hpp"
+#include "harness/run/open_trace.hpp"
+
+namespace lockstep::cli {
+
+TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Arguments& arguments) {
+  namespace fs = std::filesystem;
+  SpecOptions spec = arguments.model_options;
+  if (fs::is_regular_file(path / ggml_graph_file)) spec.engines_graph = path / ggml_graph_file;
+  const auto find_model = [&](const TraceInfo& info) {
+    if (model || (!arguments.model && !fs::exists(info.model))) return model.has_value();
+    if (spec.engines_graph && fs::is_regular_file(info.model)) spec.conversion = info.model;
+    model.emplace(arguments.model.value_or(info.model), spec);
+    return true;
+  };
+  if (arguments.model && !spec.engines_graph) find_model({});
+  const PairingOptions pairing = pairing_of(arguments);
+  trace = open_trace(path, [&](const TraceInfo& info, size_t tokens) {
+    if (find_model(info)) return pairing.sites_of(*model, tokens);
+    KnownSites none;
+    none.takes_any_name = pairing.is_asked_for();
+    return none;
+  });
+  if (!find_model(trace->info))
+    throw Error("trace '{}' records no model that is still in place; give --model", trace->name);
+  trace = pair_up(std::move(trace), *model, pairing);
+}
+
+std::unique_ptr<Trace> open_paired(const std::filesystem::path& path, const Arguments& arguments,
+                                   const std::function<std::unique_ptr<Trace>()>& open) {
+  if (!pairing_of(arguments).is_asked_for() && !std::filesystem::exists(path / ggml_graph_file)) {
+    if (auto trace = open(); trace->loose.empty()) return trace;
+  }
+  return TraceWithModel(path, arguments).trace;
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,109 @@
+#include "harness/trace/site_map.hpp"
+
+#include <set>
+
+#include "engine/model/json_file.hpp"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t map_format_version = 1;
+
+class MappedTrace final : public Trace {
+ public:
+  MappedTrace(std::unique_ptr<Trace> trace, SiteMap map, const KnownSites& of_model)
+      : Trace(*trace), inner_(std::move(trace)) {
+    loose.clear();
+    std::map<std::string_view, const LooseTensor*> by_name;
+    for (const LooseTensor& tensor : inner_->loose) by_name[tensor.name] = &tensor;
+    std::set<std::string_view> used;
+    for (const auto& [site, source] : map.sources) {
+      const auto shape = of_model.shapes.find(site);
+      if (shape == of_model.shapes.end() && of_model.ignores_others) continue;
+      if (shape == of_model.shapes.end()) throw Error("this model has no '{}'", site.path());
+      if (!by_name.contains(source.tensor))
+        throw Error("the dump has no tensor '{}' for '{}'", source.tensor, site.path());
+      add(site, shape->second, *by_name[source.tensor], source.column);
+      used.insert(source.tensor);
+    }
+    map.unpaired.clear();
+    for (const LooseTensor& tensor : inner_->loose) {
+      if (!used.contains(tensor.name)) map.unpaired.push_back(tensor.name);
+    }
+    std::vector<Site> order = of_model.order;
+    std::erase_if(order, [&](Site site) { return !sites.contains(site); });
+    info.sites = declaration_of(order);
+    info.map = map.to_json(false);
+  }
+
+  Matrix read(Site site, RowRange rows) const override {
+    const auto part = parts_.find(site);
+    if (part == parts_.end()) return inner_->read(site, rows);
+    const auto [tensor, column] = part->second;
+    const Matrix values = tensor->read(rows);
+    return column ? values.columns({*column, *column + sites.at(site).shape.cols()}) : values;
+  }
+
+ private:
+  void add(Site site, RowShape shape, const LooseTensor& tensor, std::optional<size_t> column) {
+    const size_t cols = tensor.stored.shape.cols();
+    const bool may_be_wider = site.layout() == SiteLayout::Keys || site.name == sites::logits;
+    if (column ? *column > cols || shape.cols() > cols - *column
+               : cols != shape.cols() && !may_be_wider) {
+      throw Error("tensor '{}' has rows of {}, which do not hold the {} of '{}'", tensor.name, cols,
+                  shape.cols(), site.path());
+    }
+    if (!column && site.name == sites::logits) shape = {0, cols};
+    if (!column && site.layout() == SiteLayout::Keys) shape = tensor.stored.shape;
+    if (!sites.try_emplace(site, StoredSite{shape, tensor.stored.rows}).second)
+      throw Error("the dump holds '{}' under that name too", site.path());
+    parts_[site] = {&tensor, column};
+  }
+
+  std::unique_ptr<Trace> inner_;
+  std::map<Site, std::pair<const LooseTensor*, std::optional<size_t>>> parts_;
+};
+
+}  // namespace
+
+std::string SiteMap::Source::text() const {
+  return column ? fmt::format("{}, from column {}", tensor, *column) : tensor;
+}
+
+SiteMap SiteMap::parse(std::string_view text) {
+  const Json json = parse_json_object(text);
+  if (!has_field(json, "format") || json["format"] != "lockstep-map")
+    throw Error("this is no map; `check --save-map` writes one");
+  if (const auto version = field<size_t>(json, "version"); version != map_format_version) {
+    throw Error("format version {} is not supported; this release reads {}", version,
+                map_format_version);
+  }
+  SiteMap map{{}, field(json, "unpaired", std::vector<std::string>())};
+  for (const auto& [path, entry] : field<std::map<std::string, Json>>(json, "sites")) {
+    map.sources[parse_open_site(path)] = concerning(path, [&entry = entry] {
+      if (entry.is_string()) return Source{entry.get<std::string>()};
+      return Source{field<std::string>(entry, "tensor"), field<size_t>(entry, "column")};
+    });
+  }
+  return map;
+}
+
+std::string SiteMap::to_json(bool is_indented) const {
+  Json sites = Json::object();
+  for (const auto& [site, source] : sources) {
+    sites[site.path()] = source.column ? Json{{"tensor", source.tensor}, {"column", *source.column}}
+                                       : Json(source.tensor);
+  }
+  const Json json = {{"format", "lockstep-map"},
+                     {"version", map_format_version},
+                     {"sites", sites},
+                     {"unpaired", unpaired}};
+  return json.dump(is_indented ? 1 : -1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::unique_ptr<Trace> apply_map(std::unique_ptr<Trace> trace, SiteMap map,
+                                 const KnownSites& of_model) {
+  return std::make_unique<MappedTrace>(std::move(trace), std::move(map), of_model);
+}
+
+}  // namespace lockstep

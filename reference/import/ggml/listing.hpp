@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <optional>
+
+#include "engine/model/json_file.hpp"
+
+// ggml's graph for one token, as lockstep-llama lists it. docs/llama-cpp.md describes the file.
+namespace lockstep::reference::ggml {
+
+using Extents = std::array<size_t, 4>;  // the innermost axis first, as ggml has them
+
+struct View {
+  static View dense(const Extents& shape) {
+    return {0, shape, {1, shape[0], shape[0] * shape[1], shape[0] * shape[1] * shape[2]}};
+  }
+
+  size_t size() const { return shape[0] * shape[1] * shape[2] * shape[3]; }
+  bool is_dense() const;
+  // Some of one axis.
+  View narrowed(size_t axis, size_t first, size_t count) const;
+
+  size_t offset = 0;
+  Extents shape = {1, 1, 1, 1};
+  Extents strides = {};
+};
+
+struct Source {
+  size_t entry = 0;
+  View view;
+};
+
+struct Entry {
+  int32_t integer(size_t index) const { return settings.at(index); }
+  double real(size_t index) const { return std::bit_cast<float>(settings.at(index)); }
+
+  std::string op;  // NONE for a weight, a cache or an input
+  std::string name;
+  Extents shape = {};
+  std::vector<int32_t> settings;
+  std::vector<std::optional<Source>> sources;
+  std::optional<size_t> layer;
+  std::string site;  // if it was recorded
+  // Of an input: tokens, positions, mask or values. The last two have a number for each position,
+  // which for a mask is how many keys it sees.
+  std::string holds;
+  std::vector<double> by_position;
+};
+
+inline constexpr std::string_view format_name = "lockstep-ggml-graph";
+
+// Throws unless each view lies within an earlier entry.
+std::vector<Entry> read_listing(const Json& file);
+
+}  // namespace lockstep::reference::ggml
