@@ -169,6 +169,9 @@ std::vector<std::vector<size_t>> group_by_site(const std::vector<Place>& places)
     group->second->push_back(index);
   }
   groups.splice(groups.end(), fresh);
+  // An engine's own graph may go back to an earlier layer.
+  for (std::vector<size_t>& group : groups)
+    std::ranges::stable_sort(group, {}, [&](size_t index) { return places[index].layer; });
   return {groups.begin(), groups.end()};
 }
 

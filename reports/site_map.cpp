@@ -71,6 +71,7 @@ std::string render_site_map(const std::vector<SiteResult>& sites, const Palette&
     size_t column = 0;
     for (const SiteResult* site : results) {
       const size_t target = static_cast<size_t>(site->place.layer.value_or(0)) * cell;
+      if (target < column) continue;  // a stored verdict may list a site twice
       map += std::string(target - column, ' ') + painted(site->status, palette);
       column = target + 1;
     }

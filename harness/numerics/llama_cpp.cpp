@@ -16,11 +16,32 @@ Grid partner_of(WeightType type) {
   return info(type).block_values == 32 ? Grid::Q8_0 : Grid::Q8_K;
 }
 
+// A GPU multiplies matrices in f16, and adds up each sum in f16 too. Up to 8 rows go to a kernel
+// for vectors, which does so only for f16 weights. Quantised weights may meet 8-bit inputs, whose
+// blocks keep their sums in f16.
+std::vector<Rounding> ggml_gpu_product(const RowOfNode& where, WeightType type) {
+  constexpr size_t most_rows_as_vectors = 8;
+  constexpr double share_of_bound = 0.4;  // the RMS of a running sum's errors; see docs/method.md
+  const auto inputs = static_cast<double>(reference::large_weights(where.node.op)->cols);
+  std::vector<Rounding> ways;
+  if (type == WeightType::F16 || where.timeline.step_of(where.row).size() > most_rows_as_vectors)
+    ways.push_back(
+        {.term_roundoff = f16_roundoff * combined(2, share_of_bound * std::sqrt(inputs))});
+  if (info(type).block_values > 1) {
+    for (const Grid grid : {Grid::Q8_0, Grid::Int8By32})
+      ways.push_back({.input = grid, .term_roundoff = 4 * f16_roundoff});
+  }
+  return ways;
+}
+
 // Large steps may go to BLAS instead, which rounds nothing.
 std::vector<Rounding> ggml_product(const RowOfNode& where) {
   const auto type = reference::large_weights(where.node.op)->stored_type();
-  if (!type || partner_of(*type) == Grid::Exact) return {};
-  return {{partner_of(*type)}};
+  std::vector<Rounding> ways;
+  if (where.numerics.ggml_gpu_kernels)
+    ways = ggml_gpu_product(where, type.value_or(WeightType::F16));
+  if (type && partner_of(*type) != Grid::Exact) ways.push_back({partner_of(*type)});
+  return ways;
 }
 
 std::vector<Rounding> ggml_activation(const RowOfNode& /*where*/) {

@@ -45,7 +45,8 @@ double relative_noise(size_t inputs, const Subject& subject) {
       e * (std::sqrt(width) + (subject.numerics.truncating_accumulator ? width / 16 : 0));
   const double parts =
       std::max(1.0, std::min(static_cast<double>(subject.numerics.split_k), width) / 2);
-  return combined(product_roundoff(subject.numerics), summing) * std::sqrt(parts);
+  return combined(product_roundoff(subject.numerics), summing, subject.rounding.term_roundoff) *
+         std::sqrt(parts);
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ struct Rounding {
   Precision probabilities = Precision::F32;
   SumVariance value_sum = nullptr;
   bool f16_gelu_table = false;
+  double term_roundoff = 0;  // more of it, for each term of a product
 
   bool rotates() const { return key_rotation > 0 || value_rotation > 0; }
   bool operator==(const Rounding&) const = default;

@@ -86,6 +86,11 @@ Matrix AttentionBlock::scores(const Matrix& queries, const Matrix& keys) const {
   for (double& score : scores.values) score *= scale;
   if (shape_.cap == 0) return scores;
   for (double& score : scores.values) score = reference::soft_cap(score, shape_.cap);
+  for (size_t row = rows().begin; !shape_.slopes.empty() && row < rows().end; ++row) {
+    size_t back = seen_by(row).size();
+    for (const size_t key : seen_by(row))
+      scores[row][key] -= shape_.slopes[head_] * static_cast<double>(--back);
+  }
   return scores;
 }
 

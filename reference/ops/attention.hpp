@@ -12,8 +12,9 @@ struct AttentionShape {
   double cap = 0;
   size_t window = 0;  // unless it is 0, a row sees only this many keys, up to its own
   size_t chunk = 0;   // unless it is 0, a row sees only the keys in its own stretch of this size
-  size_t other_value_dim = 0;      // unless it is 0, values have heads of this size
-  std::vector<double> sinks = {};  // by head, the score of one more key, whose value is 0
+  size_t other_value_dim = 0;       // unless it is 0, values have heads of this size
+  std::vector<double> sinks = {};   // by head, the score of one more key, whose value is 0
+  std::vector<double> slopes = {};  // by head, what ALiBi takes off a score for each step back
 
   size_t value_dim() const { return other_value_dim == 0 ? head_dim : other_value_dim; }
   double sink_of(size_t head) const { return sinks.empty() ? -HUGE_VAL : sinks[head]; }
@@ -31,6 +32,7 @@ struct AttentionShape {
     Operands all{{{"scale", scale}, {"cap", cap}, {"window", window}}};
     if (chunk > 0) all.settings["chunk"] = chunk;
     if (!sinks.empty()) all.vectors["sinks"] = sinks;
+    if (!slopes.empty()) all.constants["slopes"] = slopes;
     return all;
   }
 };
@@ -57,6 +59,9 @@ inline std::vector<double> head_scores(const AttentionShape& shape,
   for (const size_t key : visible.rows) {
     const double product = dot(shape.head_of(query_row, head), shape.kv_head_of(keys[key], head));
     scores.push_back(soft_cap(shape.scale * product, shape.cap));
+    if (!shape.slopes.empty())
+      scores.back() -=
+          shape.slopes[head] * static_cast<double>(visible.rows.size() - scores.size());
   }
   return scores;
 }

@@ -50,7 +50,7 @@ class Chooser {
   }
 
   // Sets its layer, and returns what to call it: llama.cpp's name or its weight's, and its op.
-  std::string place(Node& node) const {
+  std::string place(Node& node) {
     static const std::regex of_node(R"((.*?)(?:-(\d+))?(?: \(.*)?)");
     static const std::regex of_weight(R"((?:blk\.(\d+)\.)?(.*?)(?:\.weight)?)");
     std::smatch parts;
@@ -71,7 +71,9 @@ class Chooser {
       if (label.empty()) label = parts[2];
     }
     const bool ends_the_model = label == "norm" || label.starts_with("result_");
+    if (of_sources) of_sources = std::max(of_sources, latest_layer_);
     if (node.op != GGML_OP_NONE) node.layer = layer || ends_the_model ? layer : of_sources;
+    if (node.layer) latest_layer_ = node.layer;
     if (label == "l_out" && node.layer) return "layer_out";
     if (label == "result_norm" && !node.layer) return "final_norm";
     std::string op = node.kind;
@@ -125,6 +127,7 @@ class Chooser {
   std::vector<Node>& nodes_;
   std::vector<std::set<size_t>> readers_;  // those that the logits or a cache need
   std::vector<bool> has_no_rows_;
+  std::optional<int> latest_layer_;
 };
 
 }  // namespace

@@ -105,7 +105,8 @@ nlohmann::json GraphListing::to_json() const {
     auto sources = nlohmann::json::array();
     for (const std::optional<Source>& source : node.sources) {
       sources.push_back(nullptr);
-      if (!source || !numbers.contains(source->node)) continue;
+      if (!source || !numbers.contains(source->node) || std::ranges::count(source->shape, 0) > 0)
+        continue;
       sources.back() = {{"node", numbers[source->node]},
                         {"offset", source->offset},
                         {"shape", source->shape},

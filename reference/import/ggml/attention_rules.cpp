@@ -27,6 +27,18 @@ void take_mask(const Importer& in, const Operand& mask, AttentionShape& shape) {
   }
 }
 
+// Heads past a power of two take the slopes that lie between the others.
+std::vector<double> alibi_slopes(size_t heads, double largest_bias) {
+  const size_t regular = std::bit_floor(heads);
+  std::vector<double> slopes;
+  for (size_t head = 0; head < heads; ++head) {
+    const double place =
+        head < regular ? static_cast<double>(head + 1) : static_cast<double>(head - regular) + 0.5;
+    slopes.push_back(std::exp2(-largest_bias * place / static_cast<double>(regular)));
+  }
+  return slopes;
+}
+
 // The first `width` values of each head that a token writes to the cache.
 size_t cached_heads(Importer& in, size_t cache, size_t heads, size_t width) {
   if (!in.written.contains(cache)) throw NotKnown("attention over a cache that it does not write");
@@ -40,7 +52,6 @@ size_t cached_heads(Importer& in, size_t cache, size_t heads, size_t width) {
 Value attend(Importer& in, const Value& scores, const Operand& values, const Entry& weighing,
              size_t mask_slot, size_t sinks_slot) {
   if (values.value.kind != Kind::Cache) throw NotKnown("attention without a cache");
-  if (weighing.real(1) != 0) throw NotKnown("attention with ALiBi");
   if (!Importer::has_source(weighing, mask_slot)) throw NotKnown("attention without a mask");
   const size_t value_dim = in.entry().shape[0];
   const size_t heads = View::dense(in.entry().shape).size() / value_dim;
@@ -51,6 +62,7 @@ Value attend(Importer& in, const Value& scores, const Operand& values, const Ent
                        .scale = scores.scale,
                        .cap = scores.cap,
                        .other_value_dim = value_dim};
+  if (weighing.real(1) > 0) shape.slopes = alibi_slopes(heads, weighing.real(1));
   take_mask(in, in.source(weighing, mask_slot), shape);
   if (Importer::has_source(weighing, sinks_slot)) {
     shape.sinks = in.matrix_of(in.source(weighing, sinks_slot)).row(0);

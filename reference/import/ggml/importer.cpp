@@ -88,7 +88,7 @@ Value Importer::value_of_leaf() const {
 }
 
 Operand Importer::source(const Entry& of, size_t slot) const {
-  if (!has_source(of, slot)) throw Error("it lacks source {}", slot);
+  if (!has_source(of, slot)) throw NotKnown("ggml's {} on an empty tensor", of.op);
   return {values_[of.sources[slot]->entry], of.sources[slot]->view};
 }
 
