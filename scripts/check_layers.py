@@ -38,7 +38,13 @@ BELOW: dict[str, list[str]] = {
     "harness/diagnosis": ["harness/faults"],
     "harness/testing": ["harness/replay", "reference/families"],
     "harness/synth": ["harness/trace", "reference/ops", "engine"],
-    "harness/run": ["harness/faults", "harness/models", "harness/matching", "harness/cublas", "engine/avx"],
+    "harness/run": [
+        "harness/faults",
+        "harness/models",
+        "harness/matching",
+        "harness/cublas",
+        "engine/avx",
+    ],
     "harness/commands": ["harness/run", "harness/diagnosis", "harness/compare"],
     "harness/cli": ["harness/commands", "harness/synth"],
 }

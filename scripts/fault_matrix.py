@@ -5,6 +5,7 @@ import argparse
 import json
 import os
 import random
+import string
 import subprocess
 import tempfile
 from collections import Counter
@@ -159,10 +160,33 @@ def by_golden(trial: Trial) -> Verdict:
     return verdict
 
 
+def scramble(dump: Path, seed: str) -> None:
+    """Gives every site's files a name that tells nothing, not even the layer or the order."""
+    names: dict[str, str] = {}
+    draw = random.Random(seed)
+    for file in sorted(dump.glob("step*/*.npy")):
+        site, is_list, _ = file.name.removesuffix(".npy").partition(".rows")
+        if site not in ("tokens", "positions", "sequences", "rewind", "quantize", "sampled"):
+            name = names.setdefault(site, "".join(draw.choices(string.ascii_lowercase, k=12)))
+            file.rename(file.with_name(f"{name}{is_list}.npy"))
+
+
+def by_value(trial: Trial) -> Verdict:
+    with tempfile.TemporaryDirectory() as scratch:
+        trace, dump = Path(scratch, "trace.h5"), Path(scratch, "dump")
+        lockstep("trace", *trial.engine(), "-o", trace)
+        lockstep("export", trace, "-o", dump)
+        scramble(dump, str(trial))
+        job = [word for word in trial.job() if word not in ("--steps", STEPS)]
+        verdict: Verdict = json.loads(lockstep("check", dump, *job, "--match", "--json", "-"))
+    return verdict
+
+
 METHODS: dict[str, Callable[[Trial], Verdict]] = {
     "every site": by_replay,
     "layer outputs": by_layer_outputs,
     "golden": by_golden,
+    "scrambled names": by_value,
 }
 
 

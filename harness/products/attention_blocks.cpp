@@ -84,8 +84,9 @@ Matrix AttentionBlock::scores(const Matrix& queries, const Matrix& keys) const {
   Matrix scores = product(queries, keys);
   const double scale = shape_.scale;
   for (double& score : scores.values) score *= scale;
-  if (shape_.cap == 0) return scores;
-  for (double& score : scores.values) score = reference::soft_cap(score, shape_.cap);
+  if (shape_.cap != 0) {
+    for (double& score : scores.values) score = reference::soft_cap(score, shape_.cap);
+  }
   for (size_t row = rows().begin; !shape_.slopes.empty() && row < rows().end; ++row) {
     size_t back = seen_by(row).size();
     for (const size_t key : seen_by(row))

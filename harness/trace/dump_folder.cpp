@@ -238,10 +238,12 @@ class DumpFolder final : public Trace {
   void add_loose_piece(const std::string& tensor, const fs::path& file,
                        const std::vector<int32_t>& listed, RowRange step) {
     DumpedTensor& own = others_[tensor];
+    size_t lead = 1;
+    for (const DumpedTensor::Piece& piece : own.pieces()) lead = std::max(lead, piece.lead);
     const auto logits = known_.shapes.find({sites::logits});
     const auto found =
         find_rows(ArrayFile(file).shape(), listed.empty() ? step.size() : listed.size(),
-                  logits != known_.shapes.end() ? logits->second.width : 0);
+                  logits != known_.shapes.end() ? logits->second.width : 0, lead);
     if (found)
       own.add({file, shown(file), rows_held(listed, found->rows, step), found->row, found->lead});
   }

@@ -46,7 +46,8 @@ DumpedShape interpret_axes(Site site, std::vector<size_t> shape, size_t rows,
 
 }  // namespace
 
-std::optional<DumpedShape> find_rows(std::vector<size_t> shape, size_t rows, size_t vocab) {
+std::optional<DumpedShape> find_rows(std::vector<size_t> shape, size_t rows, size_t vocab,
+                                     size_t lead_so_far) {
   const size_t size = std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies());
   if (size == 0) return std::nullopt;
   const bool is_flat = shape.size() == 1;
@@ -54,7 +55,8 @@ std::optional<DumpedShape> find_rows(std::vector<size_t> shape, size_t rows, siz
   if (is_flat)
     return size % rows == 0 ? std::optional(DumpedShape{rows, {0, size / rows}}) : std::nullopt;
   std::erase(shape, 1);
-  const auto axis = std::ranges::find(shape, rows);
+  const bool has_heads_first = shape.size() > 1 && shape[0] == lead_so_far;
+  const auto axis = std::find(shape.begin() + (has_heads_first ? 1 : 0), shape.end(), rows);
   if (rows > 1 && axis == shape.end()) return std::nullopt;
   const size_t lead =
       rows == 1 ? 1 : std::accumulate(shape.begin(), axis, size_t{1}, std::multiplies());

@@ -18,8 +18,10 @@ struct DumpedShape {
 DumpedShape interpret_shape(Site site, std::vector<size_t> shape, size_t rows,
                             std::optional<reference::RowShape> known);
 
-// The same for a tensor that may be anything. Its rows are the first axis of their number, and
-// `vocab` values are a lone row. Nothing if it has no rows.
-std::optional<DumpedShape> find_rows(std::vector<size_t> shape, size_t rows, size_t vocab);
+// The same for a tensor that may be anything. Its rows are the first axis of their number, but
+// not the heads that came first in earlier steps, and `vocab` values are a lone row. Nothing if it
+// has no rows.
+std::optional<DumpedShape> find_rows(std::vector<size_t> shape, size_t rows, size_t vocab,
+                                     size_t lead_so_far);
 
 }  // namespace lockstep

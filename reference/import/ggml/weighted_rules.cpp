@@ -28,12 +28,14 @@ std::optional<Value> product(Importer& in) {
   }
   // Each head has a matrix of its own, or shares one with its neighbours.
   constexpr size_t most_slots = 1 << 16;
-  Importer::require(slots <= most_slots && x.view.shape[2] % weight.view.shape[2] == 0);
-  const size_t sharing = x.view.shape[1] * x.view.shape[2] / weight.view.shape[2];
+  const Extents& own = x.view.shape;
+  const Extents& stored = weight.view.shape;
+  Importer::require(slots <= most_slots && own[2] % stored[2] == 0 && own[3] % stored[3] == 0);
   std::vector<double> numbers;
   for (size_t slot = 0; slot < slots; ++slot) {
-    const size_t number = slot / sharing % weight.view.shape[2];
-    numbers.push_back(static_cast<double>(number));
+    const size_t inner = slot / own[1] % own[2] / (own[2] / stored[2]);
+    const size_t outer = slot / own[1] / own[2] / (own[3] / stored[3]);
+    numbers.push_back(static_cast<double>(outer * stored[2] + inner));
   }
   Sketch sketch;
   const auto ids = sketch.values(numbers, View::dense({slots, 1, 1, 1}));

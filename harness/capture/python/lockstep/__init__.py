@@ -1,7 +1,8 @@
-"""Records transformers models for Lockstep, loads traces and judges them."""
+"""Records inference engines for Lockstep, loads traces and judges them."""
 
 from lockstep.judging import CouldNotJudge, assert_agrees, check
 from lockstep.loading import load
+from lockstep.recorders.sglang_dump import from_sglang
 from lockstep.recording import record
 
-__all__ = ["CouldNotJudge", "assert_agrees", "check", "load", "record"]
+__all__ = ["CouldNotJudge", "assert_agrees", "check", "from_sglang", "load", "record"]

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-PathLike = str | os.PathLike[str]
+from lockstep.dump import PathLike
 
 
 class CouldNotJudge(RuntimeError):

@@ -19,8 +19,8 @@ _RESERVED = (*OF_EVERY_MODEL, "attn_scores", "attn_probs", "tokens", "positions"
 _NOT_TEXT = re.compile("vision|visual|audio|image|speech")
 
 
-def _layer_lists(model: Any) -> list[str]:
-    """The paths of the outermost lists of modules that hold most of the language model."""
+def layers_of(model: Any) -> tuple[str, list[Any]]:
+    """The list of modules that holds most of the language model, and its path."""
     import torch
 
     sizes = {
@@ -30,7 +30,8 @@ def _layer_lists(model: Any) -> list[str]:
         and not _NOT_TEXT.search(path)
         and any(next(one.children(), None) is not None for one in module)
     }
-    return sorted(sizes, key=lambda path: -sizes[path])
+    path = max(sizes, key=lambda path: sizes[path], default="")
+    return path, list(model.get_submodule(path)) if sizes else []
 
 
 class ModuleWatcher:
@@ -38,9 +39,7 @@ class ModuleWatcher:
         from torch.utils.weak import WeakIdKeyDictionary
 
         self.model, self.tap = model, tap
-        lists = _layer_lists(model)
-        self.layers_path = lists[0] if lists else ""
-        self.layers = list(model.get_submodule(lists[0])) if lists else []
+        self.layers_path, self.layers = layers_of(model)
         self.decoder_path = self.layers_path.rpartition(".")[0]
         self.decoder = model.get_submodule(self.decoder_path)
         self.layer: int | None = None

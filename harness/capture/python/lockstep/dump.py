@@ -1,0 +1,111 @@
+"""Writes a dump folder, a step at a time. docs/your-engine.md describes it."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+PathLike = str | os.PathLike[str]
+
+_PRECISIONS = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+PRECISIONS = list(_PRECISIONS.values())  # from the finest to the coarsest
+_FILES_OF_A_STEP = "tokens positions sequences rewind quantize sampled logits".split()
+
+
+def coarsest_precision(dtypes: Collection[Any]) -> str:
+    names = {str(dtype).rpartition(".")[2] for dtype in dtypes} or {"float32"}
+    if others := names - _PRECISIONS.keys():
+        raise ValueError(f"lockstep.record takes no model of {min(others)}")
+    return _PRECISIONS[max(names, key=list(_PRECISIONS).index)]
+
+
+@dataclass
+class Request:
+    """One sequence's share of a forward call."""
+
+    key: Hashable
+    cached: int  # the tokens that it has before this call
+    rows: int
+
+
+class Dump:
+    def __init__(self, folder: PathLike, source: PathLike | None, skip: Collection[str]) -> None:
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if any(self.folder.iterdir()):
+            raise FileExistsError(f"{self.folder} is not empty")
+        self.meta: dict[str, Any] = {"qk_order": "halves"}
+        if source and Path(source).exists():
+            self.meta["model"] = str(Path(source).resolve())
+        self.skip = skip
+        self.step = -1
+        self.rows = 0
+        self.lengths: dict[Hashable, int] = {}  # by sequence, after this step
+        self._steps_ended = 0
+        self._tensors: dict[str, None] = {}  # of the engine's own names, in order
+        self._uses: Counter[str] = Counter()
+
+    def start_step(self, tokens: Any, requests: Sequence[Request], positions: Any = None) -> None:
+        if any(one.cached > self.lengths.get(one.key, 0) for one in requests):
+            raise ValueError("the cache holds tokens from before lockstep.record began")
+        (self.folder / "UNFINISHED").touch()  # so that half of a pass is not taken for all of it
+        self.step += 1
+        self.rows = len(tokens)
+        self._uses.clear()
+        self.file_of("tokens").parent.mkdir()
+        self.save("tokens", tokens)
+        if positions is not None:
+            self.save("positions", positions)
+        numbers, rewinds = [], []
+        for one in requests:
+            before = self.lengths.setdefault(one.key, 0)
+            numbers.append(list(self.lengths).index(one.key))
+            rewinds += [[numbers[-1], one.cached]] if one.cached < before else []
+            self.lengths[one.key] = one.cached + one.rows
+        if any(numbers):
+            self.save("sequences", np.repeat(numbers, [one.rows for one in requests]))
+        if rewinds:
+            self.save("rewind", rewinds)
+
+    def file_of(self, name: str, step: int | None = None) -> Path:
+        return self.folder / f"step{self.step if step is None else step}" / f"{name}.npy"
+
+    def save(self, name: str, values: Any) -> None:
+        np.save(self.file_of(name), values)
+
+    def save_logits(self, values: Any, rows: Any = None) -> None:
+        """By default they are of the step's last rows."""
+        values = values.reshape(-1, values.shape[-1])
+        self.save("logits.rows", np.arange(self.rows)[-len(values) :] if rows is None else rows)
+        self.save("logits", values)
+
+    def keep(self, name: str, values: Any) -> None:
+        """Under the engine's own name. Lockstep finds out by value what it is."""
+        if name in self.skip or values.dtype.kind not in "fiu":
+            return
+        if self.rows > 1 and self.rows not in values.shape:
+            return
+        name = re.sub(r"[^\w.-]+", ".", name).strip(".")[-200:] or "output"
+        name += ".out" if name in _FILES_OF_A_STEP or name.endswith(".rows") else ""
+        self._uses[name.lower()] += 1  # some file systems ignore case
+        if earlier := self._uses[name.lower()] - 1:
+            name += f".call{earlier}"
+        self._tensors[name] = None
+        self.save(name, values)
+
+    def finish_step(self) -> None:
+        if self._tensors:
+            self.meta |= {"tensors": list(self._tensors), "sites": "logits"}
+        self.save_meta()
+        self._steps_ended += 1
+        if self._steps_ended == self.step + 1:  # the caller may have caught an error and gone on
+            (self.folder / "UNFINISHED").unlink(missing_ok=True)
+
+    def save_meta(self) -> None:
+        (self.folder / "meta.json").write_text(json.dumps(self.meta))

@@ -1,0 +1,1 @@
+"""One recorder for each kind of engine. They copy tensors out, and judge nothing."""

@@ -1,0 +1,102 @@
+"""Records an MLX language model, such as those of mlx-lm."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from lockstep.dump import Dump, Request, coarsest_precision
+
+
+def _as_array(values: Any) -> Any:
+    return np.array(values.astype(mx.float32) if values.dtype == mx.bfloat16 else values)
+
+
+def _offset_of(cache: Any) -> int | None:
+    """Of the first layer that counts its tokens. A recurrent state does not."""
+    if isinstance(offset := getattr(cache, "offset", None), int):
+        return offset
+    parts = cache if isinstance(cache, list | tuple) else getattr(cache, "caches", ())
+    return next((found for part in parts if (found := _offset_of(part)) is not None), None)
+
+
+class _Recorder:
+    def __init__(self, dump: Dump) -> None:
+        self.dump = dump
+        self.cache: Any = None
+        self.taken: list[tuple[str, Any]] | None = None  # None outside a step
+
+    def step(self, call: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        tokens = next(iter((*arguments, *named.values())), None)
+        cache = named.get("cache", arguments[1] if len(arguments) > 1 else None)
+        is_ids = isinstance(tokens, mx.array) and mx.issubdtype(tokens.dtype, mx.integer)
+        if (
+            not is_ids
+            or tokens.size != tokens.shape[-1]
+            or named.get("input_embeddings") is not None
+        ):
+            raise ValueError(
+                "lockstep.record needs a model whose first input is one sequence's ids"
+            )
+        try:
+            ids = np.array(tokens).ravel()
+        except (ValueError, RuntimeError):
+            raise ValueError(
+                "the model is being compiled; give lockstep.record a module that calls the "
+                "compiled function"
+            ) from None
+        cached = _offset_of(cache)
+        if cached is None:
+            cached = self.dump.lengths[0] if cache is not None and cache is self.cache else 0
+        self.cache = cache
+        self.dump.start_step(ids, [Request(0, cached, len(ids))])
+        self.taken = taken = []
+        try:
+            result = call(*arguments, **named)
+        finally:
+            self.taken = None
+        logits = _as_array(result[0] if isinstance(result, tuple) else result)
+        for name, values in taken:
+            with suppress(ValueError, RuntimeError):  # inside a compiled function it has no values
+                self.dump.keep(name, _as_array(values))
+        self.dump.save_logits(logits)
+        self.dump.finish_step()
+        return result
+
+    def take(self, name: str, result: Any) -> None:
+        for index, one in enumerate(result if isinstance(result, tuple) else [result]):
+            if self.taken is not None and isinstance(one, mx.array):
+                # A copy costs nothing, and `+=` does not change it.
+                self.taken.append((f"{name}.out{index}" if index else name, mx.array(one)))
+
+    def tap(self, path: str, module: Any, undo: ExitStack) -> None:
+        """MLX has no hooks, so the module becomes one of a subclass."""
+        kind = type(module)
+        has_weights = any(isinstance(value, mx.array) for value in module.values())
+
+        def call(own: Any, *arguments: Any, **named: Any) -> Any:
+            if not path:
+                return self.step(kind.__call__.__get__(own), arguments, named)
+            if has_weights:
+                self.take(f"{path}.in", arguments[:1])
+            result = kind.__call__(own, *arguments, **named)
+            self.take(path, result)
+            return result
+
+        object.__setattr__(module, "__class__", type(kind.__name__, (kind,), {"__call__": call}))
+        undo.callback(object.__setattr__, module, "__class__", kind)
+
+
+def attach(model: Any, dump: Dump, undo: ExitStack) -> None:
+    dtypes = {weight.dtype for _, weight in tree_flatten(model.parameters())}
+    dump.meta |= {
+        "backend": "MLX",
+        "device": mx.default_device().type.name,
+        "precision": coarsest_precision([one for one in dtypes if mx.issubdtype(one, mx.floating)]),
+    }
+    recorder = _Recorder(dump)
+    for path, module in {id(one[1]): one for one in model.named_modules()}.values():
+        if callable(module):
+            recorder.tap(path, module, undo)

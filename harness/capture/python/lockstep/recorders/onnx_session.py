@@ -1,0 +1,98 @@
+"""Records an ONNX Runtime session, by running a twin whose graph gives every value as an output."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from lockstep.dump import Dump, Request, coarsest_precision
+
+
+def _twin_of(session: Any, scratch: Path) -> tuple[Any, list[str]]:
+    """The graph is optimised first, so that its fused kernels stay. Also gives the values' names."""
+
+    def start(model: Any, options: Any) -> Any:
+        providers = [
+            (name, session.get_provider_options()[name]) for name in session.get_providers()
+        ]
+        options.log_severity_level = 3  # errors only
+        return onnxruntime.InferenceSession(model, options, providers)
+
+    file = str(scratch / "optimised.onnx")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = session.get_session_options().graph_optimization_level
+    options.optimized_model_filepath = file
+    options.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", "weights"
+    )
+    start(session._model_path or session._model_bytes, options)
+
+    model = onnx.load(file, load_external_data=False)
+    outputs = {output.name for output in model.graph.output}
+    names = [name for node in model.graph.node for name in node.output if name]
+    model.graph.output.extend(onnx.ValueInfoProto(name=one) for one in names if one not in outputs)
+    Path(file).write_bytes(model.SerializeToString())
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return start(file, options), names
+
+
+def _start_step(dump: Dump, feeds: dict[str, Any]) -> None:
+    arrays = {name: np.asarray(one) for name, one in feeds.items()}
+    tokens = arrays.get("input_ids", next(iter(arrays.values())))
+    mask = arrays.get("attention_mask", np.ones((1, 1)))
+    if (
+        tokens.dtype.kind not in "iu"
+        or tokens.size != tokens.shape[-1]
+        or (mask.ndim == 2 and not mask.all())
+    ):
+        raise ValueError("lockstep.record needs input_ids of one sequence, without padding")
+    positions = arrays.get("position_ids")
+    # The mask covers the past too. A cache is [batch, heads, tokens, width], but may have room to spare.
+    pasts = [one.shape[2] for name, one in arrays.items() if "past" in name and one.ndim == 4]
+    cached = (
+        max(mask.shape[-1] - tokens.size, 0)
+        if "attention_mask" in arrays
+        else max(pasts, default=0)
+    )
+    dump.start_step(
+        tokens.ravel(),
+        [Request(0, cached, tokens.size)],
+        None if positions is None else positions.ravel()[: tokens.size],
+    )
+
+
+def attach(session: Any, dump: Dump, undo: ExitStack) -> None:
+    scratch = Path(undo.enter_context(tempfile.TemporaryDirectory()))
+    twin, names = _twin_of(session, scratch)
+    outputs = [output.name for output in session.get_outputs()]
+    of_logits = "logits" if "logits" in outputs else outputs[0]
+    dump.meta |= {"backend": "ONNX Runtime", "device": session.get_providers()[0]}
+    run_unobserved = session.run
+
+    def run(wanted: Any, feeds: dict[str, Any], *rest: Any, **named: Any) -> Any:
+        _start_step(dump, feeds)
+        results = dict(zip(outputs, run_unobserved(outputs, feeds, *rest, **named), strict=True))
+        values = dict(zip(names, twin.run(names, feeds), strict=True))
+        arrays = {name: one for name, one in values.items() if isinstance(one, np.ndarray)}
+        for name, one in arrays.items():
+            if name != of_logits:
+                dump.keep(name, one)
+        # Those of the session itself, so that a pass speaks for it and not only for its twin.
+        dump.save_logits(results[of_logits])
+        floats = {one.dtype for one in arrays.values() if one.dtype.kind == "f"}
+        dump.meta["precision"] = coarsest_precision(floats)
+        dump.finish_step()
+        return [results[name] for name in wanted or outputs]
+
+    def refuse(*_: Any, **_named: Any) -> None:
+        raise ValueError("lockstep.record takes a session's run(), but no I/O binding or OrtValue")
+
+    undo.enter_context(patch.object(session, "run", run))
+    for method in ("run_with_iobinding", "run_with_ort_values", "run_async"):
+        undo.enter_context(patch.object(session, method, refuse))

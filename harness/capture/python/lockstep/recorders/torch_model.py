@@ -1,0 +1,146 @@
+"""Records any PyTorch language model, as it really runs: eagerly or compiled."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from inspect import signature
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from lockstep.dump import Dump
+from lockstep.module_sites import layers_of
+from lockstep.recorders.torch_calls import PlainCalls, TransformersCalls
+from lockstep.recorders.torch_taps import as_array, precision_of, tensors_in
+
+_MORE_COMPILATIONS = 16  # the taps make the compiler start again
+
+
+def _is_compiled(module: Any) -> bool:
+    return (
+        hasattr(module, "_orig_mod")
+        or module._compiled_call_impl is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+        or isinstance(module, torch.jit.ScriptModule)
+    )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _refuse_to_run_eagerly(*_: Any, **_named: Any) -> None:
+    raise ValueError(
+        "the model is being compiled; give lockstep.record the compiled module, "
+        "or compiled=True if generate compiles it"
+    )
+
+
+class _Steps:
+    """Makes the outermost call of the model, by whichever way in, a step."""
+
+    def __init__(self, model: Any, dump: Dump, calls: Any) -> None:
+        self.model, self.dump, self.calls = model, dump, calls
+        self.depth = 0
+        self.of_layers: dict[str, Any] = {}
+
+    def enter(self, module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():
+            if self.depth == 0:
+                _refuse_to_run_eagerly()
+            return
+        self.depth += 1
+        if self.depth == 1:
+            self.dump.meta["precision"] = precision_of(self.model, self.dump.meta["precision"])
+            forward = getattr(module, "_orig_mod", module).forward
+            names = signature(forward).parameters
+            self.calls.start(dict(zip(names, arguments, strict=False)) | named)
+
+    def finish(self, module: Any, _arguments: Any, result: Any) -> None:
+        if torch.compiler.is_compiling() or self.depth > 1:
+            return
+        for name, tensor in self.of_layers.items():
+            self.calls.keep_of_layer(name, tensor)
+        self.of_layers.clear()
+        if module not in self.calls.headless and "logits" not in self.dump.skip:
+            logits = getattr(result, "logits", result)
+            logits = logits.get("logits", logits) if isinstance(logits, dict) else logits
+            found = [one for _, one in tensors_in("", logits) if one.ndim > 0]
+            if not found:
+                raise ValueError("lockstep.record needs a model that returns its logits")
+            self.dump.save_logits(as_array(found[0]))
+        self.calls.finish(result)
+        self.dump.finish_step()
+
+    def leave(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.depth = max(self.depth - 1, 0)
+
+    def around(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """For a compiled call that has the model's hooks inside it."""
+
+        def recorded(*arguments: Any, **named: Any) -> Any:
+            try:
+                self.enter(self.model, arguments, named)
+                result = call(*arguments, **named)
+                self.finish(self.model, arguments, result)
+                return result
+            finally:
+                self.leave()
+
+        return recorded
+
+    def tap_layer(self, layer: Any, index: int, undo: ExitStack) -> None:
+        """The compiler turns a store in a dictionary into one more result of its graph. It notices
+        a new `forward`, but not a new hook."""
+        forward = layer.forward
+
+        @wraps(forward)
+        def tapped(*arguments: Any, **named: Any) -> Any:
+            if index == 0 and arguments and "embed" not in self.dump.skip:
+                self.of_layers["embed"] = arguments[0].clone()
+            result = forward(*arguments, **named)
+            for name, tensor in tensors_in(f"layers.{index}.layer_out", result):
+                self.of_layers[name] = tensor.clone()
+            return result
+
+        undo.enter_context(patch.object(layer, "forward", tapped))
+
+
+def attach(given: Any, dump: Dump, undo: ExitStack, compiled: bool) -> None:
+    model = getattr(given, "_orig_mod", given)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("lockstep.record needs a TorchScript model inside a torch.nn.Module")
+    is_compiled = compiled or any(map(_is_compiled, given.modules()))
+    device = next((weight.device for weight in model.parameters()), "cpu")
+    dump.meta |= {"device": f"{device}, compiled" if is_compiled else str(device)}
+    dump.meta["precision"] = precision_of(model)
+    is_transformers = hasattr(model, "config") and hasattr(model, "get_output_embeddings")
+    calls = (TransformersCalls if is_transformers else PlainCalls)(model, dump)
+    steps = _Steps(model, dump, calls)
+    keep = undo.enter_context
+
+    entries = {given, model, *(() if is_compiled else calls.headless)}
+    for entry in entries:
+        keep(entry.register_forward_pre_hook(steps.enter, with_kwargs=True))
+    if not is_compiled:
+        calls.tap_every_module(undo, lambda: steps.depth > 0)
+    else:
+        # Past its limit the compiler would go on eagerly, and only warn.
+        limit = torch._dynamo.config.recompile_limit + _MORE_COMPILATIONS
+        keep(torch._dynamo.config.patch(recompile_limit=limit, fail_on_recompile_limit_hit=True))
+        for index, layer in enumerate(() if "layer_out" in dump.skip else layers_of(model)[1]):
+            if not isinstance(layer, torch.jit.ScriptModule):
+                steps.tap_layer(layer, index, undo)
+    for entry in entries:
+        keep(entry.register_forward_hook(steps.finish))
+        keep(entry.register_forward_hook(steps.leave, always_call=True))
+
+    if model._compiled_call_impl is not None:
+        keep(patch.object(model, "_compiled_call_impl", steps.around(model._compiled_call_impl)))
+    if compile_call := getattr(model, "get_compiled_call", None):
+
+        def compile_and_record(*arguments: Any, **named: Any) -> Any:
+            if not is_compiled:
+                _refuse_to_run_eagerly()
+            return steps.around(compile_call(*arguments, **named))
+
+        keep(patch.object(model, "get_compiled_call", compile_and_record))

@@ -1,0 +1,53 @@
+"""What the recorders of PyTorch models share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from lockstep.dump import PRECISIONS, coarsest_precision
+
+
+def as_array(tensor: Any) -> Any:
+    values = tensor.detach()
+    if values.is_floating_point() and values.dtype not in (torch.float16, torch.float64):
+        values = values.float()  # which holds bf16 exactly
+    return values.cpu().numpy()
+
+
+def precision_of(model: Any, so_far: str = "f64") -> str:
+    """Some models keep their embedding or their norms in f32. Under autocast a product is coarser
+    than its operands."""
+    weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+    dtypes = {weight.dtype for weight in weights}
+    for device in {weight.device.type for weight in weights}:
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            dtypes.add(torch.get_autocast_dtype(device))
+    return max(so_far, coarsest_precision(dtypes), key=PRECISIONS.index)
+
+
+def tensors_in(name: str, result: Any) -> Iterator[tuple[str, Any]]:
+    items = list(result.values()) if isinstance(result, dict) else result
+    for index, one in enumerate(items if isinstance(items, tuple | list) else [items]):
+        if isinstance(one, torch.Tensor) and one.layout == torch.strided:
+            yield f"{name}.out{index}" if index else name, one
+
+
+def tap_modules(model: Any, keep: Callable[[str, Any], None], undo: ExitStack) -> None:
+    """Calls keep(name, tensor) with what each module gives, and what those with weights take. It
+    must copy the values at once, as a later op may change them in place."""
+
+    def take_input(path: str, _: Any, arguments: Any) -> None:
+        for name, tensor in tensors_in(f"{path}.in", arguments[:1]):
+            keep(name, tensor)
+
+    def take_result(path: str, _: Any, _arguments: Any, result: Any) -> None:
+        for name, tensor in tensors_in(path, result):
+            keep(name, tensor)
+
+    for path, module in list(model.named_modules())[1:]:
+        if next(module.parameters(recurse=False), None) is not None:
+            undo.enter_context(module.register_forward_pre_hook(partial(take_input, path)))
+        undo.enter_context(module.register_forward_hook(partial(take_result, path)))
