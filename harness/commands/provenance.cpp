@@ -47,8 +47,10 @@ void note_provenance(reports::Verdict& verdict, const ReplayPlan& plan, const An
         "--model to judge its wiring and conversion too");
   }
   std::vector<reports::Place> unconverted;
-  for (const size_t node : model.unconverted())
+  for (size_t node : model.unconverted()) {
+    while (!plan.graph[node].is_site) ++node;
     unconverted.push_back(place_of(plan.graph[node].site));
+  }
   if (!unconverted.empty()) {
     verdict.warnings.push_back(fmt::format(
         "the GGUF file has nothing like the source's matrix of {}, which is replayed as it is",

@@ -14,8 +14,8 @@ std::vector<size_t> possible_logits(const Trace& trace, size_t vocab) {
   for (const size_t widest : {vocab, vocab + std::min(vocab - 1, most_padding)}) {
     std::vector<size_t> found;
     for (size_t tensor = 0; tensor < trace.loose.size(); ++tensor) {
-      const size_t cols = trace.loose[tensor].stored.shape.cols();
-      if (!trace.loose[tensor].grows && cols >= vocab && cols <= widest) found.push_back(tensor);
+      const auto [heads, width] = trace.loose[tensor].stored.shape;
+      if (heads == 0 && width >= vocab && width <= widest) found.push_back(tensor);
     }
     if (!found.empty()) return found;
   }

@@ -126,7 +126,11 @@ double Probe::distance(size_t node, const Matrix& values, const Part& part) cons
                             : comparison.distance());
   }
   std::ranges::sort(distances);
-  return distances[distances.size() / 2];
+  const double median = distances[distances.size() / 2];
+  // A wrong rotation may spoil every row but the first.
+  const bool has_a_right_row = distances.front() < farthest_related_of_few && !is_choice &&
+                               !has_keys && part.width >= few_values && median < 1;
+  return has_a_right_row ? std::min(median, farthest_related) : median;
 }
 
 std::vector<Candidate> Probe::candidates(size_t node, const Matrix& values) const {
@@ -146,6 +150,7 @@ std::vector<Candidate> Probe::candidates(size_t node, const Matrix& values) cons
         const size_t i = (sample * values.cols / screened_columns + row) % values.cols;
         comparison.add(values[row][i], values_[part.tensor][row * cols + part.column + columns[i]]);
       }
+      if (comparison.distance() < farthest_related_of_few) return false;
       unrelated += comparison.distance() > farthest_in_screen ? 1 : 0;
     }
     return 2 * unrelated > rows.size();

@@ -105,9 +105,11 @@ class Walk {
     return reached;
   }
 
+  // A node has a claim on its nearest tensor, and on any copy of that.
   void note_nearest_nodes(const State& state, size_t end, std::map<Part, double>& nearest) const {
     for (size_t node = begin_; node < end; ++node) {
       for (const auto& [part, distance] : state.values[node]->candidates) {
+        if (distance > std::max(rounding_distance, state.nearest(node))) break;
         double& least = nearest.try_emplace(part, distance).first->second;
         least = std::min(least, distance);
       }
@@ -143,14 +145,14 @@ class Walk {
     note_nearest_nodes(state, horizon_, nearest);
     constexpr double tie = 0.99;  // two nodes may have the same values but for rounding
     const auto earlier = nearest_so_far_.find(best->part);
-    const double least =
-        std::min(nearest[best->part], earlier != nearest_so_far_.end() ? earlier->second : 1);
+    const double least = std::min(nearest.contains(best->part) ? nearest[best->part] : 1,
+                                  earlier != nearest_so_far_.end() ? earlier->second : 1);
     return least >= tie * best->distance ? std::optional(*best) : std::nullopt;
   }
 
   // A tensor that only resembles a node, such as a product before its bias, is not what the engine
   // went on with. What follows then agrees better without it.
-  bool is_scratch(const State& without, const State& with, size_t node,
+  bool is_scratch(const State& without, State with, size_t node,
                   const std::set<size_t>& readers) const {
     constexpr double clearly = 3;
     const auto was_better = [&](size_t reader, double than) {
@@ -168,8 +170,19 @@ class Walk {
              reference::kind_of(graph_[reader].op) != reference::OpKind::Choice &&
              std::min(without.nearest(reader), with.nearest(reader)) < rounding_distance;
     });
-    if (witness != readers.end()) return was_better(*witness, with.nearest(*witness));
-    return false;
+    const auto is_harmed = [&] {
+      return with.nearest(*witness) > usual_distance(without.pairs) &&
+             was_better(*witness, with.nearest(*witness));
+    };
+    if (witness == readers.end() || !is_harmed()) return false;
+    // It may be right only together with others, as Q is with K if both are turned too far.
+    for (size_t other = node + 1; other < *witness; ++other) {
+      if (const auto partner = may_pair(with, other) ? partner_of(with, other) : std::nullopt) {
+        adopt(with, other, *partner);
+        recompute_after(with, other);
+      }
+    }
+    return is_harmed();
   }
 
   // How far the engine's rounding has put tensors from their nodes so far.
@@ -189,10 +202,10 @@ class Walk {
       adopt(next, node, *partner);
       // Values that hardly differ would change nothing after them.
       if (has_moved(state.values[node]->rows, next.values[node]->rows,
-                    usual_distance(state.pairs)) &&
-          is_scratch(state, next, node, recompute_after(next, node)) &&
-          !found_by_readers_.contains(node))
-        continue;
+                    usual_distance(state.pairs))) {
+        const std::set<size_t> readers = recompute_after(next, node);
+        if (!found_by_readers_.contains(node) && is_scratch(state, next, node, readers)) continue;
+      }
       state = std::move(next);
     }
     return state;
@@ -207,17 +220,21 @@ class Walk {
     return false;
   }
 
-  // The unpaired sites from which a far pair is computed. If the trail is lost altogether, those
-  // behind the layer's result.
+  // The unpaired sites from which a far pair is computed. If the layer's result is missing,
+  // though it should be there or the trail is lost, also those behind that.
   std::set<size_t> suspects(const State& state) const {
     std::set<size_t> behind;
     for (size_t node = begin_; node < end_; ++node) {
       if (state.pairs.contains(node) && state.pairs.at(node).distance > far) behind.insert(node);
     }
-    bool is_lost = !state.pairs.contains(end_ - 1) && !probe_.recorded(end_ - 1);
+    bool is_lost = true;
     for (size_t node = end_; node < horizon_; ++node)
       is_lost = is_lost && state.nearest(node) > far;
-    if (is_lost) behind.insert(end_ - 1);
+    const bool is_usually_recorded =
+        begin_ > 0 && state.pairs.contains(begin_ - 1) && graph_[begin_].site.layer != no_layer;
+    if ((is_lost || is_usually_recorded) && !state.pairs.contains(end_ - 1) &&
+        !probe_.recorded(end_ - 1))
+      behind.insert(end_ - 1);
     for (auto node = behind.rbegin(); node != behind.rend(); ++node) {
       for (const size_t input : graph_[*node].inputs) {
         if (input >= begin_ && !state.pairs.contains(input) && !probe_.recorded(input))

@@ -43,8 +43,9 @@ class RowFinder {
       const Weight& tensor = tensors[place->tensor];
       WeightFit fit;
       fit.add(values, WeightType::F32, reference::dequantize_row(tensor, place->row), tensor.type);
-      if (!(fit.ratio() <= WeightFit::row_limit) || fit.relative_error() > largest_error)
-        return false;
+      const bool is_near =
+          fit.ratio() <= WeightFit::row_limit && fit.relative_error() <= largest_error;
+      if (!fit.agrees() && !is_near) return false;
       whole.add(fit);
       last_ = place;
       return true;
