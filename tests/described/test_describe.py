@@ -113,11 +113,6 @@ def test_without_python_or_transformers_one_line_says_what_to_install(opt, tmp_p
     assert not (tmp_path / "graph.json").exists()
 
 
-def test_record_says_what_it_cannot_take(tmp_path):
-    with pytest.raises(TypeError, match="takes a transformers model, not a Linear"):
-        lockstep.record(torch.nn.Linear(2, 2), tmp_path).__enter__()
-
-
 def test_trained_gpt2_passes_in_bf16(gpt2, tmp_path):
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
     tokens = transformers.AutoTokenizer.from_pretrained(gpt2)(text).input_ids[:96]

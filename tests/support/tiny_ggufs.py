@@ -1,0 +1,137 @@
+"""Random GGUF models of architectures that are not built in, which llama.cpp can run."""
+
+import gguf
+import numpy as np
+
+from tests.support.gguf_files import write
+
+VOCAB, HIDDEN, FFN, EXPERTS = 160, 64, 96, 8
+
+_SETTINGS = {
+    "block_count": 2,
+    "context_length": 256,
+    "vocab_size": VOCAB,
+    "embedding_length": HIDDEN,
+    "feed_forward_length": FFN,
+    "attention.head_count": 4,
+    "attention.head_count_kv": 2,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+}
+_OF_EXPERTS = {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": FFN}
+_OF_STATES = {
+    "ssm.conv_kernel": 4,
+    "ssm.inner_size": 128,
+    "ssm.state_size": 32,
+    "ssm.time_step_rank": 4,
+    "ssm.group_count": 2,
+}
+
+# Shapes have the outermost axis first. A name with a star has a bias too.
+_ATTENTION = {"attn_q": (64, 64), "attn_k": (32, 64), "attn_v": (32, 64), "attn_output": (64, 64)}
+_HEAD_NORMS = {"attn_q_norm": (16,), "attn_k_norm": (16,)}
+_DENSE = {"ffn_gate": (FFN, 64), "ffn_up": (FFN, 64), "ffn_down": (64, FFN)}
+_EXPERTS = {f"{name}_exps": (EXPERTS, *shape) for name, shape in _DENSE.items()}
+_EXPERTS["ffn_gate_inp"] = (EXPERTS, 64)
+_NORMS = {"attn_norm": (64,), "post_attention_norm": (64,)}
+
+
+def _biased(shapes):
+    return {f"{name}*": shape for name, shape in shapes.items()}
+
+
+_GPT = {"attn_norm": (64,), "attn_qkv": (192, 64), "attn_output": (64, 64), "ffn_norm": (64,)}
+_GPT = _biased(_GPT | {"ffn_up": (FFN, 64), "ffn_down": (64, FFN)})
+_OF_GPT = {"attention.head_count_kv": 4, "attention.layer_norm_epsilon": 1e-5}
+_LATENT = {"attn_norm": (64,), "attn_q_a": (32, 64), "attn_q_a_norm": (32,), "attn_q_b": (128, 32)}
+_LATENT |= {"attn_kv_a_mqa": (48, 64), "attn_kv_a_norm": (32,), "attn_output": (64, 64)}
+_LATENT |= {"attn_k_b": (4, 32, 16), "attn_v_b": (4, 16, 32), "ffn_norm": (64,)}
+_SHARED = {f"{name}_shexp": shape for name, shape in _DENSE.items()}
+_MAMBA = {"attn_norm": (64,), "ssm_in": (388, 64), "ssm_conv1d*": (256, 4), "ssm_dt.bias": (4,)}
+_MAMBA |= {"ssm_a": (4, 1), "ssm_d": (4, 1), "ssm_norm": (2, 64), "ssm_out": (64, 128)}
+_DELTA = {"attn_qkv": (256, 64), "attn_gate": (128, 64), "ssm_conv1d": (256, 4), "ssm_a": (4,)}
+_DELTA |= {"ssm_dt.bias": (4,), "ssm_beta": (4, 64), "ssm_alpha": (4, 64), "ssm_norm": (32,)}
+_DELTA["ssm_out"] = (64, 128)
+
+# By architecture: its settings, the tensors outside the layers, and those of each layer.
+ARCHITECTURES = {
+    "gpt2": (_OF_GPT, {"position_embd": (256, 64), "output_norm*": (64,)}, [_GPT] * 2),
+    "bloom": (_OF_GPT, {"token_embd_norm*": (64,), "output_norm*": (64,)}, [_GPT] * 2),
+    "gpt-oss": (
+        _OF_EXPERTS
+        | {"attention.sliding_window": 9, "rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+        | {"rope.scaling.original_context_length": 64},
+        {},
+        [_NORMS | _biased(_ATTENTION | _EXPERTS) | {"attn_sinks": (4,)}] * 2,
+    ),
+    "deepseek2": (
+        _OF_EXPERTS
+        | {"leading_dense_block_count": 1, "expert_shared_count": 1, "expert_gating_func": 2}
+        | {"expert_group_count": 4, "expert_group_used_count": 2, "expert_weights_scale": 2.5}
+        | {"attention.q_lora_rank": 32, "attention.kv_lora_rank": 32, "rope.dimension_count": 16}
+        | {"attention.key_length": 48, "attention.value_length": 32, "attention.head_count_kv": 1}
+        | {"attention.key_length_mla": 32, "attention.value_length_mla": 16},
+        {},
+        [_LATENT | _DENSE, _LATENT | _EXPERTS | _SHARED | {"exp_probs_b.bias": (EXPERTS,)}],
+    ),
+    "mamba2": (
+        _OF_STATES | {"attention.head_count": 0, "attention.head_count_kv": 0},
+        {},
+        [_MAMBA] * 2,
+    ),
+    "qwen35": (
+        _OF_STATES | {"full_attention_interval": 2, "rope.dimension_sections": [3, 3, 2, 0]},
+        {},
+        [
+            _NORMS | _DENSE | _DELTA,
+            _NORMS | _DENSE | _ATTENTION | _HEAD_NORMS | {"attn_q": (128, 64)},
+        ],
+    ),
+}
+
+
+def save(target, architecture, settings, tensors, quantised=False):
+    def stored(name, values):
+        is_matrix = values.ndim > 1 and values.shape[-1] % 32 == 0
+        if not (quantised and is_matrix) or "norm" in name or "gate_inp" in name:
+            return values.astype(np.float32)
+        kind = gguf.GGMLQuantizationType.Q8_0
+        return gguf.quantize(values.astype(np.float32), kind), kind
+
+    fields = {f"{architecture}.{name}": value for name, value in (_SETTINGS | settings).items()}
+    fields |= {"general.architecture": architecture, "tokenizer.ggml.model": "no_vocab"}
+    return write(target, fields, {name: stored(name, one) for name, one in tensors.items()})
+
+
+def tiny_gguf(target, architecture, quantised=False):
+    settings, outer, layers = ARCHITECTURES[architecture]
+    shapes = {"token_embd": (VOCAB, 64), "output_norm": (64,), "output": (VOCAB, 64)} | outer
+    for index, layer in enumerate(layers):
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
+    draw, tensors = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        values = draw.normal(1 if "norm" in name else 0, 0.15, shape)
+        if name.endswith(("ssm_a", "ssm_d", ".bias")):
+            tensors[name] = -np.abs(values)
+            continue
+        tensors[f"{name.rstrip('*')}.weight"] = values
+        if name.endswith("*"):
+            tensors[f"{name[:-1]}.bias"] = draw.normal(0, 0.15, shape[:-1] or shape)
+    return save(target, architecture, settings, tensors, quantised)
+
+
+def converted_qwen3_moe(folder, target, change=lambda tensors: None):
+    """Of the tiny transformers model, in 8 bits."""
+    from safetensors.numpy import load_file
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3MOE, 4)
+    source, tensors = load_file(folder / "model.safetensors"), {}
+    for name, values in source.items():
+        if ".experts.0." in name:
+            values = np.stack([source[name.replace("ts.0.", f"ts.{n}.")] for n in range(EXPERTS)])
+        if ".experts." not in name or ".experts.0." in name:
+            tensors[names.get_name(name.replace("experts.0.", "experts."), [".weight"])] = values
+    change(tensors)
+    settings = _OF_EXPERTS | {"block_count": 4, "vocab_size": 320, "expert_feed_forward_length": 32}
+    return save(
+        target, "qwen3moe", settings | {"attention.layer_norm_rms_epsilon": 1e-6}, tensors, True
+    )
