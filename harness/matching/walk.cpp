@@ -165,16 +165,15 @@ class Walk {
       return with.pairs.at(node).distance > rounding_distance &&
              (without.nearest(next) == 1 || was_better(next, rounding_distance));
     }
-    const auto witness = std::ranges::find_if(readers, [&](size_t reader) {
-      return !reference::is_exact(graph_[reader].op) &&
-             reference::kind_of(graph_[reader].op) != reference::OpKind::Choice &&
-             std::min(without.nearest(reader), with.nearest(reader)) < rounding_distance;
-    });
-    const auto is_harmed = [&] {
-      return with.nearest(*witness) > usual_distance(without.pairs) &&
-             was_better(*witness, with.nearest(*witness));
+    const auto first_harmed = [&] {
+      return std::ranges::find_if(readers, [&](size_t reader) {
+        return reference::kind_of(graph_[reader].op) != reference::OpKind::Choice &&
+               with.nearest(reader) > usual_distance(without.pairs) &&
+               was_better(reader, with.nearest(reader));
+      });
     };
-    if (witness == readers.end() || !is_harmed()) return false;
+    const auto witness = first_harmed();
+    if (witness == readers.end()) return false;
     // It may be right only together with others, as Q is with K if both are turned too far.
     for (size_t other = node + 1; other < *witness; ++other) {
       if (const auto partner = may_pair(with, other) ? partner_of(with, other) : std::nullopt) {
@@ -182,7 +181,7 @@ class Walk {
         recompute_after(with, other);
       }
     }
-    return is_harmed();
+    return first_harmed() != readers.end();
   }
 
   // How far the engine's rounding has put tensors from their nodes so far.

@@ -21,12 +21,12 @@ Grid partner_of(WeightType type) {
 // blocks keep their sums in f16.
 std::vector<Rounding> ggml_gpu_product(const RowOfNode& where, WeightType type) {
   constexpr size_t most_rows_as_vectors = 8;
-  constexpr double share_of_bound = 0.4;  // the RMS of a running sum's errors; see docs/method.md
   const auto inputs = static_cast<double>(reference::large_weights(where.node.op)->cols);
   std::vector<Rounding> ways;
   if (type == WeightType::F16 || where.timeline.step_of(where.row).size() > most_rows_as_vectors)
-    ways.push_back(
-        {.term_roundoff = f16_roundoff * combined(2, share_of_bound * std::sqrt(inputs))});
+    // Both factors and their product round, and so does a running sum, which holds half of the
+    // terms on average.
+    ways.push_back({.term_roundoff = f16_roundoff * std::sqrt(3 + inputs / 2)});
   if (info(type).block_values > 1) {
     for (const Grid grid : {Grid::Q8_0, Grid::Int8By32})
       ways.push_back({.input = grid, .term_roundoff = 4 * f16_roundoff});
@@ -105,6 +105,11 @@ std::vector<Rounding> ggml_attention(const RowOfNode& where) {
     way.value_sum = f16_sum_variance;
   if (numerics.eager_attention && !values_in_blocks)
     way.probabilities = parse_precision(info(values).name);
+  // A GPU weighs and adds up V in f16 in steps of any size.
+  if (numerics.ggml_gpu_kernels) {
+    way.value_sum = f16_sum_variance;
+    if (way.probabilities == Precision::F32) way.probabilities = Precision::F16;
+  }
 
   std::vector<Rounding> ways;
   for (const bool rotates : {true, false}) {

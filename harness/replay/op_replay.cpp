@@ -13,10 +13,13 @@ void append(Replayed& whole, Replayed part) {
     whole = std::move(part);
     return;
   }
+  // Rows that round in one known way may have no noisy runs, where other rows have.
+  const size_t runs = std::max(whole.values.noisy.size(), part.values.noisy.size());
+  while (whole.values.noisy.size() < runs)
+    whole.values.noisy.push_back(Matrix(whole.values.run(0)));
+  for (size_t run = 0; run < runs; ++run) whole.values.noisy[run].append(part.values.run(run));
   whole.noise.append(part.noise);
   whole.values.exact.append(part.values.exact);
-  for (size_t run = 0; run < part.values.noisy.size(); ++run)
-    whole.values.noisy[run].append(part.values.noisy[run]);
 }
 
 // An epoch is a stretch of rows that all see a mixed cache in the same state.

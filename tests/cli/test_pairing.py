@@ -196,7 +196,13 @@ def test_a_gate_takes_a_map_and_fits_nothing(gguf, tmp_path):
     assert "a gate fits nothing" in refusal(
         "gate", one_block(tmp_path, gguf, feed=feed, run=engine)
     )
-    manifest = one_block(tmp_path, gguf, feed=feed, run=engine, extra="map = '{model}.json'")
+    manifest = one_block(
+        tmp_path,
+        gguf,
+        feed=feed,
+        run=engine,
+        extra="map = '{model}.json'\nsites = ['layer_out', 'logits']",
+    )
     passes("gate", manifest)
     for file in dump.glob("*/blk1 out.npy"):
         shutil.copy(file, file.with_name("blk2 out.npy"))

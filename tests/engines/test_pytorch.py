@@ -56,18 +56,14 @@ def test_what_it_cannot_take(source, tmp_path):
         model(torch.ones(2))
 
 
-class SpoilingCompiler:
+def spoiling_compiler(model):
     """Its graphs have a wrong product in layer 1, which the eager model has not."""
+    weight = model.model.layers[1].mlp.down_proj.weight
 
-    def __init__(self, model):
-        self.weight, self.runs = model.model.layers[1].mlp.down_proj.weight, 0
+    def backend(graph, _examples):
+        return lambda *inputs: graph(*(1.15 * one if one is weight else one for one in inputs))
 
-    def __call__(self, graph, _examples):
-        def run(*inputs):
-            self.runs += 1
-            return graph(*(1.15 * one if one is self.weight else one for one in inputs))
-
-        return run
+    return backend
 
 
 def compile_forward(model, **how):
@@ -91,7 +87,7 @@ def compile_layers(model, **how):
 )
 def test_a_compiled_model_is_recorded_as_it_runs(source, tmp_path, compile_it):
     model = load(source, attention="sdpa")
-    compiled = compile_it(model, backend=SpoilingCompiler(model), fullgraph=True)
+    compiled = compile_it(model, backend=spoiling_compiler(model), fullgraph=True)
     before = compiled(IDS, use_cache=False).logits
     with lockstep.record(compiled, tmp_path):
         during = compiled(IDS, use_cache=False).logits
@@ -112,7 +108,7 @@ def test_inductor_passes(source, tmp_path):
 
 def test_generate_that_compiles_its_decode(source, tmp_path):
     model = load(source, attention="sdpa")
-    how = transformers.CompileConfig(backend=SpoilingCompiler(model), mode=None)
+    how = transformers.CompileConfig(backend=spoiling_compiler(model), mode=None)
     how._compile_all_devices = True
     options = {"max_new_tokens": 4, "cache_implementation": "static", "compile_config": how}
     with pytest.raises(ValueError, match="compiled=True"), lockstep.record(model, tmp_path / "a"):

@@ -74,7 +74,7 @@ ARCHITECTURES = {
         [_LATENT | _DENSE, _LATENT | _EXPERTS | _SHARED | {"exp_probs_b.bias": (EXPERTS,)}],
     ),
     "mamba2": (
-        _OF_STATES | {"attention.head_count": 0, "attention.head_count_kv": 0},
+        _OF_STATES,
         {},
         [_MAMBA] * 2,
     ),
@@ -92,7 +92,7 @@ ARCHITECTURES = {
 def save(target, architecture, settings, tensors, quantised=False):
     def stored(name, values):
         is_matrix = values.ndim > 1 and values.shape[-1] % 32 == 0
-        if not (quantised and is_matrix) or "norm" in name or "gate_inp" in name:
+        if not (quantised and is_matrix) or any(word in name for word in ("norm", "_inp", "bias")):
             return values.astype(np.float32)
         kind = gguf.GGMLQuantizationType.Q8_0
         return gguf.quantize(values.astype(np.float32), kind), kind

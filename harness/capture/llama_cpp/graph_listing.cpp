@@ -64,7 +64,7 @@ GraphListing::Source GraphListing::source_of(const ggml_tensor& tensor) {
   source.offset += values_in(tensor, static_cast<size_t>(bytes));
   source.shape = shape_of(tensor);
   for (size_t axis = 0; axis < source.strides.size(); ++axis) {
-    const bool is_in_blocks = tensor.nb[axis] == ggml_type_size(tensor.type);
+    const bool is_in_blocks = axis == 0 && tensor.nb[axis] == ggml_type_size(tensor.type);
     source.strides[axis] =
         is_in_blocks ? 1 : static_cast<int64_t>(values_in(tensor, tensor.nb[axis]));
   }

@@ -21,7 +21,7 @@ Usage: lockstep-llama --model MODEL.gguf --output DIR (--prompt TEXT | --tokens 
   --device NAME         cpu (default), gpu for the first one, or a name such as Vulkan0 or CUDA0
   --gpu-layers N        layers on that device (default: all)
   --observe WHAT        all: every node of ggml's graph; kept: those that leave fused kernels on;
-                        auto: all, if that changes no logit, and else kept; logits: nothing else;
+                        auto: all, if the logits then stay the same, and else kept; logits: nothing else;
                         sites: a built-in family's sites
                         (default: sites for such a family on the CPU, and else auto)
   --flash-attn on|off   default: on
@@ -32,6 +32,7 @@ Usage: lockstep-llama --model MODEL.gguf --output DIR (--prompt TEXT | --tokens 
 Under `lockstep verify MODEL --run lockstep-llama` it needs no arguments.
 )";
 
+constexpr double change_by_f32_rounding = 1e-5;  // of the logits
 // Past this many tokens, scores and probabilities would dwarf the other sites.
 constexpr size_t most_tokens_with_scores = 256;
 
@@ -99,7 +100,7 @@ std::vector<float> record_nodes(Session& session, const fs::path& dump,
   choose_sites(listing.nodes, observe.value_or(Observe::All));
   if (!observe) {
     GraphRecorder trial(nullptr, listing);
-    if (change_in(session.run(session.steps, trial), unobserved) > 0)
+    if (change_in(session.run(session.steps, trial), unobserved) > change_by_f32_rounding)
       choose_sites(listing.nodes, Observe::Kept);
   }
   GraphRecorder recorder(dump.c_str(), listing);

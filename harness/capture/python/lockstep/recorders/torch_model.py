@@ -91,18 +91,20 @@ class _Steps:
     def tap_layer(self, layer: Any, index: int, undo: ExitStack) -> None:
         """The compiler turns a store in a dictionary into one more result of its graph. It notices
         a new `forward`, but not a new hook."""
-        forward = layer.forward
+        entry = "forward" if layer._compiled_call_impl is None else "_compiled_call_impl"
+        forward, site = getattr(layer, entry), f"layers.{index}.layer_out"
+        takes_embedding = index == 0 and "embed" not in self.dump.skip
 
         @wraps(forward)
         def tapped(*arguments: Any, **named: Any) -> Any:
-            if index == 0 and arguments and "embed" not in self.dump.skip:
+            if takes_embedding and arguments:
                 self.of_layers["embed"] = arguments[0].clone()
             result = forward(*arguments, **named)
-            for name, tensor in tensors_in(f"layers.{index}.layer_out", result):
+            for name, tensor in tensors_in(site, result):
                 self.of_layers[name] = tensor.clone()
             return result
 
-        undo.enter_context(patch.object(layer, "forward", tapped))
+        undo.enter_context(patch.object(layer, entry, tapped))
 
 
 def attach(given: Any, dump: Dump, undo: ExitStack, compiled: bool) -> None:
