@@ -7,3 +7,4 @@ dependencies:
   - clang-tools=22
   - pytorch-cpu=2.13
   - llama.cpp=9222=cpu*
+  - mesa-lavapipe

@@ -51,7 +51,7 @@ def _under_mlx(home: Path, scratch: Path) -> str:
     for precision in ("f32", "bf16"):
         try:
             dump = tiny_mlx.record_cached(tiny_mlx.load(folder, precision), scratch / precision)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             print(home.name, precision, repr(error)[:200], file=sys.stderr)
             return NOT_RUN if precision == "f32" else "passes, and runs only in f32"
         outcome = _outcome(lockstep.check(dump, folder, "--graph", str(home / "graph.json")))

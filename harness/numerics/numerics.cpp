@@ -19,6 +19,7 @@ Json details_of(const Numerics& numerics) {
                {"split_k", numerics.split_k}};
   if (numerics.ggml_kernels)
     json.update({{"ggml_kernels", true}, {"f16_value_sum", numerics.f16_value_sum}});
+  if (numerics.stepwise_activation) json["stepwise_activation"] = true;
   if (numerics.ggml_gpu_kernels) json["ggml_gpu_kernels"] = true;
   if (numerics.value_cache) json["kv_values"] = info(*numerics.value_cache).name;
   if (const auto& mixed = numerics.cache.mixed) {
@@ -64,7 +65,8 @@ std::string numerics_details(const Numerics& numerics) { return details_of(numer
 Numerics parse_numerics(std::string_view precision, std::string_view cache,
                         std::string_view details) {
   const Json json = settings_in(details);
-  const Json known = details_of({.ggml_kernels = true,
+  const Json known = details_of({.stepwise_activation = true,
+                                 .ggml_kernels = true,
                                  .ggml_gpu_kernels = true,
                                  .cache = parse_cache("mixed"),
                                  .value_cache = WeightType::F16});
@@ -82,6 +84,7 @@ Numerics parse_numerics(std::string_view precision, std::string_view cache,
       .eager_attention = attention == "eager",
       .flush_to_zero = field(json, "flush_to_zero", false),
       .f16_activation_table = field(json, "f16_activation_table", false),
+      .stepwise_activation = field(json, "stepwise_activation", false),
       .truncating_accumulator = field(json, "truncating_accumulator", false),
       .split_k = field<size_t>(json, "split_k", 1),
       .ggml_kernels = field(json, "ggml_kernels", false),

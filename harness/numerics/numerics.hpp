@@ -14,6 +14,7 @@ struct Numerics {
   bool eager_attention = true;  // scores are rounded to `precision`; fused kernels keep them in f32
   bool flush_to_zero = false;   // f16 subnormals become 0
   bool f16_activation_table = false;
+  bool stepwise_activation = false;     // each step inside GELU is rounded to `precision`
   bool truncating_accumulator = false;  // tensor cores, or long sequential sums of one sign
   size_t split_k = 1;  // a dot product is the sum of this many parts, each rounded to `precision`
   bool ggml_kernels = false;      // the rules of llama_cpp.hpp apply

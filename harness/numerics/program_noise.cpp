@@ -46,6 +46,8 @@ class Variances : public Arithmetic {
     if (primitive.dependence == Dependence::Softmax) weigh_by_probabilities(values, variances);
     if (!rounds(step, dtype)) return;
     const bool is_looked_up = has_table_ && is_in_gelu(primitive.name);
+    const bool is_stepwise =
+        subject_.numerics.stepwise_activation && primitive.name.starts_with("gelu");
     // ggml takes log(1 + exp(x)) as it is written.
     const bool adds_to_one = subject_.numerics.ggml_kernels && primitive.name == "softplus";
     for (size_t i = 0; i < values[0].size; ++i) {
@@ -56,6 +58,7 @@ class Variances : public Arithmetic {
         variance +=
             square(f16_roundoff * std::max(std::abs(y), std::min(1.0, std::abs(values[1][i]))));
       if (adds_to_one) variance += square(e);
+      if (is_stepwise) variance += square(subject_.u * values[1][i] / 2);
       if (!(std::abs(y) < largest_meant && variance < HUGE_VAL)) variance = 0;
     }
   }

@@ -120,7 +120,9 @@ void predict(const GatedActivation& op, const Subject& subject, Matrix& noise) {
     const double up = subject.call.input(1)[row][i];
     // GELU computes 1 + erf or 1 + tanh, and SiLU may too. That cancels at negative inputs.
     const double cancelled = (op.kind == Activation::Silu ? 1 : 4) * e * gate * up;
-    return combined(subject.y[row][i] * combined(subject.u, e * (2 + std::abs(gate))),
+    const bool is_stepwise = subject.numerics.stepwise_activation && op.kind != Activation::Silu;
+    return combined(is_stepwise ? subject.u * gate * up / 2 : 0,
+                    subject.y[row][i] * combined(subject.u, e * (2 + std::abs(gate))),
                     subject.t * up * (1 + std::abs(gate)), cancelled,
                     has_table ? up * table_error(op.kind, gate) : 0);
   });

@@ -60,10 +60,12 @@ class Attempt {
   // goes through the noise formula, as a floor.
   void add_spread_of_queries_and_keys() {
     if (!reference::reads_cache(op_.node.op)) return;
+    // Inputs in 8 bits give all the runs the same error, which is then only one sample.
+    const bool is_one_sample = op_.numerics.ggml_kernels || op_.numerics.precision == Precision::Q8;
     for (size_t i = 0; i < 2; ++i) {
       if (op_.inputs[i]->noisy.empty() || (rounded_[i] && rounded_[i]->ties())) continue;
       spreads_[i] = spread_of(input(i));
-      for (double& value : spreads_[i]->values) value /= 2;
+      for (double& value : spreads_[i]->values) value /= is_one_sample ? 1 : 2;
     }
   }
 

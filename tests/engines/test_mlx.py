@@ -11,7 +11,7 @@ from scripts import tiny_mlx  # noqa: E402
 
 
 @pytest.mark.parametrize(
-    ("kind", "precision"), [("gpt2", "bf16"), ("deepseek_v3", "f32"), ("qwen3_next", "f32")]
+    ("kind", "precision"), [("gemma4_text", "bf16"), ("deepseek_v3", "f32"), ("qwen3_next", "f32")]
 )
 def test_an_architecture_passes(kind, precision, tmp_path):
     subject = tiny(kind, tmp_path)
@@ -44,7 +44,7 @@ def test_smollm2_passes_and_a_fault_is_placed(smollm2, tmp_path):
 
 
 def test_a_compiled_model_shows_its_logits(tmp_path):
-    subject = tiny("gpt2", tmp_path)
+    subject = tiny("olmo2", tmp_path)
     model, ids = tiny_mlx.load(subject.folder, "f32"), mx.array([tiny_models.TOKENS])
     with pytest.raises(ValueError, match="being compiled"), lockstep.record(model, tmp_path / "a"):
         mx.compile(model)(ids)

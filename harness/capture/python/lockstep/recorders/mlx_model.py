@@ -5,13 +5,21 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.nn import Module
 from mlx.utils import tree_flatten
 
 from lockstep.dump import Dump, Request, coarsest_precision
 
+_IS_COMPILED = "the model is being compiled; give lockstep.record a module that calls the result"
+
 
 def _as_array(values: Any) -> Any:
     return np.array(values.astype(mx.float32) if values.dtype == mx.bfloat16 else values)
+
+
+def _is_module(thing: Any) -> bool:
+    """A compiled module passes for one with isinstance, but is a function."""
+    return issubclass(type(thing), Module)
 
 
 def _offset_of(cache: Any) -> int | None:
@@ -43,10 +51,7 @@ class _Recorder:
         try:
             ids = np.array(tokens).ravel()
         except (ValueError, RuntimeError):
-            raise ValueError(
-                "the model is being compiled; give lockstep.record a module that calls the "
-                "compiled function"
-            ) from None
+            raise ValueError(_IS_COMPILED) from None
         cached = _offset_of(cache)
         if cached is None:
             cached = self.dump.lengths[0] if cache is not None and cache is self.cache else 0
@@ -90,13 +95,16 @@ class _Recorder:
 
 
 def attach(model: Any, dump: Dump, undo: ExitStack) -> None:
+    if not _is_module(model):
+        raise ValueError(_IS_COMPILED)
     dtypes = {weight.dtype for _, weight in tree_flatten(model.parameters())}
     dump.meta |= {
         "backend": "MLX",
+        "numerics": {"stepwise_activation": True},
         "device": mx.default_device().type.name,
         "precision": coarsest_precision([one for one in dtypes if mx.issubdtype(one, mx.floating)]),
     }
     recorder = _Recorder(dump)
     for path, module in {id(one[1]): one for one in model.named_modules()}.values():
-        if callable(module):
+        if callable(module) and _is_module(module):
             recorder.tap(path, module, undo)
