@@ -19,7 +19,7 @@ def dump_of(model, home, *options):
 
 
 def rebuild(dump, tensors_of):
-    """tensors_of(sites of a layer) gives that layer's new tensors. Other sites but the logits go."""
+    """tensors_of(sites of a layer) gives that layer's new tensors. Only the logits stay."""
     for step in dump.glob("step*"):
         layers = {}
         for file in [*step.glob("layers.*.npy"), step / "embed.npy", step / "final_norm.npy"]:

@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "engine/model/error.hpp"
+#include "engine/model/json_file.hpp"
 #include "engine/model/mapped_file.hpp"
 #include "engine/model/text.hpp"
 #include "engine/model/tokenizer/readers.hpp"
@@ -291,6 +292,70 @@ void use_graph(std::string_view bytes) {
   render(check(*trace, AnyModel(folder() / "whole", {.graph = saved("graph.json", bytes)}), {}));
 }
 
+// Each kind of rule, over the tensors of the sample GGUF file.
+Seeds ggml_graphs() {
+  using Shape = std::array<size_t, 4>;
+  Json nodes = Json::array();
+  const auto add = [&](const char* op, Shape shape, const std::vector<size_t>& sources,
+                       Json entry = Json::object()) {
+    entry.update({{"op", op}, {"shape", shape}, {"sources", Json::array()}});
+    entry.emplace("name", "");
+    for (const size_t source : sources) {
+      const auto own = nodes[source]["shape"].get<Shape>();
+      const Shape strides{1, own[0], own[0] * own[1], own[0] * own[1] * own[2]};
+      entry["sources"].push_back(
+          {{"node", source}, {"offset", 0}, {"shape", own}, {"strides", strides}});
+    }
+    nodes.push_back(entry);
+    return nodes.size() - 1;
+  };
+  constexpr Shape one{1, 1, 1, 1};
+  constexpr Shape row{32, 1, 1, 1};
+  constexpr int32_t bits_of_two = 1 << 30;
+  const size_t embedding = add("NONE", {32, 4, 1, 1}, {}, {{"name", "token_embd.weight"}});
+  const size_t gain = add("NONE", row, {}, {{"name", "output_norm.weight"}});
+  const size_t cache = add("NONE", {32, 8, 1, 1}, {}, {{"holds", "cache"}});
+  const size_t mask = add("NONE", one, {}, {{"holds", "mask"}, {"by_position", {1, 2, 2}}});
+  size_t x = add("GET_ROWS", row, {embedding, add("NONE", one, {}, {{"holds", "tokens"}})});
+  x = add("MUL", row, {add("RMS_NORM", row, {x}), gain}, {{"site", "a"}, {"layer", 0}});
+  x = add("ROPE", row, {x}, {{"settings", {0, 16, 2, 0, 8, bits_of_two, bits_of_two}}});
+  add("SET_ROWS", row, {x, mask, cache});
+  x = add("FLASH_ATTN_EXT", row, {x, cache, cache, mask}, {{"settings", {bits_of_two}}});
+  const size_t sum = add("SUM_ROWS", one, {add("SWIGLU", {16, 1, 1, 1}, {x})});
+  x = add("GATED_DELTA_NET", row, {x, x, x, sum, sum, cache});
+  add("MUL_MAT", {4, 1, 1, 1}, {embedding, x}, {{"site", "logits"}});
+  return {Json{{"format", "lockstep-ggml-graph"}, {"version", 1}, {"length", 3}, {"nodes", nodes}}
+              .dump()};
+}
+
+void use_ggml_graph(std::string_view bytes) {
+  samples();
+  static const Model model(folder() / "blocks.gguf");
+  static const auto trace = [] {
+    auto own =
+        capture(model, {}, plan_job({1, 2, 3}, 0, "2,1"),
+                {folder() / "logits.h5", [](Site site) { return site.name == sites::logits; }});
+    own->info = {};
+    return own;
+  }();
+  render(check(*trace, AnyModel(model.path(), {.graph = saved("ggml-graph.json", bytes)}), {}));
+}
+
+void use_map(std::string_view bytes) {
+  static const fs::path dump = [] {
+    fs::path own = folder() / "renamed";
+    save_dump_folder(*samples().trace, own, false);
+    for (const char* step : {"step0", "step1"})
+      fs::rename(own / step / "layers.0.q_proj.npy", own / step / "q.npy");
+    return own;
+  }();
+  const AnyModel model(samples().model);
+  const PairingOptions options{.map = saved("map.json", bytes)};
+  auto trace = open_trace(
+      dump, [&](const TraceInfo&, size_t tokens) { return options.sites_of(model, tokens); });
+  render(check(*pair_up(std::move(trace), model, options), model, {}));
+}
+
 constexpr auto table = std::to_array<Target>({
     {"gguf", [](std::string_view bytes) { use_model(saved("model.gguf", bytes)); },
      []() -> Seeds {
@@ -315,6 +380,13 @@ constexpr auto table = std::to_array<Target>({
     {"verdict", [](std::string_view bytes) { render(reports::parse_json(std::string(bytes))); },
      verdicts},
     {"graph", use_graph, graphs},
+    {"ggml_graph", use_ggml_graph, ggml_graphs},
+    {"map", use_map,
+     []() -> Seeds {
+       return {
+           R"({"format":"lockstep-map","version":1,"sites":{"layers/0/q_proj":{"tensor":"q","column":0}}})",
+           R"({"format":"lockstep-map","version":1,"sites":{"layers/0/q_proj":"q"},"unpaired":["r"]})"};
+     }},
 });
 
 }  // namespace

@@ -50,8 +50,9 @@ Value recur(Importer& in, const Recurrence& op, const std::vector<size_t>& input
     Importer::require(in.width_of(inputs[input]) % op.heads == 0);
     return in.width_of(inputs[input]) / op.heads;
   };
-  Importer::require(per_head(0) == per_head(1) && per_head(4) == 1 &&
-                    (per_head(3) == 1 || per_head(3) == per_head(1)));
+  constexpr size_t largest_state = size_t{1} << 22;  // of a head
+  Importer::require(per_head(1) * per_head(2) <= largest_state && per_head(0) == per_head(1) &&
+                    per_head(4) == 1 && (per_head(3) == 1 || per_head(3) == per_head(1)));
   return {Kind::Rows, in.add(op, inputs, {per_head(2), op.heads, 1, 1})};
 }
 

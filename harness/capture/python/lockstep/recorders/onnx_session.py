@@ -14,7 +14,7 @@ from lockstep.dump import Dump, Request, coarsest_precision
 
 
 def _twin_of(session: Any, scratch: Path) -> tuple[Any, list[str]]:
-    """The graph is optimised first, so that its fused kernels stay. Also gives the values' names."""
+    """The graph is optimised first, so that fused kernels stay. Also gives the values' names."""
 
     def start(model: Any, options: Any) -> Any:
         providers = [
@@ -53,7 +53,7 @@ def _start_step(dump: Dump, feeds: dict[str, Any]) -> None:
     ):
         raise ValueError("lockstep.record needs input_ids of one sequence, without padding")
     positions = arrays.get("position_ids")
-    # The mask covers the past too. A cache is [batch, heads, tokens, width], but may have room to spare.
+    # The mask covers the past too. A cache is [batch, heads, tokens, width], but may not be full.
     pasts = [one.shape[2] for name, one in arrays.items() if "past" in name and one.ndim == 4]
     cached = (
         max(mask.shape[-1] - tokens.size, 0)

@@ -1,4 +1,4 @@
-"""How a PyTorch model is called, and what its tensors are named: transformers' way, or any other."""
+"""How a PyTorch model is called, and what its tensors are named: transformers' way, or another."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
