@@ -167,9 +167,17 @@ class DumpFolder final : public Trace {
         if (listed_.contains(file.key()) || (is_other && known_.takes_any_name)) {
           add_loose_piece(file.key(), file.mapped(), listed, rows);
         } else if (!is_other || !known_.ignores_others) {
-          add_piece(known_.parse(file.key()), file.mapped(), listed, rows);
+          add_piece(site_named(file.key()), file.mapped(), listed, rows);
         }
       });
+    }
+  }
+
+  Site site_named(const std::string& text) const {
+    try {
+      return known_.parse(text);
+    } catch (const Error& error) {
+      throw Error("{} (--match pairs other names by value)", error.what());
     }
   }
 

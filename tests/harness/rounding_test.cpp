@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "engine/model/named.hpp"
 #include "harness/replay/op_replay.hpp"
 #include "tests/support/fixtures.hpp"
 
@@ -72,7 +73,7 @@ void test_f16_value_sum(float key_spread, float value_mean, float value_spread) 
       {SiteKind::AttnContext, 0}, reference::Attention{{1, 1, d, 0.125}}, {}, {}};
   const std::array inputs = {SpanValues{matrix_of(q, d, keys - 1), {}},
                              SpanValues{matrix_of(k, d), {}}, SpanValues{matrix_of(v, d), {}}};
-  Numerics numerics = profiles().back().numerics;
+  Numerics numerics = find_named(profiles(), "llama.cpp")->numerics;
   const OpReplay op{node, timeline, {&inputs[0], &inputs[1], &inputs[2]}, numerics, {}, {}};
   const Matrix actual = matrix_of(y, d, keys - 1);
   EXPECT_LT(worst_ratio(op, actual), 0.8);
@@ -93,7 +94,7 @@ double ratio_of_last_row(const Floats& q, const Floats& k, const Floats& v, cons
       {SiteKind::AttnContext, 0}, reference::Attention{{1, 1, 32, 1}}, {}, {}};
   const std::array inputs = {SpanValues{matrix_of(q, 32, actual.rows.begin), {}},
                              SpanValues{matrix_of(k, 32), {}}, SpanValues{matrix_of(v, 32), {}}};
-  Numerics numerics = profiles().back().numerics;
+  Numerics numerics = find_named(profiles(), "llama.cpp")->numerics;
   numerics.cache.type = cache;
   return worst_ratio({node, timeline, {&inputs[0], &inputs[1], &inputs[2]}, numerics, {}, {}},
                      actual);

@@ -137,12 +137,12 @@ void record(const Arguments& arguments) {
   // Lockstep refuses a dump for as long as this file is in it.
   fs::create_directories(dump);
   if (!std::ofstream(dump / "UNFINISHED")) throw std::runtime_error("cannot write the dump");
+  json meta = meta_of(arguments, session);
+  std::vector<float> logits;
+  if (mode == "sites") logits = record_family(session, dump);
   Recorder nothing(nullptr);
   const std::vector<float> unobserved = session.run(session.steps, nothing);
-  json meta = meta_of(arguments, session);
-  const std::vector<float> logits =
-      mode == "sites" ? record_family(session, dump)
-                      : record_nodes(session, dump, modes.at(mode), unobserved, meta);
+  if (mode != "sites") logits = record_nodes(session, dump, modes.at(mode), unobserved, meta);
   meta["unobserved_change"] = change_in(logits, unobserved);
   write_json(dump / "meta.json", meta);
   fs::remove(dump / "UNFINISHED");

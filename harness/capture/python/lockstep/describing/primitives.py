@@ -79,7 +79,8 @@ def _reduce(op: str, tape: Any, result: Any, x: Any, dims: Any = None, *_: Any) 
         dims = []
     view, out = tape.view(x), tape.view(result)
     if not view.shape:
-        return tape.map("copy", out, view)
+        tape.map("copy", out, view)
+        return
     listed = [dims] if isinstance(dims, int) else dims or range(len(view.shape))
     chosen = sorted({dim % len(view.shape) for dim in listed}, reverse=True)
     for dim in chosen:
@@ -100,7 +101,8 @@ def _max(tape: Any, result: Any, x: Any) -> None:
         with suppress(NotKnown):
             values = evaluate(tape.view(x), len(tape.steps), tape.length)
             if values.flatten().tolist() == list(range(tape.length)):
-                return tape.map("last_position", tape.view(result))  # type: ignore[no-any-return]
+                tape.map("last_position", tape.view(result))
+                return
     _reduce("max", tape, result, x)
 
 

@@ -37,7 +37,7 @@ class _Recorder:
         self.taken: list[tuple[str, Any]] | None = None  # None outside a step
 
     def step(self, call: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        tokens = next(iter((*arguments, *named.values())), None)
+        tokens: Any = next(iter((*arguments, *named.values())), None)
         cache = named.get("cache", arguments[1] if len(arguments) > 1 else None)
         is_ids = isinstance(tokens, mx.array) and mx.issubdtype(tokens.dtype, mx.integer)
         if (
@@ -57,7 +57,8 @@ class _Recorder:
             cached = self.dump.lengths[0] if cache is not None and cache is self.cache else 0
         self.cache = cache
         self.dump.start_step(ids, [Request(0, cached, len(ids))])
-        self.taken = taken = []
+        taken: list[tuple[str, Any]] = []
+        self.taken = taken
         try:
             result = call(*arguments, **named)
         finally:
