@@ -232,8 +232,8 @@ Numerics RunSpec::numerics() const {
       .cache = cache};
 }
 
-std::unique_ptr<engine::Backend> RunSpec::make_backend(const AnyModel& any) const {
-  const Model& model = any.for_backends();
+std::unique_ptr<engine::Backend> RunSpec::make_backend(const AnyModel& any_model) const {
+  const Model& model = any_model.for_backends();
   const auto own = backend == BackendKind::Cuda ? cuda::make_backend : avx::make_backend;
   auto faulty =
       with_faults(factory ? factory(options) : own(options), injections, model, options.precision);

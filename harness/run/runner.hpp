@@ -36,7 +36,7 @@ struct RunSpec {
     return {BackendKind::Reference, {.threads = compute.threads}, compute.products, {}};
   }
   Numerics numerics() const;
-  std::unique_ptr<engine::Backend> make_backend(const AnyModel& model) const;
+  std::unique_ptr<engine::Backend> make_backend(const AnyModel& any_model) const;
 };
 
 // The size of session in which an optimised backend runs the job.
