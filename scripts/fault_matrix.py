@@ -176,7 +176,7 @@ def by_value(trial: Trial) -> Verdict:
         trace, dump = Path(scratch, "trace.h5"), Path(scratch, "dump")
         lockstep("trace", *trial.engine(), "-o", trace)
         lockstep("export", trace, "-o", dump)
-        scramble(dump, str(trial))
+        scramble(dump, f"{trial.fault} {trial.precision} {trial.seed}")
         job = [word for word in trial.job() if word not in ("--steps", STEPS)]
         verdict: Verdict = json.loads(lockstep("check", dump, *job, "--match", "--json", "-"))
     return verdict

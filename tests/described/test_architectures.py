@@ -19,13 +19,16 @@ KINDS = (
 @pytest.mark.parametrize("kind", KINDS)
 def test_passes_and_a_wrong_layer_is_placed(kind, tmp_path):
     subject = tiny(kind, tmp_path)
-    for precision in ("f32", "bf16"):
+    # A wrong epsilon may move a large input by less than bf16 rounds it.
+    for precision, faults_in in (
+        ("f32", tiny_faults.wrong_settings),
+        ("bf16", tiny_faults.wrong_weights),
+    ):
         model = subject.load(precision)
         verdict = passes("check", subject.record(model), *subject.options)
         assert verdict["numerics"]["precision"] == precision
         assert verdict["coverage"]["rows"] == len(tiny_models.TOKENS)
         assert verdict["coverage"]["reaches_logits"]
-    for faults_in in (tiny_faults.wrong_weights, tiny_faults.wrong_settings):
         fault = next(tiny_faults.that_matter(model, faults_in(model), kind))
         with fault.planted():
             dump = subject.record(model)

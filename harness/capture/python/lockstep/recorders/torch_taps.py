@@ -19,10 +19,10 @@ def as_array(tensor: Any) -> Any:
 
 def precision_of(model: Any, so_far: str = "f64") -> str:
     """Some models keep their embedding or their norms in f32. Under autocast a product is coarser
-    than its operands."""
+    than its operands, unless they are f64."""
     weights = [weight for weight in model.parameters() if weight.is_floating_point()]
     dtypes = {weight.dtype for weight in weights}
-    for device in {weight.device.type for weight in weights}:
+    for device in {weight.device.type for weight in weights if weight.dtype != torch.float64}:
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             dtypes.add(torch.get_autocast_dtype(device))
     return max(so_far, coarsest_precision(dtypes), key=PRECISIONS.index)
