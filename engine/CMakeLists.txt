@@ -6,6 +6,7 @@ add_library(lockstep_model
   model/gguf_rope.cpp
   model/hf_config.cpp
   model/hf_model.cpp
+  model/hf_quantisation.cpp
   model/hub_cache.cpp
   model/mapped_file.cpp
   model/model.cpp

@@ -11,6 +11,8 @@ CacheSpec parse_cache(std::string_view name) {
                                                         {"bf16", {BF16}},
                                                         {"q8_0", {Q8_0}},
                                                         {"q4_0", {Q4_0}},
+                                                        {"fp8", {FP8}},
+                                                        {"fp8_e5m2", {FP8_E5M2}},
                                                         {"mixed", {F16, MixedCache{}}}});
   return require_named(caches, name, "cache type").value;
 }

@@ -32,7 +32,7 @@ struct CacheSpec {
   void validate(const ModelConfig& config) const;
 };
 
-// f32, f16, bf16, q8_0, q4_0 or mixed.
+// f32, f16, bf16, q8_0, q4_0, fp8, fp8_e5m2 or mixed.
 CacheSpec parse_cache(std::string_view name);
 // The type of cold tokens: f16, q8_0 or q4_0.
 WeightType parse_cold_type(std::string_view name);

@@ -20,6 +20,10 @@ add_library(lockstep_harness
   compare/pairing.cpp
   compare/sampling.cpp
   conversion/diff_models.cpp
+  conversion/folders.cpp
+  conversion/slips.cpp
+  conversion/smoothing.cpp
+  conversion/values.cpp
   conversion/vocabulary.cpp
   conversion/weights.cpp
   diagnosis/evidence.cpp
@@ -35,6 +39,7 @@ add_library(lockstep_harness
   numerics/noise.cpp
   numerics/product_noise.cpp
   numerics/program_noise.cpp
+  numerics/quantising.cpp
   numerics/recurrent_noise.cpp
   numerics/rounding.cpp
   numerics/row_noise.cpp
@@ -98,8 +103,10 @@ add_library(lockstep_harness_cold OBJECT
   faults/in_attention.cpp
   faults/in_cache.cpp
   faults/in_feeding.cpp
+  faults/in_formats.cpp
   faults/in_precision.cpp
   faults/in_products.cpp
+  faults/in_quantising.cpp
   faults/in_rope.cpp
   faults/in_routing.cpp
   faults/in_row_ops.cpp
@@ -117,6 +124,7 @@ add_library(lockstep_harness_cold OBJECT
   replay/expert_blame.cpp
   replay/gain_warnings.cpp
   replay/trial.cpp
+  replay/weight_grid.cpp
   run/backend_choice.cpp
   run/effect.cpp
   run/external.cpp

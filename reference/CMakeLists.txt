@@ -1,8 +1,13 @@
 add_library(lockstep_reference
   codecs/assembled_weight.cpp
   codecs/cache_rounding.cpp
+  codecs/codebooks.cpp
   codecs/dequantize.cpp
-  families/decoder.cpp
+  codecs/elements.cpp
+  codecs/scaled_levels.cpp
+  codecs/scheme.cpp
+  codecs/scheme_rounding.cpp
+  codecs/table_values.cpp
   families/rope_frequencies.cpp
   graph/session.cpp
   ops/op.cpp
@@ -15,7 +20,21 @@ add_library(lockstep_reference
 target_link_libraries(lockstep_reference PUBLIC lockstep_model PRIVATE OpenMP::OpenMP_CXX)
 target_compile_options(lockstep_reference PRIVATE ${LOCKSTEP_HOT_CODE})
 
+add_library(lockstep_formats
+  formats/adapter.cpp
+  formats/bitsandbytes.cpp
+  formats/checkpoint.cpp
+  formats/compressed_tensors.cpp
+  formats/floats.cpp
+  formats/gptq.cpp
+  formats/mlx.cpp
+  formats/parts.cpp)
+target_link_libraries(lockstep_formats PUBLIC lockstep_reference PRIVATE nlohmann_json::nlohmann_json)
+lockstep_compile_as_one(lockstep_formats)
+
 add_library(lockstep_import
+  families/decoder.cpp
+  families/weights.cpp
   import/description.cpp
   import/ggml/attention_rules.cpp
   import/ggml/importer.cpp
@@ -26,6 +45,6 @@ add_library(lockstep_import
   import/ggml/weighted_rules.cpp
   import/node_reader.cpp
   import/program_reader.cpp)
-target_link_libraries(lockstep_import PUBLIC lockstep_reference PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(lockstep_import PUBLIC lockstep_formats PRIVATE nlohmann_json::nlohmann_json)
 target_compile_options(lockstep_import PRIVATE ${LOCKSTEP_COLD_CODE})
 lockstep_compile_as_one(lockstep_import)

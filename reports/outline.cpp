@@ -201,12 +201,14 @@ Block describe_coverage(const Verdict& verdict) {
                                         step_sizes(verdict.steps))});
   if (!verdict.method.empty()) lines.push_back({"method", describe_method(verdict)});
   if (const auto& numerics = verdict.numerics) {
-    lines.push_back({"numerics", fmt::format("{}, {} cache, {} attention{} (source: {})",
-                                             numerics->precision, numerics->kv, numerics->attention,
-                                             numerics->profile.empty()
-                                                 ? ""
-                                                 : fmt::format(", profile {}", numerics->profile),
-                                             numerics->source)});
+    std::string more;
+    for (const auto& [name, value] : {std::pair{"weights", numerics->weights},
+                                      {"activations", numerics->activations},
+                                      {"profile", numerics->profile}})
+      more += value.empty() ? "" : fmt::format(", {} {}", name, value);
+    lines.push_back(
+        {"numerics", fmt::format("{}, {} cache, {} attention{} (source: {})", numerics->precision,
+                                 numerics->kv, numerics->attention, more, numerics->source)});
   }
   lines.push_back({"sites", fmt::format("{} judged; the logits {} among them", verdict.judged(),
                                         verdict.reaches_logits ? "are" : "are NOT")});

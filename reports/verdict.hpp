@@ -173,6 +173,9 @@ struct NumericsUsed {
   std::string profile = {};
   // What the trace declared, beside its precision, that widened the limits: "split_k=8".
   std::vector<std::string> declared = {};
+  // The schemes by which the engine was said to quantise, if any.
+  std::string weights = {};
+  std::string activations = {};
 };
 
 struct Invariant {

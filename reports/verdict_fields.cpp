@@ -282,6 +282,8 @@ Encoding fields_of(NumericsUsed& numerics) {
       {"profile", text_or_null(numerics.profile)},
       {"source", one_of(plain(numerics.source), {"flags", "trace", "inferred"}), Needed},
       {"declared", plain(numerics.declared)},
+      {"weights", text_or_null(numerics.weights)},
+      {"activations", text_or_null(numerics.activations)},
   });
 }
 

@@ -90,11 +90,9 @@ GgufMetadata::Value read_value(Cursor& cursor) {
 
 // So that a refusal can name the type as its users know it.
 std::string ggml_type_name(uint32_t id) {
-  static const std::map<uint32_t, std::string> names = {
-      {9, "Q8_1"},   {15, "Q8_K"},  {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"},
-      {19, "IQ1_S"}, {21, "IQ3_S"}, {22, "IQ2_S"},   {23, "IQ4_XS"}, {24, "I8"},
-      {25, "I16"},   {26, "I32"},   {27, "I64"},     {28, "F64"},    {29, "IQ1_M"},
-      {34, "TQ1_0"}, {35, "TQ2_0"}, {39, "MXFP4"},   {40, "NVFP4"}};
+  static const std::map<uint32_t, std::string> names = {{9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"},
+                                                        {25, "I16"}, {26, "I32"},  {27, "I64"},
+                                                        {28, "F64"}, {41, "Q1_0"}};
   const auto found = names.find(id);
   return found == names.end() ? fmt::format("number {}", id) : found->second;
 }
@@ -116,8 +114,8 @@ TensorEntry read_tensor_entry(Cursor& cursor) {
     entry.tensor.shape.insert(entry.tensor.shape.begin(), cursor.read<uint64_t>());
   }
   const auto id = cursor.read<uint32_t>();
-  const auto* type = std::ranges::find(weight_types, id, &WeightTypeInfo::gguf_id);
-  entry.tensor.type = type == weight_types.end() ? nullptr : type;
+  const auto type = std::ranges::find(weight_types, id, &WeightTypeInfo::gguf_id);
+  entry.tensor.type = type == weight_types.end() ? nullptr : &*type;
   entry.tensor.type_name = type == weight_types.end() ? ggml_type_name(id) : type->name;
   entry.offset = cursor.read<uint64_t>();
   return entry;

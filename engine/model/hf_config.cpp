@@ -1,7 +1,6 @@
 #include "engine/model/hf_config.hpp"
 
 #include <cmath>
-#include <utility>
 
 #include "engine/model/family.hpp"
 #include "engine/model/json_file.hpp"
@@ -23,9 +22,9 @@ void refuse_unless(bool implemented, const Json& json, const std::string& key) {
 
 // config.json holds many keys that do not touch the arithmetic, so those that do are listed.
 void refuse_unimplemented(const Json& json, const Family& family) {
-  for (const auto* key : {"quantization_config", "quantization", "rope_interleaved",
-                          "rope_traditional", "clip_qkv", "alibi", "use_bidirectional_attention",
-                          "dual_chunk_attention_config", "per_layer_config"}) {
+  for (const auto* key :
+       {"rope_interleaved", "rope_traditional", "clip_qkv", "alibi", "use_bidirectional_attention",
+        "dual_chunk_attention_config", "per_layer_config"}) {
     refuse_unless(false, json, key);
   }
   refuse_unless(family.has_window, json, "sliding_window");
@@ -124,10 +123,8 @@ void read_window(const Json& json, const Family& family, ModelConfig& config) {
 // The language model's settings, over its family's defaults.
 Json text_settings(Json json) {
   if (field<std::string>(json, "model_type") == "gemma3") {
-    const Json outer = std::exchange(json, field<Json>(json, "text_config"));
+    json = field<Json>(json, "text_config");
     json["model_type"] = "gemma3_text";
-    if (has_field(outer, "quantization_config"))
-      json["quantization_config"] = outer["quantization_config"];
   }
   const auto type = field<std::string>(json, "model_type");
   if (find_named(families(), type) == nullptr) {
@@ -143,6 +140,14 @@ Json text_settings(Json json) {
 }
 
 }  // namespace
+
+std::string arithmetic_settings(std::string_view config) {
+  Json json = parse_python_json(config);
+  for (const char* key : {"transformers_version", "_name_or_path", "dtype", "torch_dtype",
+                          "use_cache", "quantization_config", "quantization"})
+    json.erase(key);
+  return json.dump();
+}
 
 ModelConfig read_hf_config(const std::filesystem::path& file) {
   const Json json = text_settings(read_json_object(file));

@@ -1,5 +1,6 @@
 #include "engine/model/error.hpp"
 #include "engine/model/hf_config.hpp"
+#include "engine/model/hf_quantisation.hpp"
 #include "engine/model/model_files.hpp"
 #include "engine/model/safetensors.hpp"
 #include "engine/model/text.hpp"
@@ -34,6 +35,7 @@ ModelFiles read_hf_model(const std::filesystem::path& folder) {
   ModelFiles files;
   files.format = ModelFormat::HuggingFace;
   files.config = concerning("config.json", [&] { return read_hf_config(folder / "config.json"); });
+  files.quantisation = read_quantisation(folder);
   files.store = read_safetensors_folder(folder);
   keep_language_model(files.store);
   files.read_tokenizer = [folder, family = files.config.family] {

@@ -32,6 +32,11 @@ inline Json parse_json_object(std::string_view text) {
   }
 }
 
+// Python writes a bare Infinity, which is no JSON.
+inline Json parse_python_json(std::string_view text) {
+  return parse_json_object(replace_all(text, "Infinity", "1e308"));
+}
+
 inline Json read_json_object(const std::filesystem::path& path) {
   const MappedFile file(path);
   file.reject_placeholder();

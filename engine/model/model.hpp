@@ -19,6 +19,8 @@ class Model {
   const ModelFiles& files() const { return files_; }
   const ModelConfig& config() const { return files_.config; }
   QkOrder qk_order() const { return files_.qk_order(); }
+  // Empty if the backends can run it. If not, only the reference reads its weights.
+  std::string what_lacks_kernels() const;
   const Weight& weight(TensorId id) const { return weights_.at(id); }
   // Empty if the projection has none.
   Weight bias(Role role, int layer) const;

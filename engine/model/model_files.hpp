@@ -20,6 +20,7 @@ struct ModelFiles {
   ModelFormat format = ModelFormat::Gguf;
   ModelConfig config;
   TensorStore store;
+  std::string quantisation;  // a folder's quantization_config as JSON, or empty
   std::function<TokenizerSpec()> read_tokenizer;
   std::vector<std::string> ignored_settings;  // the unknown keys that were passed over
 

@@ -16,9 +16,9 @@ void add_tensor(TensorStore& store, const std::string& name, const Json& entry,
                 std::span<const std::byte> data) {
   StoredTensor tensor{field<std::string>(entry, "dtype"), nullptr,
                       field<std::vector<size_t>>(entry, "shape")};
-  const auto* type =
+  const auto type =
       std::ranges::find(weight_types, tensor.type_name, &WeightTypeInfo::safetensors_name);
-  if (type != weight_types.end() && !tensor.type_name.empty()) tensor.type = type;
+  if (type != weight_types.end() && !tensor.type_name.empty()) tensor.type = &*type;
   const auto offsets = field<std::vector<size_t>>(entry, "data_offsets");
   if (offsets.size() != 2) throw Error("tensor '{}' needs two data offsets", name);
   const size_t bytes = store.add(name, std::move(tensor), data, offsets[0]);
@@ -71,6 +71,12 @@ std::set<std::string> shard_names(const fs::path& folder) {
 }
 
 }  // namespace
+
+TensorStore read_safetensors_file(const fs::path& file) {
+  TensorStore store;
+  read_shard(file, store);
+  return store;
+}
 
 TensorStore read_safetensors_folder(const fs::path& folder) {
   TensorStore store;

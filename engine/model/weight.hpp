@@ -27,8 +27,24 @@ enum class WeightType {
   Q4_K,
   Q5_K,
   Q6_K,
-  IQ4_NL
+  IQ4_NL,
+  IQ4_XS,
+  IQ3_S,
+  IQ3_XXS,
+  IQ2_S,
+  IQ2_XS,
+  IQ2_XXS,
+  IQ1_M,
+  IQ1_S,
+  TQ2_0,
+  TQ1_0,
+  MXFP4,
+  NVFP4,
+  FP8,
+  FP8_E5M2
 };
+
+inline constexpr uint32_t not_in_gguf = UINT32_MAX;
 
 struct WeightTypeInfo {
   WeightType type;
@@ -36,11 +52,11 @@ struct WeightTypeInfo {
   uint32_t gguf_id;
   size_t block_values;
   size_t block_bytes;
-  int bits;  // of one value: its level in a block, or a float's significand
+  int bits;  // of one value: a float's significand, or even levels about as fine as a block's
   std::string_view safetensors_name = {};  // empty where safetensors has no such type
 };
 
-inline constexpr auto weight_types = std::to_array<WeightTypeInfo>({
+inline constexpr auto all_types = std::to_array<WeightTypeInfo>({
     {WeightType::F32, "f32", 0, 1, 4, 24, "F32"},
     {WeightType::F16, "f16", 1, 1, 2, 11, "F16"},
     {WeightType::BF16, "bf16", 30, 1, 2, 8, "BF16"},
@@ -55,10 +71,34 @@ inline constexpr auto weight_types = std::to_array<WeightTypeInfo>({
     {WeightType::Q5_K, "q5_k", 13, 256, 176, 5},
     {WeightType::Q6_K, "q6_k", 14, 256, 210, 6},
     {WeightType::IQ4_NL, "iq4_nl", 20, 32, 18, 4},
+    {WeightType::IQ4_XS, "iq4_xs", 23, 256, 136, 4},
+    {WeightType::IQ3_S, "iq3_s", 21, 256, 110, 3},
+    {WeightType::IQ3_XXS, "iq3_xxs", 18, 256, 98, 3},
+    {WeightType::IQ2_S, "iq2_s", 22, 256, 82, 2},
+    {WeightType::IQ2_XS, "iq2_xs", 17, 256, 74, 2},
+    {WeightType::IQ2_XXS, "iq2_xxs", 16, 256, 66, 2},
+    {WeightType::IQ1_M, "iq1_m", 29, 256, 56, 1},
+    {WeightType::IQ1_S, "iq1_s", 19, 256, 50, 1},
+    {WeightType::TQ2_0, "tq2_0", 35, 256, 66, 1},
+    {WeightType::TQ1_0, "tq1_0", 34, 256, 54, 1},
+    {WeightType::MXFP4, "mxfp4", 39, 32, 17, 3},
+    {WeightType::NVFP4, "nvfp4", 40, 64, 36, 3},
+    {WeightType::FP8, "fp8", not_in_gguf, 1, 1, 4},
+    {WeightType::FP8_E5M2, "fp8_e5m2", not_in_gguf, 1, 1, 3},
 });
 
+constexpr bool is_fp8(WeightType type) { return type >= WeightType::FP8; }
+
+// The AVX and CUDA backends have kernels for these. Only the reference reads the others.
+constexpr bool has_kernels(WeightType type) { return type <= WeightType::IQ4_NL; }
+inline constexpr auto backend_types =
+    std::span(all_types).first<static_cast<size_t>(WeightType::IQ4_NL) + 1>();
+// Those that one tensor of a file may have. The rest are for caches.
+inline constexpr auto weight_types =
+    std::span(all_types).first<static_cast<size_t>(WeightType::NVFP4) + 1>();
+
 constexpr const WeightTypeInfo& info(WeightType type) {
-  return weight_types[static_cast<size_t>(type)];
+  return all_types[static_cast<size_t>(type)];
 }
 
 constexpr size_t bytes_for(WeightType type, size_t values) {
@@ -68,11 +108,11 @@ constexpr size_t bytes_for(WeightType type, size_t values) {
 constexpr size_t parts_of(size_t total, size_t part) { return (total + part - 1) / part; }
 constexpr size_t rounded_up(size_t total, size_t part) { return parts_of(total, part) * part; }
 
-// Calls use(constant), where `constant` converts to `type` at compile time.
+// Calls use(constant), where `constant` converts to `type` at compile time. It must have kernels.
 template <size_t Index = 0, typename Use>
 auto with_type(WeightType type, const Use& use) {
-  constexpr WeightType candidate = weight_types[Index].type;
-  if constexpr (Index + 1 < weight_types.size()) {
+  constexpr WeightType candidate = backend_types[Index].type;
+  if constexpr (Index + 1 < backend_types.size()) {
     if (type != candidate) return with_type<Index + 1>(type, use);
   }
   return use(std::integral_constant<WeightType, candidate>());

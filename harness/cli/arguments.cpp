@@ -151,12 +151,14 @@ class Options {
            });
     text("--graph", a_.model_options.graph,
          "A graph that `describe` or lockstep-llama wrote; it needs no Python", "FILE");
+    adapter("A PEFT LoRA adapter on the model");
     trust();
   }
 
   void diff_models() {
     text("A", a_.source_model, "The source model")->required();
     text("B", a_.model, "Its conversion")->required();
+    adapter("A PEFT LoRA adapter on A, which is merged in B");
     threads();
     json();
   }
@@ -207,7 +209,7 @@ class Options {
     text("--shape", make.shape, "tiny (default), 135m, 1b or 8b; the sizes below change it",
          "NAME");
     text("--family", make.family, list_names(families()), "NAME");
-    text("--type", make.type, "Of the weights: " + list_names(weight_types), "NAME");
+    text("--type", make.type, "Of the weights: " + list_names(backend_types), "NAME");
     count("--seed", make.seed, "Default: 0");
     count("--layers", make.layers, "Number of layers");
     count("--hidden", make.hidden, "Width of the residual stream");
@@ -246,6 +248,9 @@ class Options {
     command_.add_flag("--trust-remote-code", a_.model_options.trusts_remote_code,
                       "Let transformers run the Python in the model's folder");
   }
+  void adapter(const std::string& help) {
+    text("--adapter", a_.model_options.adapter, help, "DIR");
+  }
   void threads() { count("--threads", a_.threads, "Default: every core"); }
 
   void input() {
@@ -263,7 +268,7 @@ class Options {
   void rounding() {
     text("--precision", a_.precision, "f32, tf32, f16, bf16 or q8: used by a backend, or held to",
          "NAME");
-    text("--kv", a_.cache, "The cache: f32, f16, bf16, q8_0, q4_0 or mixed", "NAME");
+    text("--kv", a_.cache, "The cache: f32, f16, bf16, q8_0, q4_0, fp8, fp8_e5m2 or mixed", "NAME");
   }
 
   void products() {
@@ -340,6 +345,10 @@ class Options {
                     "be repeated")
         ->type_name("SETTING[=VALUE]")
         ->allow_extra_args(false);
+    text("--weights", a_.weights,
+         "The engine quantises the weights as it loads them, such as to int8:channel", "SCHEME");
+    text("--activations", a_.activations,
+         "It quantises the inputs of products, such as to fp8:token; or none", "SCHEME");
   }
 
   void judging() {

@@ -62,6 +62,7 @@ struct Arguments {
   std::optional<std::string> precision;
   std::optional<std::string> profile;
   std::vector<std::string> numerics;
+  std::optional<std::string> weights, activations;
   std::optional<std::string> command;
   std::optional<size_t> timeout;
   std::optional<std::string> cache;

@@ -1,5 +1,7 @@
 #include <fmt/ranges.h>
 
+#include "engine/model/hf_quantisation.hpp"
+#include "engine/model/safetensors.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"
@@ -19,9 +21,16 @@ int describe_command(const Arguments& arguments) {
     throw Error("'{}' is a folder; name a file", output.string());
   if (arguments.max_tokens == 0) throw Error("--max-tokens must be 1 or more");
   const std::string text = concerning(fmt::format("model '{}'", arguments.model.value()), [&] {
-    return describe_with_transformers(
-        {find_model_folder(*arguments.model), arguments.max_tokens.value_or(usual_tokens),
-         arguments.max_tokens.has_value(), arguments.model_options.trusts_remote_code});
+    const std::filesystem::path folder = find_model_folder(*arguments.model);
+    const std::string quantisation = read_quantisation(folder);
+    const bool has_weights = std::filesystem::exists(folder / "model.safetensors") ||
+                             std::filesystem::exists(folder / "model.safetensors.index.json");
+    const TensorStore store =
+        has_weights && !quantisation.empty() ? read_safetensors_folder(folder) : TensorStore();
+    const reference::Checkpoint checkpoint(store, quantisation);
+    return describe_with_transformers({folder, arguments.max_tokens.value_or(usual_tokens),
+                                       arguments.max_tokens.has_value(),
+                                       arguments.model_options.trusts_remote_code, &checkpoint});
   });
   const reference::Description description(text);
   write_file(output, text);

@@ -168,10 +168,9 @@ int diff_command(const Arguments& arguments) {
 }
 
 int diff_models_command(const Arguments& arguments) {
-  const Model source(arguments.source_model.value(), arguments.model_options.files);
-  const ModelFiles conversion =
-      read_model_files(arguments.model.value(), arguments.model_options.files);
-  return publish(arguments, diff_models(source, conversion, threads_of(arguments)));
+  return publish(arguments, diff_models(arguments.source_model.value(), arguments.model.value(),
+                                        arguments.model_options.adapter,
+                                        arguments.model_options.files, threads_of(arguments)));
 }
 
 }  // namespace lockstep::cli

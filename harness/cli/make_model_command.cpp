@@ -74,7 +74,7 @@ std::pair<ModelRecipe, ModelFormat> make_model(const Arguments& arguments) {
   std::string type = make.type;
   std::ranges::transform(type, type.begin(),
                          [](unsigned char letter) { return std::tolower(letter); });
-  ModelRecipe recipe{config_of(make), require_named(weight_types, type, "weight type").type,
+  ModelRecipe recipe{config_of(make), require_named(backend_types, type, "weight type").type,
                      make.seed, threads_of(arguments)};
   recipe.embed_spread = make.embed_spread.value_or(recipe.embed_spread);
   recipe.qk_spread = make.qk_spread.value_or(recipe.qk_spread);

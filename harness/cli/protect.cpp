@@ -24,6 +24,7 @@ bool is_part_of_model_folder(const fs::path& target) {
   const std::string name = target.filename().string();
   const bool model_file = name == "config.json" || name == "tokenizer.json" ||
                           name.find(".safetensors") != std::string::npos;
+  if (name == "adapter_config.json" || name == "adapter_model.safetensors") return true;
   return model_file && fs::exists(target.parent_path() / "config.json");
 }
 

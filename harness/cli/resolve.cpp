@@ -128,6 +128,11 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
     options.profile = &require_named(profiles(), *arguments.profile, "profile");
   options.numerics =
       concerning("--numerics", [&] { return numerics_from_words(arguments.numerics); });
+  if (arguments.weights)
+    options.numerics = numerics_from_words({"weights=" + *arguments.weights}, options.numerics);
+  if (arguments.activations)
+    options.numerics =
+        numerics_from_words({"activations=" + *arguments.activations}, options.numerics);
   if (arguments.qk_order) options.qk_order = parse_qk_order(*arguments.qk_order);
   options.products = products_of(arguments);
   options.leaves_gpu_alone = arguments.command.has_value();

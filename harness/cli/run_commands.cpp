@@ -28,7 +28,7 @@ RunSpec fastest_spec_of(const Arguments& arguments, const AnyModel& model) {
 // These commands have no verdict to carry the note.
 void settle_backend_aloud(RunSpec& spec, const Arguments& arguments, const AnyModel& model,
                           const engine::SessionLimits& limits) {
-  if (model.built_in() == nullptr && !spec.external && !parse_backend(arguments.backend) &&
+  if (!model.runs_on_backends() && !spec.external && !parse_backend(arguments.backend) &&
       spec.options.precision <= Precision::F32) {
     spec.backend = BackendKind::Reference;
     return;

@@ -50,8 +50,16 @@ std::vector<Suggestion> other_numerics(const Verdict& verdict, const Trace& trac
   const bool reads_cache =
       first.layout() == SiteLayout::Keys || first.name == SiteKind::AttnContext;
   if (reads_cache && !options.cache && trace.info.kv.empty()) {
-    for (const char* cache : {"f16", "bf16", "q8_0", "q4_0"})
+    for (const char* cache : {"f16", "bf16", "q8_0", "fp8", "fp8_e5m2", "q4_0"})
       add(fmt::format("--kv {}", cache), "the engine's cache is of that type").cache = cache;
+  }
+  for (const auto& [name, scheme] :
+       {std::pair{"weights", used.weights}, {"activations", used.activations}}) {
+    if (scheme.empty() || scheme == "none" || scheme.ends_with(":noise")) continue;
+    add(fmt::format("--{} {}:noise", name, scheme),
+        "the engine finds its scales in a way of its own")
+        .numerics =
+        numerics_from_words({fmt::format("{}={}:noise", name, scheme)}, options.numerics);
   }
   // Values in f32 do not show what went into them: the residual stream may be the only f32 part.
   if (!options.precision && trace.info.precision.empty() && precision == Precision::F32) {

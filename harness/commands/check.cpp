@@ -78,6 +78,29 @@ void note_sites_left_out(reports::Verdict& verdict, const ReplayPlan& plan,
   verdict.notes.push_back(gap);
 }
 
+void note_schemes(reports::Verdict& verdict, const PreparedReplay& prepared) {
+  const auto& graph = prepared.plan.graph;
+  const auto quantised = std::ranges::find_if(
+      graph, [](const reference::Node& node) { return !node.input_schemes.empty(); });
+  if (quantised != graph.end() && !prepared.how.numerics.activations) {
+    reference::Scheme scheme = quantised->input_schemes.front();
+    const bool is_static = !std::exchange(scheme.fixed_scales, {}).empty();
+    verdict.notes.push_back(
+        fmt::format("the checkpoint lets the engine round the inputs of products to {}{}",
+                    scheme.text("token"), is_static ? ", with static scales" : ""));
+  }
+  const auto& grid = prepared.weight_grid;
+  if (!grid || grid->scheme.rule != reference::Scheme::Rule::Unknown) return;
+  verdict.numerics->weights = grid->scheme.text("channel");
+  std::string note = "the weights' exact grid is unknown, so their rounding counts as noise";
+  if (const auto& both = grid->sensitivities) {
+    note +=
+        fmt::format(": a product must be off by {:.2g}% to fail, and with a known grid by {:.2g}%",
+                    100 * both->first, 100 * both->second);
+  }
+  verdict.notes.push_back(note);
+}
+
 }  // namespace
 
 void require_made_by(const Trace& trace, const AnyModel& model) {
@@ -105,6 +128,9 @@ PreparedReplay::PreparedReplay(const Trace& trace, const AnyModel& model,
   for (const RowInfo& row : trace.timeline.rows()) tokens.push_back(row.token);
   concerning(fmt::format("trace '{}'", trace.name), [&] { model.require_known(tokens); });
   if (const Model* family = model.built_in()) numerics.numerics.cache.validate(family->config());
+  if (!how.numerics.weights) return;
+  weight_grid = find_weight_grid(aligned, plan.graph, how);
+  how.numerics.weights = weight_grid->scheme;
 }
 
 std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& trace,
@@ -123,6 +149,7 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
   note_provenance(verdict, prepared.plan, model, sites);
   verdict.products = prepared.how.compute.products->name();
   verdict.numerics = numerics.used;
+  note_schemes(verdict, prepared);
   add_warnings(verdict, gain_warnings(prepared.plan, sites));
   if (numerics.numerics.cache.mixed) {
     verdict.notes.push_back(fmt::format("groups of tokens that were quantised and then read: {}",

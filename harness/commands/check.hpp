@@ -3,6 +3,7 @@
 #include "harness/commands/options.hpp"
 #include "harness/models/any_model.hpp"
 #include "harness/replay/replay.hpp"
+#include "harness/replay/weight_grid.hpp"
 
 namespace lockstep {
 
@@ -18,8 +19,9 @@ struct PreparedReplay {
 
   const ResolvedNumerics numerics;
   const AlignedTrace aligned;
-  const ReplayOptions how;
+  ReplayOptions how;
   const ReplayPlan plan;
+  std::optional<WeightGrid> weight_grid;  // if the engine quantises the weights by itself
 };
 
 // Replays `rows` of the trace, explains what that finds, and enters the method, numerics and notes

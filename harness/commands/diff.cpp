@@ -114,8 +114,10 @@ std::vector<SiteJudgement> judge_by_limits(reports::Verdict& verdict, const Trac
     limits.relative = std::max(limits.relative, own.relative);
   }
   if (std::isinf(limits.relative)) {
-    throw Error(
-        "a 4-bit cache drifts too far for any general limit; give --model, or --rtol and --atol");
+    throw Error("{} drifts too far for any general limit; give --model, or --rtol and --atol",
+                numerics.numerics.has_schemes() || is_fp8(numerics.numerics.cache.type)
+                    ? "an engine that quantises"
+                    : "a 4-bit cache");
   }
   verdict.method = limits.method();
   verdict.numerics = numerics.used;

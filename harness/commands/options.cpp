@@ -86,7 +86,8 @@ ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated
   return {numerics,
           {std::string(info(numerics.precision).name), std::string(numerics.cache.name()),
            numerics.eager_attention ? "eager" : "fused", source, std::string(profile_name),
-           taken_on_trust}};
+           taken_on_trust, numerics.weights ? numerics.weights->text("channel") : "",
+           numerics.activations_text()}};
 }
 
 QkOrder resolve_qk_order(const Trace& trace, std::optional<QkOrder> stated, QkOrder fallback) {

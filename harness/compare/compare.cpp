@@ -163,6 +163,7 @@ std::pair<Matrix, Matrix> TracePair::read(Site site, RowShape shape, const Paire
 }
 
 Limits Limits::general_drift(const Numerics& numerics) {
+  if (numerics.has_schemes()) return {Kind::Drift, INFINITY};
   const CacheSpec& cache = numerics.cache;
   int bits = std::min(-std::ilogb(info(numerics.precision).roundoff), info(cache.type).bits);
   if (numerics.precision == Precision::Q8 || numerics.ggml_kernels)

@@ -1,13 +1,15 @@
 #pragma once
 
-#include "engine/model/model.hpp"
+#include "engine/model/model_files.hpp"
 #include "reports/model_comparison.hpp"
 
 namespace lockstep {
 
 // Holds a conversion (B) to its source (A) in settings, vocabulary and weights. Only the source
-// must be a model that can run.
-reports::ModelComparison diff_models(const Model& source, const ModelFiles& conversion,
-                                     size_t threads);
+// must be a model that can run. The adapter, if any, is on the source.
+reports::ModelComparison diff_models(const std::filesystem::path& source,
+                                     const std::filesystem::path& conversion,
+                                     const std::optional<std::filesystem::path>& adapter,
+                                     const ModelOptions& options, size_t threads);
 
 }  // namespace lockstep

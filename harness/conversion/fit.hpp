@@ -3,10 +3,27 @@
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <string>
 
 #include "engine/model/weight.hpp"
 
 namespace lockstep {
+
+// How finely a type holds values.
+struct Fineness {
+  // NOLINTNEXTLINE(google-explicit-constructor): a type says all of this
+  Fineness(WeightType type)
+      : name(info(type).name),
+        bits(info(type).bits),
+        group(std::min<size_t>(info(type).block_values, 32)),
+        underflow(type == WeightType::F32 || type == WeightType::BF16 ? 0 : 0x1p-24) {}
+
+  std::string name;
+  int bits;
+  size_t group;  // values whose largest sets their step
+  double underflow;
+  double largest = 0;  // if the step is set by values in other rows too
+};
 
 // How well some of a conversion's values match their source's, given the types that hold them.
 class WeightFit {
@@ -17,8 +34,8 @@ class WeightFit {
   // `offset` is how much larger a value may have been when it was rounded, as a gain may.
   explicit WeightFit(double offset = 0) : offset_(offset) {}
 
-  void add(std::span<const double> a, WeightType a_type, std::span<const double> b,
-           WeightType b_type) {
+  void add(std::span<const double> a, const Fineness& a_type, std::span<const double> b,
+           const Fineness& b_type) {
     for (size_t i = 0; i < a.size(); ++i) {
       error_ += (b[i] - a[i]) * (b[i] - a[i]);
       source_ += a[i] * a[i];
@@ -55,18 +72,17 @@ class WeightFit {
  private:
   // The sum over the values of the square of half the gap between the type's levels. Plain rounding
   // gives a third of this.
-  double squared_step(std::span<const double> values, WeightType type) const {
-    const WeightTypeInfo& format = info(type);
-    const size_t group = std::min<size_t>(format.block_values, 32);
-    const double share = 1 / static_cast<double>(1 << format.bits);
-    const double underflow = type == WeightType::F32 || type == WeightType::BF16 ? 0 : 0x1p-24;
+  double squared_step(std::span<const double> values, const Fineness& type) const {
+    const size_t group = type.group;
+    const double share = 1 / static_cast<double>(1 << type.bits);
     double sum = 0;
     for (size_t start = 0; start < values.size(); start += group) {
       const auto part = values.subspan(start, std::min(group, values.size() - start));
-      double largest = 0;
+      double largest = type.largest;
       for (const double value : part) largest = std::max(largest, std::abs(value));
       // A block's f16 scale multiplies levels of up to 2^bits.
-      const double step = share * (largest + offset_) + underflow * (group > 1 ? 1 / share : 1);
+      const double step =
+          share * (largest + offset_) + type.underflow * (group > 1 ? 1 / share : 1);
       sum += static_cast<double>(part.size()) * step * step;
     }
     return sum;

@@ -1,24 +1,23 @@
 #pragma once
 
-#include "engine/model/model_files.hpp"
-#include "reference/ops/products.hpp"
-#include "reports/model_comparison.hpp"
+#include "harness/conversion/values.hpp"
+#include "reference/families/weights.hpp"
 
 namespace lockstep {
 
+// A tensor of a built-in family.
 struct ModelTensor {
-  const ModelFiles& model;
+  const reference::FamilyWeights& model;
   const TensorSpec& spec;
 };
 
-struct TensorComparison {
-  double ratio = 0;  // error over limit
-  std::optional<reports::ModelDifference> difference;
-};
+// As both models mean them, whatever their Q/K orders and gain offsets.
+ValuePair pair_of(const ModelTensor& source, const ModelTensor& conversion);
 
-// Compares every value, allowing for both weight types and Q/K orders, and looks for the reason of
-// a difference.
-TensorComparison compare_tensor(const ModelTensor& source, const ModelTensor& conversion,
-                                const reference::Compute& compute);
+// Compares every value, and looks for the reason of a difference. `adjust` may change the source's
+// values first.
+ValuePair::Result compare_tensor(const ModelTensor& source, const ModelTensor& conversion,
+                                 const reference::Compute& compute,
+                                 const std::function<void(ValuePair&)>& adjust);
 
 }  // namespace lockstep

@@ -15,6 +15,11 @@ namespace {
 
 // Weights pass through the device a part at a time and are not kept, so a model of any size can be
 // judged on any GPU.
+bool is_decoded_on_device(const reference::CodedWeight& weight) {
+  const std::optional<Weight> tensor = weight.as_tensor();
+  return tensor && has_kernels(tensor->type);
+}
+
 class DeviceProducts {
  public:
   void project(const Matrix& x, const Weight& weight, bool squares, size_t threads, Matrix& out) {
@@ -82,13 +87,14 @@ class CublasProducts final : public LibraryProducts {
 
   void project(const Matrix& x, const reference::CodedWeight& weight, size_t threads,
                Matrix& out) const override {
-    if (!weight.as_tensor()) return LibraryProducts::project(x, weight, threads, out);
+    if (!is_decoded_on_device(weight)) return LibraryProducts::project(x, weight, threads, out);
     project_on_device(x, *weight.as_tensor(), false, threads, out);
   }
 
   void project_squares(const Matrix& x, const reference::CodedWeight& weight, size_t threads,
                        Matrix& out) const override {
-    if (!weight.as_tensor()) return LibraryProducts::project_squares(x, weight, threads, out);
+    if (!is_decoded_on_device(weight))
+      return LibraryProducts::project_squares(x, weight, threads, out);
     project_on_device(x, *weight.as_tensor(), true, threads, out);
   }
 };

@@ -31,11 +31,12 @@ bool agree(std::span<const Token> a, size_t in_a, std::span<const Token> b, size
 
 reports::Cause cause_of(const Fault& fault, std::string evidence, const Guess& guess,
                         std::optional<double> own) {
-  reports::Cause cause{std::string(fault.name),
-                       fmt::format("the engine {}", fault.description),
-                       std::move(evidence),
-                       std::string(fault.advice),
-                       {}};
+  reports::Cause cause{
+      std::string(fault.name),
+      fmt::format("the engine {}", fault.description),
+      std::move(evidence),
+      fault.advice_for != nullptr ? fault.advice_for(guess) : std::string(fault.advice),
+      {}};
   std::vector<std::string> details;
   if (const auto& parameter = fault.parameter) {
     const auto setting = [&](double value) {

@@ -17,6 +17,8 @@ std::vector<Proof> search(Inquiry& inquiry) {
   std::ranges::stable_sort(proofs, {}, [](const Proof& proof) { return proof.evidence.misfit; });
   const double best = proofs.empty() ? 0 : proofs.front().evidence.misfit;
   std::erase_if(proofs, [&](const Proof& proof) { return !rivals(proof.evidence.misfit, best); });
+  const auto is_general = [](const Proof& proof) { return proof.hypothesis.fault->is_general; };
+  if (!std::ranges::all_of(proofs, is_general)) std::erase_if(proofs, is_general);
   return proofs;
 }
 

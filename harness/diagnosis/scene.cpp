@@ -34,7 +34,7 @@ Scene::Scene(const ReplayPlan& plan, const Model* model, size_t index, RowRange 
       // A faulty mask may show a row the rest of its step.
       const RowRange read = reference::reads_history(reader.op, i)
                                 ? RowRange{0, plan.timeline.step_of(own.end - 1).end}
-                                : own;
+                                : plan.rows_read(node, i, own);
       RowRange& held = rows_.try_emplace(reader.inputs[i], read).first->second;
       held = {std::min(held.begin, read.begin), std::max(held.end, read.end)};
     }
@@ -72,7 +72,8 @@ Clue Scene::clue_in(const Recomputer& recomputer, size_t suspect) const {
           plan_.options.numerics,
           actual_,
           suspect == index_ ? &clean_.values.exact : nullptr,
-          read};
+          read,
+          !plan_.has_computed_input(suspect)};
 }
 
 std::set<size_t> Scene::reached_from(const std::vector<SiteKind>& at) const {

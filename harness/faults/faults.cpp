@@ -13,8 +13,8 @@ const std::vector<Fault>& fault_table() {
   using namespace faults;
   static const std::vector<Fault> table = [] {
     std::vector<Fault> all;
-    for (const auto part : {in_feeding, in_row_ops, in_products, in_rope, in_attention, in_cache,
-                            in_routing, in_precision}) {
+    for (const auto part : {in_feeding, in_row_ops, in_products, in_formats, in_rope, in_attention,
+                            in_cache, in_routing, in_precision, in_quantising}) {
       for (Fault& fault : part()) all.push_back(std::move(fault));
     }
     return all;

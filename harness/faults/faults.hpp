@@ -21,6 +21,7 @@ struct Clue {
   const Matrix* exact;
   // The values of an earlier site, for the rows that are being computed.
   std::function<Matrix(Site, RowRange)> read;
+  bool inputs_are_recorded = false;
 };
 
 // One way in which a fault may have happened.
@@ -48,7 +49,7 @@ struct Parameter {
 };
 
 // What a run must be given for a planted fault to show.
-enum class Needs { Nothing, Reset, SpareSlots, Bos, Samples, Experts };
+enum class Needs { Nothing, Reset, SpareSlots, Bos, Samples, Experts, OtherWeights };
 
 // One row serves --inject, diagnosis and `lockstep faults`.
 struct Fault {
@@ -69,6 +70,8 @@ struct Fault {
   std::vector<Guess> (*guesses)(const Clue& clue) = nullptr;  // by default, each variant
   std::vector<std::string_view> variants = {};                // in words, if there are several
   bool is_a_factor = false;  // one that the model's settings give, and so no stray one
+  std::string (*advice_for)(const Guess& guess) = nullptr;  // in place of `advice`
+  bool is_general = false;  // it gives way to a particular fault that explains as much
 };
 
 // In the order in which they show in a forward pass.
@@ -80,15 +83,20 @@ namespace faults {
 inline const std::vector norms = {SiteKind::AttnNorm,     SiteKind::QNorm,   SiteKind::KNorm,
                                   SiteKind::AttnPostNorm, SiteKind::FfnNorm, SiteKind::FfnPostNorm,
                                   SiteKind::FinalNorm};
+inline const std::vector projections = {SiteKind::QProj,   SiteKind::KProj,   SiteKind::VProj,
+                                        SiteKind::OProj,   SiteKind::FfnGate, SiteKind::FfnUp,
+                                        SiteKind::FfnDown, SiteKind::Logits};
 
 std::vector<Fault> in_feeding();
 std::vector<Fault> in_row_ops();
 std::vector<Fault> in_products();
+std::vector<Fault> in_formats();
 std::vector<Fault> in_rope();
 std::vector<Fault> in_attention();
 std::vector<Fault> in_cache();
 std::vector<Fault> in_routing();
 std::vector<Fault> in_precision();
+std::vector<Fault> in_quantising();
 
 // For a fault that changes a setting of one op. A node of its role that has another op is spared.
 template <typename Target, void (*Change)(Target&, Trial&, const Guess&, const Clue&)>

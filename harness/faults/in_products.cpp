@@ -178,16 +178,13 @@ void plant_tied_head(engine::Linear& op, Planting& planting) {
 }
 
 void tied_head(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/, const Clue& clue) {
-  if (clue.model != nullptr) op.weight = clue.model->weight({Role::Embedding});
+  if (clue.model != nullptr) op.weight = *reference::large_weights(clue.graph.front().op);
 }
 
 }  // namespace
 
 std::vector<Fault> in_products() {
-  const std::vector in_layers = {S::QProj,   S::KProj, S::VProj,  S::OProj,
-                                 S::FfnGate, S::FfnUp, S::FfnDown};
-  std::vector projections = in_layers;
-  projections.push_back(S::Logits);
+  const std::vector in_layers(projections.begin(), projections.end() - 1);
   return {
       {.name = "weight-transposed",
        .description = "reads an [out, in] matrix as [in, out]",

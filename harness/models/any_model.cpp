@@ -56,6 +56,10 @@ AnyModel::AnyModel(const fs::path& path, const SpecOptions& options, const Trace
 void AnyModel::open(const SpecOptions& options) {
   if (options.graph && options.spec == Spec::BuiltIn)
     throw Error("a stored graph cannot go with the spec 'builtin'");
+  if (options.adapter) {
+    adapter_ = std::make_unique<reference::Adapter>(*options.adapter);
+    adapter_path_ = fs::absolute(*options.adapter);
+  }
   const bool is_listed = options.graph || options.engines_graph;
   if (options.spec == Spec::Engine && !(is_listed && fs::is_regular_file(path_)))
     throw Error(
@@ -68,13 +72,21 @@ void AnyModel::open(const SpecOptions& options) {
              [&] { read_gguf_parts(*options.conversion, conversion_.emplace()); });
 }
 
+void AnyModel::open_built_in(const SpecOptions& options) {
+  owned_ = std::make_unique<Model>(path_, options.files);
+  concerning(fmt::format("model '{}'", path_.string()), [&] {
+    const reference::FamilyWeights weights(owned_->files(), adapter_.get());
+    weights.require_complete();
+    weights_.emplace(weights);
+  });
+  built_in_ = owned_.get();
+}
+
 void AnyModel::open_gguf(const SpecOptions& options) {
   why_not_built_in_ = "its graph is llama.cpp's";
   try {
     if (!options.graph && options.spec != Spec::Engine) {
-      owned_ = std::make_unique<Model>(path_, options.files);
-      built_in_ = owned_.get();
-      return;
+      return open_built_in(options);
     }
   } catch (const Error& error) {
     const bool may_be_listed = options.spec == Spec::Auto;
@@ -87,6 +99,8 @@ void AnyModel::open_gguf(const SpecOptions& options) {
     if (!may_be_listed || !options.engines_graph) throw;
     why_not_built_in_ = error.what();
   }
+  if (adapter_)
+    throw Error("an adapter cannot go on llama.cpp's graph; give the source folder as --model");
   described_ = concerning(fmt::format("model '{}'", path_.string()), [&] {
     return std::make_unique<ListedGguf>(path_,
                                         options.graph ? *options.graph : *options.engines_graph);
@@ -97,8 +111,7 @@ void AnyModel::open_gguf(const SpecOptions& options) {
 void AnyModel::open_folder(const SpecOptions& options) {
   const bool wants_description = options.graph || options.spec == Spec::Transformers;
   try {
-    owned_ = std::make_unique<Model>(path_, options.files);
-    built_in_ = owned_.get();
+    open_built_in(options);
     path_ = owned_->path();
     if (!wants_description) return;
   } catch (const Error& error) {
@@ -109,17 +122,21 @@ void AnyModel::open_folder(const SpecOptions& options) {
   }
   concerning(fmt::format("model '{}'", path_.string()), [&] {
     path_ = find_model_folder(path_);
-    described_ =
-        std::make_unique<DescribedFolder>(path_, options.graph, options.trusts_remote_code);
+    described_ = std::make_unique<DescribedFolder>(path_, options.graph, options.trusts_remote_code,
+                                                   adapter_.get());
   });
 }
 
+std::string AnyModel::why_not_on_backends() const {
+  if (built_in_ == nullptr)
+    return why_not_built_in_ + "; the avx and cuda backends run only the built-in families";
+  const std::string lacking = adapter_ ? "an adapter" : built_in_->what_lacks_kernels();
+  return lacking.empty() ? "" : "the avx and cuda backends do not run a model with " + lacking;
+}
+
 const Model& AnyModel::for_backends() const {
-  if (built_in_ != nullptr) return *built_in_;
-  throw Error(
-      "{}; the avx and cuda backends run only the built-in families, so give your own engine with "
-      "--run",
-      why_not_built_in_);
+  if (runs_on_backends()) return *built_in_;
+  throw Error("{}, so give your own engine with --run", why_not_on_backends());
 }
 
 reference::Graph AnyModel::graph(size_t tokens) const {
@@ -132,8 +149,8 @@ reference::Graph AnyModel::graph(size_t tokens) const {
 }
 
 reference::Graph AnyModel::source_graph(size_t tokens) const {
-  if (!is_described()) return reference::build_graph(for_backends());
-  return described_->graph(tokens);
+  if (is_described()) return described_->graph(tokens);
+  return weights_ ? reference::build_graph(*weights_) : reference::build_graph(for_backends());
 }
 
 KnownSites AnyModel::sites(size_t tokens) const {
@@ -203,7 +220,9 @@ std::string AnyModel::architecture_id() const {
 }
 
 std::string AnyModel::weights_id() const {
-  if (built_in_ != nullptr) return lockstep::weights_id(*built_in_);
+  if (built_in_ != nullptr)
+    return lockstep::weights_id(built_in_->files(),
+                                [&](const TensorSpec& spec) { return weights_->bind(spec); });
   return is_described() ? described_->weights_id() : golden_->first.weights_id;
 }
 

@@ -4,6 +4,7 @@
 #include "harness/models/graph_source.hpp"
 #include "harness/trace/filter.hpp"
 #include "harness/trace/trace.hpp"
+#include "reference/families/weights.hpp"
 
 namespace lockstep {
 
@@ -17,6 +18,7 @@ struct SpecOptions {
   Spec spec = Spec::Auto;  // which takes a built-in family if the model is of one
   std::optional<std::filesystem::path> graph = {};
   bool trusts_remote_code = false;
+  std::optional<std::filesystem::path> adapter = {};
   // From a dump of llama.cpp: its graph, and the GGUF file that it ran.
   std::optional<std::filesystem::path> engines_graph = {};
   std::optional<std::filesystem::path> conversion = {};
@@ -29,18 +31,22 @@ std::filesystem::path find_model_folder(const std::filesystem::path& path);
 class AnyModel {
  public:
   // NOLINTNEXTLINE(google-explicit-constructor): it refers to `model`, which must outlive it
-  AnyModel(const Model& model) : path_(model.path()), built_in_(&model) {}
+  AnyModel(const Model& model)
+      : path_(model.path()), built_in_(&model), weights_(std::in_place, model.files()) {}
   explicit AnyModel(const std::filesystem::path& path, const SpecOptions& options = {});
   // For judging by a golden's limits alone, which needs no graph. The golden says what it can of
   // the model, and for the model if `path` holds none.
   AnyModel(const std::filesystem::path& path, const SpecOptions& options, const Trace& golden);
 
   const std::filesystem::path& path() const { return path_; }
+  // Absolute, or empty.
+  const std::filesystem::path& adapter_path() const { return adapter_path_; }
   bool is_described() const { return described_ != nullptr; }
   // Such a graph shows that the kernels are right, and nothing of the wiring.
   bool has_engines_graph() const { return has_engines_graph_; }
   // Null unless it is of a built-in family.
   const Model* built_in() const { return built_in_; }
+  bool runs_on_backends() const { return why_not_on_backends().empty(); }
   // Throws, saying what to do instead, unless the optimised backends can run it.
   const Model& for_backends() const;
 
@@ -69,6 +75,8 @@ class AnyModel {
 
  private:
   void open(const SpecOptions& options);
+  void open_built_in(const SpecOptions& options);
+  std::string why_not_on_backends() const;
   void open_gguf(const SpecOptions& options);
   void open_folder(const SpecOptions& options);
   reference::Graph source_graph(size_t tokens) const;
@@ -77,8 +85,11 @@ class AnyModel {
                     size_t GraphSource::Sizes::*of_description) const;
 
   std::filesystem::path path_;
+  std::filesystem::path adapter_path_;
+  std::unique_ptr<reference::Adapter> adapter_;
   std::unique_ptr<Model> owned_;
   const Model* built_in_ = nullptr;
+  std::optional<reference::FamilyWeights> weights_;  // of that model
   std::string why_not_built_in_;
   std::unique_ptr<GraphSource> described_;
   bool has_engines_graph_ = false;

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "engine/model/hf_config.hpp"
+#include "engine/model/hf_quantisation.hpp"
 #include "engine/model/json_file.hpp"
 #include "engine/model/safetensors.hpp"
 #include "engine/model/tokenizer/readers.hpp"
@@ -12,29 +14,34 @@
 namespace lockstep {
 namespace {
 
-std::string arithmetic_settings(std::string_view config) {
-  // Python writes a bare Infinity, which is no JSON.
-  Json json = parse_json_object(replace_all(config, "Infinity", "1e308"));
-  if (has_field(json, "quantization_config") || has_field(json, "quantization"))
-    throw Error("quantization_config is not supported");
-  for (const char* key :
-       {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"})
-    json.erase(key);
-  return json.dump();
+void add_samples(Checksum& checksum, const TensorStore& store, bool takes_any_type) {
+  constexpr size_t sampled_values = 1024;  // of each tensor
+  for (const auto& [name, tensor] : store.tensors) {
+    if ((tensor.type == nullptr && !takes_any_type) || std::ranges::count(tensor.shape, 0) > 0)
+      continue;
+    const reference::Elements stored(tensor);
+    std::vector<double> values(std::min(stored.size(), sampled_values));
+    // An odd stride does not keep to one column.
+    const size_t stride = (stored.size() / values.size() - 1) | 1;
+    for (size_t i = 0; i < values.size(); ++i) values[i] = stored[i * stride];
+    checksum.add(std::as_bytes(std::span(values)));
+  }
 }
 
 }  // namespace
 
 DescribedFolder::DescribedFolder(std::filesystem::path folder,
                                  std::optional<std::filesystem::path> stored_graph,
-                                 bool trusts_remote_code)
+                                 bool trusts_remote_code, const reference::Adapter* adapter)
     : folder_(std::move(folder)),
       stored_graph_(std::move(stored_graph)),
       trusts_remote_code_(trusts_remote_code),
       settings_(concerning(
           "config.json",
           [&] { return arithmetic_settings(MappedFile(folder_ / "config.json").text()); })),
-      store_(read_safetensors_folder(folder_)) {}
+      store_(read_safetensors_folder(folder_)),
+      checkpoint_(store_, read_quantisation(folder_)),
+      adapter_(adapter) {}
 
 const reference::Description& DescribedFolder::description(size_t tokens) const {
   if (!description_ || description_->length < tokens) {
@@ -60,7 +67,7 @@ void DescribedFolder::load(size_t tokens) const {
     // Lengths go in powers of two, so that the cache serves many inputs.
     constexpr size_t shortest = 64;
     DescribeRequest request{folder_, std::bit_ceil(std::max(tokens, shortest)), false,
-                            trusts_remote_code_};
+                            trusts_remote_code_, &checkpoint_};
     found.emplace(describe_with_transformers(request));
     request.may_pass_context = true;
     if (found->length < tokens) found.emplace(describe_with_transformers(request));
@@ -73,20 +80,17 @@ void DescribedFolder::load(size_t tokens) const {
   if (const std::string own = arithmetic_settings(found->config); own != settings_)
     throw Error("it is of another configuration than the model ({})",
                 first_difference(own, settings_));
-  graph_ = found->graph_over(store_);
+  graph_ = found->graph_over(checkpoint_);
+  if (adapter_ != nullptr) adapter_->apply_to(graph_);
   description_ = std::move(found);
 }
 
 std::string DescribedFolder::weights_id() const {
-  constexpr size_t sampled_values = 1024;  // of each tensor
   Checksum checksum;
-  for (const auto& [name, tensor] : store_.tensors) {
-    if (tensor.type == nullptr || std::ranges::count(tensor.shape, 0) > 0) continue;
-    const reference::AssembledWeight weight(tensor);
-    std::vector<double> values(std::min(weight.size(), sampled_values));
-    // An odd stride does not keep to one column.
-    weight.read(0, (weight.size() / values.size() - 1) | 1, values);
-    checksum.add(std::as_bytes(std::span(values)));
+  add_samples(checksum, store_, !checkpoint_.quantised().empty());
+  if (adapter_ != nullptr) {
+    add_samples(checksum, adapter_->store(), false);
+    checksum.add(std::as_bytes(std::span(adapter_->settings())));
   }
   return checksum.hex();
 }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "harness/models/graph_source.hpp"
+#include "reference/formats/adapter.hpp"
 #include "reference/import/description.hpp"
 
 namespace lockstep {
@@ -13,7 +14,7 @@ namespace lockstep {
 class DescribedFolder final : public GraphSource {
  public:
   DescribedFolder(std::filesystem::path folder, std::optional<std::filesystem::path> stored_graph,
-                  bool trusts_remote_code);
+                  bool trusts_remote_code, const reference::Adapter* adapter);
 
   const reference::Graph& graph(size_t tokens) const override;
   Sizes sizes() const override;
@@ -32,6 +33,8 @@ class DescribedFolder final : public GraphSource {
   bool trusts_remote_code_;
   std::string settings_;
   TensorStore store_;
+  reference::Checkpoint checkpoint_;
+  const reference::Adapter* adapter_;
   mutable std::optional<reference::Description> description_;
   mutable reference::Graph graph_;
 };

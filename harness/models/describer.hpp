@@ -4,6 +4,8 @@
 #include <span>
 #include <string>
 
+#include "reference/formats/checkpoint.hpp"
+
 namespace lockstep {
 
 struct DescribeRequest {
@@ -11,6 +13,7 @@ struct DescribeRequest {
   size_t tokens = 0;
   bool may_pass_context = false;  // if not, the model's own context bounds `tokens`
   bool trusts_remote_code = false;
+  const reference::Checkpoint* checkpoint = nullptr;  // the folder's, if it may be quantised
 };
 
 // The text of the folder's graph file. It comes from a fresh Python, LOCKSTEP_PYTHON or else

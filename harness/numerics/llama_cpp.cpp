@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "harness/numerics/op_noise.hpp"
+#include "reference/codecs/small_floats.hpp"
 
 namespace lockstep {
 namespace {
@@ -13,7 +14,7 @@ using namespace noise;
 Grid partner_of(WeightType type) {
   if (info(type).block_values == 1) return grid_of(type);
   if (type == WeightType::Q4_1 || type == WeightType::Q5_1) return Grid::Q8_1;
-  return info(type).block_values == 32 ? Grid::Q8_0 : Grid::Q8_K;
+  return info(type).block_values == 256 ? Grid::Q8_K : Grid::Q8_0;
 }
 
 // A GPU multiplies matrices in f16, and adds up each sum in f16 too. Up to 8 rows go to a kernel
@@ -56,11 +57,6 @@ bool is_in_small_graph(const Timeline& timeline, size_t row) {
   return step.size() - first < 64;
 }
 
-// The largest that is not above |x|.
-double power_of_two_in(double x) {
-  return std::bit_cast<double>(std::bit_cast<uint64_t>(x) & 0x7FF0'0000'0000'0000);
-}
-
 // Flash attention adds up each column of V key by key in f16, and rescales the sum at each new
 // highest score. Three errors come of that: each addition's rounding, which is at most its addend;
 // the drift where addends of one sign are all rounded the same way; and addends below half the
@@ -81,7 +77,7 @@ double f16_sum_variance(std::span<const size_t> keys, std::span<const double> pr
     highest = std::max(highest, p);
     const double addend = p * v[key];
     const bool is_swamped =
-        std::abs(addend) < f16_roundoff * highest * power_of_two_in(sum / highest);
+        std::abs(addend) < f16_roundoff * highest * reference::power_of_two_in(sum / highest);
     (is_swamped ? swamped : sum) += addend;
     most_swamped = std::max(most_swamped, std::abs(swamped));
     const double error =
@@ -103,7 +99,7 @@ std::vector<Rounding> ggml_attention(const RowOfNode& where) {
   if (numerics.f16_value_sum && values == WeightType::F16 &&
       is_in_small_graph(where.timeline, where.row))
     way.value_sum = f16_sum_variance;
-  if (numerics.eager_attention && !values_in_blocks)
+  if (numerics.eager_attention && !values_in_blocks && !is_fp8(values))
     way.probabilities = parse_precision(info(values).name);
   // A GPU weighs and adds up V in f16 in steps of any size.
   if (numerics.ggml_gpu_kernels) {

@@ -22,6 +22,9 @@ Json details_of(const Numerics& numerics) {
   if (numerics.stepwise_activation) json["stepwise_activation"] = true;
   if (numerics.ggml_gpu_kernels) json["ggml_gpu_kernels"] = true;
   if (numerics.value_cache) json["kv_values"] = info(*numerics.value_cache).name;
+  if (numerics.activations) json["activations"] = numerics.activations_text();
+  if (numerics.cache_scheme) json["kv_scheme"] = numerics.cache_scheme->text("token");
+  if (numerics.weights) json["weights"] = numerics.weights->text("channel");
   if (const auto& mixed = numerics.cache.mixed) {
     json.update({{"cold_keys", info(mixed->keys).name},
                  {"cold_values", info(mixed->values).name},
@@ -40,7 +43,29 @@ CacheSpec read_cache(std::string_view name, const Json& json) {
   return cache;
 }
 
+std::optional<reference::Scheme> read_scheme(const Json& json, const std::string& key) {
+  if (!has_field(json, key)) return std::nullopt;
+  return concerning(key, [&] { return reference::parse_scheme(field<std::string>(json, key)); });
+}
+
+std::optional<std::vector<reference::Scheme>> read_activations(const Json& json) {
+  if (field<std::string>(json, "activations", "") == "none")
+    return std::vector<reference::Scheme>();
+  const auto scheme = read_scheme(json, "activations");
+  return scheme ? std::optional(std::vector{*scheme}) : std::nullopt;
+}
+
 }  // namespace
+
+const reference::SmallFloat* Numerics::narrow_type() const {
+  if (precision == Precision::F16) return &reference::half_float;
+  return precision == Precision::Bf16 ? &reference::brain_float : nullptr;
+}
+
+std::string Numerics::activations_text() const {
+  if (!activations) return "";
+  return activations->empty() ? "none" : activations->front().text("token");
+}
 
 const std::vector<Profile>& profiles() {
   static const std::vector<Profile> table = {
@@ -69,7 +94,10 @@ Numerics parse_numerics(std::string_view precision, std::string_view cache,
                                  .ggml_kernels = true,
                                  .ggml_gpu_kernels = true,
                                  .cache = parse_cache("mixed"),
-                                 .value_cache = WeightType::F16});
+                                 .value_cache = WeightType::F16,
+                                 .activations = std::vector<reference::Scheme>(),
+                                 .cache_scheme = reference::Scheme(),
+                                 .weights = reference::Scheme()});
   for (const auto& [key, value] : json.items()) {
     if (known.contains(key)) continue;
     throw Error("unknown numerics setting '{}' (known: {})", key,
@@ -93,11 +121,16 @@ Numerics parse_numerics(std::string_view precision, std::string_view cache,
       .cache = read_cache(cache, json),
       .value_cache = has_field(json, "kv_values") && cache != "mixed"
                          ? std::optional(parse_cache(field<std::string>(json, "kv_values")).type)
-                         : std::nullopt};
+                         : std::nullopt,
+      .activations = read_activations(json),
+      .cache_scheme = read_scheme(json, "kv_scheme"),
+      .weights = read_scheme(json, "weights")};
 }
 
 void require_plausible(const Numerics& numerics) {
   constexpr size_t most_parts = 1024;
+  if (numerics.value_cache && is_fp8(*numerics.value_cache))
+    throw Error("kv_values cannot be FP8; --kv fp8 is for both keys and values");
   if (numerics.split_k > most_parts)
     throw Error("split_k is {}; a product is summed from at most {} parts", numerics.split_k,
                 most_parts);
@@ -137,7 +170,9 @@ std::vector<std::string> widening_settings(std::string_view details, std::string
     if (stated.contains(key)) continue;
     if (value == true) words.push_back(key);
     if (key == "split_k" && value > 1) words.push_back(fmt::format("{}={}", key, value.dump()));
-    if (key == "kv_values" && value.is_string())
+    const bool names_a_type =
+        key == "kv_values" || key == "kv_scheme" || key == "activations" || key == "weights";
+    if (names_a_type && value.is_string() && value != "none")
       words.push_back(fmt::format("{}={}", key, value.get<std::string>()));
   }
   return words;

@@ -4,6 +4,7 @@
 
 #include "engine/cache_spec.hpp"
 #include "engine/precision.hpp"
+#include "reference/codecs/scheme.hpp"
 
 namespace lockstep {
 
@@ -22,8 +23,18 @@ struct Numerics {
   bool ggml_gpu_kernels = false;  // and so do those of its GPU backends
   CacheSpec cache = {};
   std::optional<WeightType> value_cache = {};  // if values are stored otherwise than keys
+  // How it quantises. These override a checkpoint's schemes, and an empty list means not at all.
+  std::optional<std::vector<reference::Scheme>> activations = {};
+  std::optional<reference::Scheme> cache_scheme = {};
+  std::optional<reference::Scheme> weights = {};  // as it loads them
 
   WeightType value_type() const { return value_cache.value_or(cache.type); }
+  bool has_schemes() const {
+    return (activations && !activations->empty()) || cache_scheme || weights;
+  }
+  // The 16-bit type that it computes in, or null.
+  const reference::SmallFloat* narrow_type() const;
+  std::string activations_text() const;
 };
 
 // A named set of numerics. What it leaves open comes from the trace.

@@ -3,6 +3,8 @@
 #include "harness/numerics/op_noise.hpp"
 #include "harness/products/library.hpp"
 #include "harness/support/dense_math.hpp"
+#include "reference/codecs/scaled_levels.hpp"
+#include "reference/codecs/scheme_rounding.hpp"
 
 namespace lockstep::noise {
 namespace {
@@ -38,6 +40,60 @@ void add_underflow_of_weights(const CodedWeight& weight, const Matrix& squared_i
   });
 }
 
+void add_to(Matrix& sum, const Matrix& more, double factor) {
+  for (size_t i = 0; i < sum.values.size(); ++i) sum.values[i] += factor * more.values[i];
+}
+
+Matrix squares_of(Matrix values) {
+  for (double& value : values.values) value *= value;
+  return values;
+}
+
+// An adapter that is not merged has two more products, whose results are rounded before they are
+// added. They take the input before it is quantised.
+void add_terms_of_adapter(const CodedWeight& weight, Matrix squared_inputs, double relative,
+                          const Subject& subject, Matrix& terms) {
+  const Compute& compute = subject.call.compute;
+  const LowRank& update = *weight.makeup.update;
+  const CodedWeight up = update.up.part(weight.place());
+  if (const auto& scheme = subject.rounding.schemes[0]) {
+    Matrix inputs = subject.call.input(0);
+    Matrix steps(inputs.rows, inputs.cols);
+    round_by(scheme->as_noise(), inputs.rows, inputs, steps);
+    add_to(squared_inputs, squares_of(steps.slice(terms.rows)), 1 / square(2 * relative));
+  }
+  Matrix between(terms.rows, up.cols);
+  Matrix its_terms(terms.rows, up.cols);
+  Matrix more(terms.rows, terms.cols);
+  compute.products->project(subject.call.input(0), update.down, compute.threads, between);
+  compute.products->project(between, up, compute.threads, more);
+  add_to(terms, squares_of(more), 1);
+  project_squares(compute, squared_inputs, update.down, its_terms);
+  add_to(its_terms, squares_of(between), 1);
+  project_squares(compute, its_terms, up, more);
+  add_to(terms, more, 1);
+}
+
+// Adds to a product's squared terms what follows from how its weights are made.
+void add_terms_of_makeup(const CodedWeight& weight, const Matrix& squared_inputs, double relative,
+                         const Subject& subject, Matrix& terms) {
+  const auto add_terms_of = [&](const CodedWeight& whole, double factor) {
+    Matrix more(terms.rows, terms.cols);
+    project_squares(subject.call.compute, squared_inputs, whole.part(weight.place()), more);
+    add_to(terms, more, factor);
+  };
+  const Makeup& makeup = weight.makeup;
+  if (makeup.ties) add_terms_of(*makeup.ties, 1 / square(2 * relative));
+  // Scale times level is rounded before an offset cancels most of it.
+  if (const auto& scaled = makeup.scaled; scaled && !scaled->offsets.empty()) {
+    add_terms_of(
+        computed(scaled->levels.rows, weight.cols,
+                 [&](RowRange rows) { return scaled->spread_over(scaled->offsets, rows); }),
+        1);
+  }
+  if (makeup.update) add_terms_of_adapter(weight, squared_inputs, relative, subject, terms);
+}
+
 // Of each term of a product's sum.
 double relative_noise(size_t inputs, const Subject& subject) {
   const auto width = static_cast<double>(inputs);
@@ -65,6 +121,7 @@ void predict(const Linear& op, const Subject& subject, Matrix& noise) {
       squares[row][i] += square(subject.underflow_of(subject.call.input(0)[row][i]) / relative);
   });
   project_squares(subject.call.compute, squares, op.weight, noise);
+  add_terms_of_makeup(op.weight, squares, relative, subject, noise);
   if (subject.numerics.precision == Precision::F16)
     add_underflow_of_weights(op.weight, squares, relative, subject, noise);
   const std::vector<double> bias = op.biases();

@@ -1,6 +1,7 @@
 #include "harness/numerics/rounding.hpp"
 
 #include "harness/numerics/llama_cpp.hpp"
+#include "harness/numerics/quantising.hpp"
 
 namespace lockstep {
 namespace {
@@ -36,7 +37,7 @@ std::vector<Rounding> roundings_of(const RowOfNode& where) {
   follow(rules_of_any_engine);
   if (where.numerics.ggml_kernels) follow(llama_cpp_rules());
   if (may_round_nothing) ways.emplace_back();
-  return ways;
+  return with_schemes(where, std::move(ways));
 }
 
 Numerics numerics_at(const reference::Node& node, Numerics numerics) {

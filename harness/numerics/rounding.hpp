@@ -21,6 +21,9 @@ struct Rounding {
   size_t value_rotation = 0;
   bool has_cache_ties = false;         // the cache's blocks may fall either way at a tie
   Grid unrounded_cache = Grid::Exact;  // of K and V, if the cache itself keeps them exact
+  // By input of the op. Where there is one, it stands in place of the grids above.
+  std::array<std::optional<reference::Scheme>, 3> schemes = {};
+  std::optional<reference::Scheme> weights = {};
   // These count as noise.
   Precision probabilities = Precision::F32;
   SumVariance value_sum = nullptr;
@@ -37,7 +40,8 @@ struct RowOfNode {
   const Numerics& numerics;
   const Timeline& timeline;
   size_t row;
-  bool has_finer_inputs;  // they were recorded with more bits than the engine's precision has
+  bool has_finer_inputs;    // they were recorded with more bits than the engine's precision has
+  bool is_recorded = true;  // if not, nothing shows which way the engine took
 };
 
 // How an engine may round around one kind of op.

@@ -1,4 +1,5 @@
 #include "harness/numerics/op_noise.hpp"
+#include "reference/codecs/scaled_levels.hpp"
 
 // The noise of ops that work on one row at a time, without a matrix.
 namespace lockstep::noise {
@@ -28,6 +29,25 @@ double table_error(Activation kind, double gate) {
   return combined(looked_up - activate(kind, gate), f16_roundoff * looked_up, f16_underflow);
 }
 
+// Adds what follows from how a table's entry is made, as for a product's weights.
+void add_makeup_of_entry(const CodedWeight& table, size_t id, double scale, double u,
+                         std::span<double> noise) {
+  if (id >= table.rows) return;
+  const size_t row = table.place().begin + id;
+  const auto add = [&](std::span<const double> sizes, double factor) {
+    for (size_t i = 0; i < sizes.size(); ++i)
+      noise[i] = combined(noise[i], scale * factor * sizes[i]);
+  };
+  const Makeup& makeup = table.makeup;
+  if (makeup.ties) add(makeup.ties->row(row), 0.5);
+  if (makeup.scaled)
+    add(makeup.scaled->spread_over(makeup.scaled->offsets, {row, row + 1}).values, u);
+  if (!makeup.update) return;
+  add(makeup.update->base.row(row), u);
+  const std::vector<double> shares = makeup.update->up.row(row);
+  for (size_t r = 0; r < shares.size(); ++r) add(makeup.update->down.row(r), u * shares[r]);
+}
+
 }  // namespace
 
 void predict(const Stored& /*op*/, const Subject& subject, Matrix& noise) {
@@ -36,14 +56,25 @@ void predict(const Stored& /*op*/, const Subject& subject, Matrix& noise) {
   });
 }
 
-void predict(const Lookup& /*op*/, const Subject& subject, Matrix& noise) {
+void predict(const Lookup& op, const Subject& subject, Matrix& noise) {
   predict(Stored(), subject, noise);
+  const Matrix& ids = subject.call.input(0);
+  subject.call.compute.for_each(noise.rows, [&](size_t row) {
+    for (size_t slot = 0; slot < ids.cols; ++slot) {
+      add_makeup_of_entry(op.table, place_of(ids[row][slot], op.table.rows), 1, subject.u,
+                          noise[row].subspan(slot * op.table.cols));
+    }
+  });
 }
 
 void predict(const Embed& op, const Subject& subject, Matrix& noise) {
   for_each_element(subject, noise, [&](size_t row, size_t i) {
     return combined(subject.u * subject.y[row][i],
                     op.scale * subject.underflow_of(subject.y[row][i] / op.scale));
+  });
+  subject.call.compute.for_each(noise.rows, [&](size_t row) {
+    add_makeup_of_entry(op.table, static_cast<size_t>(subject.call.timeline[row].token), op.scale,
+                        subject.u, noise[row]);
   });
 }
 

@@ -145,6 +145,7 @@ class Simulation {
 };
 
 std::string class_of_cache(WeightType type) {
+  if (is_fp8(type)) type = WeightType::Q4_0;  // which is coarser
   return fmt::format("{}{}", info(type).block_values > 1 ? "kv_" : "", info(type).name);
 }
 
@@ -178,6 +179,11 @@ std::vector<double> drift_weights(const Trace& golden, const Numerics& numerics)
     double& own = weights[static_cast<size_t>(column - names.begin())];
     own = std::max(own, weight);
   };
+  if (numerics.has_schemes()) {
+    throw Error(
+        "golden '{}' has no limits for an engine that quantises by a scheme; judge it by replay",
+        golden.name);
+  }
   const Precision precision = numerics.precision == Precision::Tf32
                                   ? Precision::F16
                                   : std::max(numerics.precision, Precision::F32);

@@ -46,8 +46,16 @@ class Attempt {
         spreads_(op.inputs.size()) {
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       const RowRounding how = rounding_of_input(i);
-      if (how.grid == Grid::Exact) continue;
-      const RowRange needed = is_cached(i) ? op.inputs[i]->exact.rows : rows;
+      if (how.grid == Grid::Exact && how.scheme == nullptr) continue;
+      // A fit needs values that follow its parameter smoothly, which rounded ones do not.
+      if (how.scheme != nullptr && is_one_of_several && !op.with_noise && !op.inputs_are_recorded)
+        continue;
+      const RowRange given = op.inputs[i]->exact.rows;
+      RowRange needed = is_cached(i) ? given : rows;
+      if (how.scheme != nullptr && how.scheme->joins_rows()) {
+        needed = {std::max(given.begin, op.timeline.step_of(needed.begin).begin),
+                  std::min(given.end, op.timeline.step_of(needed.end - 1).end)};
+      }
       SpanValues source{op.inputs[i]->exact.slice(needed), {}};
       for (const Matrix& run : op.inputs[i]->noisy) source.noisy.push_back(run.slice(needed));
       if (is_one_of_several && op.with_noise && source.noisy.empty()) source.noisy = {source.exact};
@@ -61,7 +69,8 @@ class Attempt {
   void add_spread_of_queries_and_keys() {
     if (!reference::reads_cache(op_.node.op)) return;
     // Inputs in 8 bits give all the runs the same error, which is then only one sample.
-    const bool is_one_sample = op_.numerics.ggml_kernels || op_.numerics.precision == Precision::Q8;
+    const bool is_one_sample = op_.numerics.ggml_kernels ||
+                               op_.numerics.precision == Precision::Q8 || op_.numerics.activations;
     for (size_t i = 0; i < 2; ++i) {
       if (op_.inputs[i]->noisy.empty() || (rounded_[i] && rounded_[i]->ties())) continue;
       spreads_[i] = spread_of(input(i));
@@ -89,6 +98,12 @@ class Attempt {
   bool is_cached(size_t input) const { return reference::reads_history(op_.node.op, input); }
 
   RowRounding rounding_of_input(size_t input) const {
+    if (input < rounding_.schemes.size() && rounding_.schemes[input]) {
+      return {.heads = reference::reads_cache(op_.node.op) && input < 2 ? op_.keys : HeadLayout(),
+              .has_ties = true,
+              .scheme = &*rounding_.schemes[input],
+              .timeline = &op_.timeline};
+    }
     if (!reference::reads_cache(op_.node.op)) {
       return {.grid = input == 0 ? rounding_.input : Grid::Exact,
               .has_ties = rounding_.input >= Grid::Q8_0};
@@ -116,6 +131,7 @@ class Attempt {
       trial->ties.push_back(rounded_[i] ? rounded_[i]->ties() : nullptr);
       if (spreads_[i]) trial->ties.back() = &*spreads_[i];
     }
+    trial->weight_scheme = rounding_.weights;
     if (op_.alteration) op_.alteration(*trial);
     return trial;
   }
@@ -147,11 +163,21 @@ class Attempt {
   std::vector<std::optional<Matrix>> spreads_;
 };
 
-// Above 1 if the row fails. Without noise, only the order of these means anything.
+// A row's misfit is above the first if its errors are too large on the whole, as under a way of
+// rounding that is only nearly the engine's, and above the second if it fails.
+constexpr double fitting = 1;
+constexpr double passing = 2;
+
+// Without noise, only the order of these means anything.
 double misfit(const Replayed& replayed, const Matrix& actual, size_t row) {
   const auto exact = replayed.values.exact[row];
-  if (!replayed.noise.values.empty())
-    return compare_elements(exact, actual[row], replayed.noise[row]).ratio / noise_limit;
+  if (!replayed.noise.values.empty()) {
+    const Cell cell = compare_elements(exact, actual[row], replayed.noise[row]);
+    if (cell.ratio > noise_limit) return passing * cell.ratio / noise_limit;
+    const double rms =
+        std::sqrt(cell.squares / static_cast<double>(std::max<size_t>(cell.values, 1)));
+    return rms <= row_rms_limit ? 0 : fitting + rms / noise_limit;
+  }
   double squares = 0;
   for (size_t i = 0; i < exact.size(); ++i)
     squares += (actual[row][i] - exact[i]) * (actual[row][i] - exact[i]);
@@ -178,14 +204,23 @@ void put_likeliest_first(OpReplay op, std::vector<Rounding>& ways, RowRange rows
   if (!op.with_noise || ways.size() == 1 || (!is_cut && rows.size() < many_rows)) return;
   if (is_cut) op.alteration = [](Trial& trial) { trial.outputs = {0, few_outputs}; };
   const size_t row = rows.begin + rows.size() / 2;
-  const auto fitting = std::ranges::find_if(ways, [&](const Rounding& way) {
-    return misfit(attempt_on(op, way, {row, row + 1}, is_cut ? few_outputs : width), actual, row) <=
-           1;
-  });
-  if (fitting != ways.end()) std::rotate(ways.begin(), fitting, fitting + 1);
+  std::multimap<double, Rounding> by_misfit;
+  for (auto way = ways.begin(); way != ways.end(); ++way) {
+    const double own =
+        misfit(attempt_on(op, *way, {row, row + 1}, is_cut ? few_outputs : width), actual, row);
+    if (own <= fitting) {
+      std::rotate(ways.begin(), way, way + 1);
+      return;
+    }
+    by_misfit.emplace(own, *way);
+  }
+  // The site fails whichever is taken, and a scheme has dozens of conventions.
+  constexpr size_t most_ways_of_a_failure = 6;
+  if (ways.size() <= most_ways_of_a_failure || by_misfit.begin()->first <= passing) return;
+  ways = {by_misfit.begin()->second, std::next(by_misfit.begin())->second};
 }
 
-// Keeps for each row the first way that passes, or else the nearest.
+// Keeps for each row the first way that fits, or else the nearest.
 Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
                  const Matrix& actual, size_t width) {
   const auto attempt = [&](const Rounding& way, RowRange some) {
@@ -194,7 +229,7 @@ Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
   put_likeliest_first(op, ways, rows, actual, width);
   Replayed best = attempt(ways.front(), rows);
   const auto is_settled = [&](size_t row) {
-    return op.with_noise && misfit(best, actual, row) <= 1;
+    return op.with_noise && misfit(best, actual, row) <= fitting;
   };
   for (const Rounding& way : std::span(ways).subspan(1)) {
     while (rows.size() > 0 && is_settled(rows.begin)) ++rows.begin;
@@ -226,9 +261,9 @@ bool has_finer_inputs(const OpReplay& op) {
 
 // Joins the results of replay(ways, rows) for each stretch of rows that may round in the same ways.
 template <typename Replay>
-Replayed by_roundings(const OpReplay& op, RowRange rows, const Replay& replay) {
-  const auto ways_of = [&op, finer = has_finer_inputs(op)](size_t row) {
-    return roundings_of({op.node, op.numerics, op.timeline, row, finer});
+Replayed by_roundings(const OpReplay& op, RowRange rows, bool is_recorded, const Replay& replay) {
+  const auto ways_of = [&, finer = has_finer_inputs(op)](size_t row) {
+    return roundings_of({op.node, op.numerics, op.timeline, row, finer, is_recorded});
   };
   Replayed whole;
   for (RowRange alike{0, rows.begin}; alike.end < rows.end;) {
@@ -251,20 +286,21 @@ Replayed OpReplay::nearest(const Matrix& actual, size_t width) const {
       ranking(row).judge(actual[row], judged.values.exact[row], judged.noise[row]);
     return judged;
   }
-  return by_roundings(*this, actual.rows, [&](const std::vector<Rounding>& ways, RowRange rows) {
-    return best_of(*this, ways, rows, actual, width);
-  });
+  return by_roundings(*this, actual.rows, true,
+                      [&](const std::vector<Rounding>& ways, RowRange rows) {
+                        return best_of(*this, ways, rows, actual, width);
+                      });
 }
 
 Replayed OpReplay::coarsest(RowRange rows) const {
-  return by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {
+  return by_roundings(*this, rows, false, [&](const std::vector<Rounding>& ways, RowRange some) {
     return Attempt(*this, ways.front(), some, false).run();
   });
 }
 
 SpanValues OpReplay::unseen(RowRange rows, uint64_t seed) const {
   Replayed replayed =
-      by_roundings(*this, rows, [&](const std::vector<Rounding>& ways, RowRange some) {
+      by_roundings(*this, rows, false, [&](const std::vector<Rounding>& ways, RowRange some) {
         return Attempt(*this, ways.front(), some, ways.size() > 1).run();
       });
   SpanValues& values = replayed.values;

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "engine/model/error.hpp"
+#include "harness/numerics/quantising.hpp"
 
 namespace lockstep {
 
@@ -45,6 +46,15 @@ Matrix ReplayPlan::read(size_t index, RowRange rows) const {
   for (const size_t input : node.inputs)
     call.inputs.push_back(&inputs.emplace_back(read(input, rows)));
   return reference::evaluate(node.op, call);
+}
+
+RowRange ReplayPlan::rows_read(size_t index, size_t input, RowRange rows) const {
+  const reference::Node& node = graph[index];
+  if (reference::reads_history(node.op, input)) rows.begin = 0;
+  if (rows.size() == 0 || !rounds_whole_steps(node, options.numerics)) return rows;
+  const RowRange steps{timeline.step_of(rows.begin).begin, timeline.step_of(rows.end - 1).end};
+  const size_t source = node.inputs[input];
+  return computed_[source] || trusted_rows(source).contains(steps) ? steps : rows;
 }
 
 // Values in the order of a choice mean nothing without that choice.

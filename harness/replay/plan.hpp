@@ -35,6 +35,8 @@ class ReplayPlan {
     return !graph[index].type.has(reference::AxisMark::Token);
   }
   Matrix read(size_t index, RowRange rows) const;
+  // Of one of a node's inputs, for these rows of the node.
+  RowRange rows_read(size_t index, size_t input, RowRange rows) const;
   RowSet rows_to_judge(size_t index) const;
   RowSet trusted_rows(size_t index) const;
 

@@ -22,7 +22,7 @@ auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alterati
   std::vector<Held> inputs;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     const size_t input = node.inputs[i];
-    const RowRange read = reference::reads_history(node.op, i) ? RowRange{0, rows.end} : rows;
+    const RowRange read = plan_.rows_read(index, i, rows);
     inputs.push_back(held_.contains(input)
                          ? held_.at(input)
                          : std::make_shared<SpanValues>(SpanValues{plan_.read(input, read), {}}));
@@ -64,7 +64,7 @@ Matrix Recomputer::values_of(size_t index, RowRange rows) const {
   Recomputer plain(plan_, false);
   plain.compute = compute;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
-    const RowRange read = reference::reads_history(node.op, i) ? RowRange{0, rows.end} : rows;
+    const RowRange read = plan_.rows_read(index, i, rows);
     plain.hold_as(node.inputs[i], values_of(node.inputs[i], read));
   }
   return plain.compute_unseen(index, rows).exact;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "reference/codecs/scheme_rounding.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -51,7 +53,31 @@ RoundedRows::RoundedRows(SpanValues source, const RowRounding& rounding,
   }
   const RowRange rows = values_.exact.rows;
   if (rounding.has_ties) ties_ = Matrix(rows, order_.size());
-  compute.for_each(rows, [&](size_t row) { round(row, rounding.grid); });
+  if (rounding.scheme == nullptr) {
+    compute.for_each(rows, [&](size_t row) { round(row, rounding.grid); });
+    return;
+  }
+  compute.for_each(rows, [&](size_t row) {
+    const RowRange step =
+        rounding.scheme->joins_rows() ? rounding.timeline->step_of(row) : RowRange{row, row + 1};
+    if (row == std::max(step.begin, rows.begin))
+      round_by_scheme({row, std::min(step.end, rows.end)});
+  });
+}
+
+void RoundedRows::round_by_scheme(RowRange rows) {
+  Matrix held(rows, order_.size());
+  Matrix ties = held;
+  for (size_t row = rows.begin; row < rows.end; ++row) {
+    for (size_t i = 0; i < held.cols; ++i) held[row][i] = values_.exact[row][order_[i]];
+  }
+  reference::round_by(*rounding_.scheme, rows, held, ties);
+  for (size_t row = rows.begin; row < rows.end; ++row) {
+    for (size_t i = 0; i < held.cols; ++i) {
+      values_.exact[row][order_[i]] = held[row][i];
+      ties_[row][order_[i]] = ties[row][i];
+    }
+  }
 }
 
 void RoundedRows::age(const Timeline& timeline, int32_t step, Grid cold) {

@@ -19,6 +19,9 @@ struct RowRounding {
   size_t rotation = 0;  // unless it is 0, stretches of this size are rounded in a Hadamard basis
   double scale = 1;     // the values are rounded with this factor in them
   bool has_ties = false;
+  // In place of the grid. It takes the rows of each of the timeline's steps together.
+  const reference::Scheme* scheme = nullptr;
+  const Timeline* timeline = nullptr;
 };
 
 // An op's input, as the engine's kernel or cache holds it. In a span the engine's input is not
@@ -37,6 +40,7 @@ class RoundedRows {
 
  private:
   void round(size_t row, Grid grid);
+  void round_by_scheme(RowRange rows);
 
   SpanValues values_;
   RowRounding rounding_;

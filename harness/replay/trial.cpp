@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/trace/row_set.hpp"
+#include "reference/codecs/scheme_rounding.hpp"
 
 namespace lockstep {
 
@@ -46,6 +47,9 @@ void Trial::change_mask(const std::function<void(size_t, std::vector<size_t>&)>&
 }
 
 Matrix Trial::evaluate() {
+  if (reference::CodedWeight* weight = reference::large_weights(op);
+      weight != nullptr && weight_scheme)
+    *weight = reference::rounded_by(*weight_scheme, *weight);
   if (reference::CodedWeight* weight = reference::output_weights(op)) {
     const RowRange wanted = outputs.value_or(RowRange{0, weight->rows});
     reference::keep_outputs(op, wanted);

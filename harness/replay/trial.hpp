@@ -33,6 +33,7 @@ class Trial {
   // For a product: only these outputs are computed, and from these weights if there are any.
   std::optional<RowRange> outputs;
   Misreading misread;
+  std::optional<reference::Scheme> weight_scheme;  // by which the engine has quantised its weights
 
   std::function<void(Matrix&)> afterwards;  // changes the result
   std::vector<size_t> unsure;               // values of the result that may be anything

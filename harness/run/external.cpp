@@ -38,6 +38,7 @@ std::unique_ptr<Trace> ExternalEngine::run(const AnyModel& model, const Job& job
                       fmt::format("LOCKSTEP_STEPS={}", fmt::join(job.steps, ",")),
                       fmt::format("LOCKSTEP_PRECISION={}", info(numerics.precision).name),
                       fmt::format("LOCKSTEP_KV={}", numerics.cache.name()),
+                      fmt::format("LOCKSTEP_ADAPTER={}", model.adapter_path().string()),
                       fmt::format("LOCKSTEP_DUMP={}", dump.string())});
   // Its exit status has told that it finished, even if it left without running its exit handlers.
   fs::remove(dump / writer_lock_file);

@@ -234,6 +234,9 @@ Numerics RunSpec::numerics() const {
 
 std::unique_ptr<engine::Backend> RunSpec::make_backend(const AnyModel& any_model) const {
   const Model& model = any_model.for_backends();
+  if (is_fp8(cache.type))
+    throw Error("the avx and cuda backends have no {} cache, so give your own engine with --run",
+                cache.name());
   const auto own = backend == BackendKind::Cuda ? cuda::make_backend : avx::make_backend;
   auto faulty =
       with_faults(factory ? factory(options) : own(options), injections, model, options.precision);

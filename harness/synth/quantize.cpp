@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "engine/model/error.hpp"
 #include "engine/precision.hpp"
 
 namespace lockstep {
@@ -167,6 +168,7 @@ void encode(WeightType type, std::span<const float> values, std::byte* block) {
     case WeightType::Q5_K: return encode_with_minimums(values, 5, block);
     case WeightType::Q6_K: return encode_q6_k(values, block);
     case WeightType::IQ4_NL: return encode_iq4_nl(values, block);
+    default: throw Error("weights of type {} cannot be written", info(type).name);
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include "engine/model/json_file.hpp"
 #include "harness/support/checksum.hpp"
-#include "reference/codecs/dequantize.hpp"
 
 namespace lockstep {
 namespace {
@@ -78,11 +77,10 @@ std::string architecture_id(const ModelConfig& config) {
   return checksum.hex();
 }
 
-std::vector<double> canonical_row(const Weight& weight, const TensorSpec& spec,
+std::vector<double> canonical_row(const reference::CodedWeight& weight, const TensorSpec& spec,
                                   const ModelConfig& config, QkOrder order, size_t row) {
-  if (spec.shape.size() == 2)
-    return reference::dequantize_row(weight, stored_index(spec, config, order, row));
-  const std::vector<double> stored = reference::dequantize_row(weight, 0);
+  if (spec.shape.size() == 2) return weight.row(stored_index(spec, config, order, row));
+  const std::vector<double> stored = weight.row(0);
   std::vector<double> values(stored.size());
   for (size_t i = 0; i < values.size(); ++i) {
     values[i] = stored[stored_index(spec, config, order, i)] +
@@ -91,17 +89,19 @@ std::vector<double> canonical_row(const Weight& weight, const TensorSpec& spec,
   return values;
 }
 
-std::string weights_id(const Model& model) {
+std::string weights_id(const ModelFiles& files,
+                       const std::function<reference::CodedWeight(const TensorSpec&)>& weight_of) {
   Checksum checksum;
-  for (const TensorSpec& spec : tensor_specs(model.config())) {
+  for (const TensorSpec& spec : tensor_specs(files.config)) {
+    const reference::CodedWeight weight = weight_of(spec);
     const size_t samples = std::clamp<size_t>(sampled_values / spec.cols(), 1, spec.rows());
     for (size_t sample = 0; sample < samples; ++sample) {
       const size_t row = sample * spec.rows() / samples;
       std::vector<float> values(spec.cols());
       // Adding 0 turns -0 into 0.
-      std::ranges::transform(
-          canonical_row(model.weight(spec.id), spec, model.config(), model.qk_order(), row),
-          values.begin(), [](double value) { return static_cast<float>(value) + 0.0F; });
+      std::ranges::transform(canonical_row(weight, spec, files.config, files.qk_order(), row),
+                             values.begin(),
+                             [](double value) { return static_cast<float>(value) + 0.0F; });
       checksum.add(std::as_bytes(std::span(values)));
     }
   }

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "engine/model/model.hpp"
+#include "reference/codecs/coded_weight.hpp"
 
 // Stored traces hold these ids, so for a given model they must never change.
 namespace lockstep {
@@ -13,11 +14,12 @@ std::string describe_architecture(const ModelConfig& config);
 std::string architecture_id(const ModelConfig& config);
 
 // A row of a tensor as the model means it: in Hugging Face's Q/K order, with any gain offset added.
-std::vector<double> canonical_row(const Weight& weight, const TensorSpec& spec,
+std::vector<double> canonical_row(const reference::CodedWeight& weight, const TensorSpec& spec,
                                   const ModelConfig& config, QkOrder order, size_t row);
 
 // Of the weights' values, whatever their type, row order or file format. A large matrix is sampled.
-std::string weights_id(const Model& model);
+std::string weights_id(const ModelFiles& files,
+                       const std::function<reference::CodedWeight(const TensorSpec&)>& weight_of);
 
 // A whole-number setting of a description, which may be empty.
 std::optional<size_t> setting_of(const std::string& architecture, const std::string& key);

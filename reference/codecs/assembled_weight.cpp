@@ -1,40 +1,9 @@
 #include "reference/codecs/assembled_weight.hpp"
 
-#include <bit>
-
-#include "engine/model/named.hpp"
 #include "reference/tensor/extents.hpp"
 
 namespace lockstep::reference {
 namespace {
-
-template <typename Stored>
-double plain_at(const std::byte* data, size_t index) {
-  return static_cast<double>(load_unaligned<Stored>(data + index * sizeof(Stored)));
-}
-
-double f16_at(const std::byte* data, size_t index) {
-  return f16_value(load_unaligned<uint16_t>(data + 2 * index));
-}
-
-double bf16_at(const std::byte* data, size_t index) {
-  return std::bit_cast<float>(uint32_t{load_unaligned<uint16_t>(data + 2 * index)} << 16);
-}
-
-struct ElementType {
-  std::string_view name;
-  size_t bytes;
-  double (*value_at)(const std::byte*, size_t);
-};
-
-// Integers serve as tables of ids. Narrower ones are the levels of a quantised weight.
-constexpr auto element_types = std::to_array<ElementType>({{"F32", 4, plain_at<float>},
-                                                           {"F16", 2, f16_at},
-                                                           {"BF16", 2, bf16_at},
-                                                           {"F64", 8, plain_at<double>},
-                                                           {"I64", 8, plain_at<int64_t>},
-                                                           {"I32", 4, plain_at<int32_t>},
-                                                           {"BOOL", 1, plain_at<uint8_t>}});
 
 // Where a row's values are far apart and a column's lie together, it reads by column.
 Matrix rows_of(const WeightView& view, size_t cols, RowRange rows) {
@@ -85,27 +54,40 @@ CodedWeight WeightView::as_matrix(size_t cols) const {
   if (cols == 0 || size() % cols != 0)
     throw Error("a weight of {} values has no rows of {}", size(), cols);
   const size_t rows = size() / cols;
-  if (is_dense(shape, strides)) {
-    if (const auto tensor = weight->as_tensor(offset, rows, cols)) return *tensor;
-  }
-  const auto codec = [view = *this, cols](std::span<const Weight>, RowRange wanted) {
-    return rows_of(view, cols, wanted);
-  };
-  return {codec, {}, rows, cols};
+  const bool is_together = is_dense(shape, strides);
+  if (const auto own = is_together ? weight->rows_as_stored(offset, rows, cols) : std::nullopt)
+    return *own;
+  CodedWeight matrix = computed(
+      rows, cols, [view = *this, cols](RowRange wanted) { return rows_of(view, cols, wanted); });
+  matrix.makeup.tensor = weight->first_tensor();
+  // GPT-2 stores its matrices as [in, out].
+  matrix.makeup.is_that_tensor = weight->is_one_tensor() && size() == weight->size() &&
+                                 strides == std::vector<size_t>{1, rows};
+  return matrix;
 }
 
-AssembledWeight::AssembledWeight(const StoredTensor& tensor)
-    : size_(count_of(tensor.shape)), tensor_(&tensor) {
-  const ElementType& type = require_named(element_types, tensor.type_name, "its type");
-  if (size_ > tensor.bytes_left / type.bytes) throw Error("it runs past the end of its file");
-  value_at_ = type.value_at;
+AssembledWeight::AssembledWeight(std::string name, const StoredTensor& tensor)
+    : name_(std::move(name)), tensor_(&tensor), elements_(tensor) {
+  size_ = elements_->size();
+  // Wide integers serve as tables of ids.
+  const bool is_narrow = elements_->bytes().size() == size_ && tensor.type_name != "BOOL";
+  if (is_narrow || tensor.type_name == "U32") {
+    throw Error("its type {} is for quantised levels, but no quantization_config gives it a scale",
+                tensor.type_name);
+  }
 }
+
+AssembledWeight::AssembledWeight(std::string name, CodedWeight quantised)
+    : size_(quantised.rows * quantised.cols),
+      name_(std::move(name)),
+      quantised_(std::move(quantised)) {}
 
 AssembledWeight::AssembledWeight(std::vector<WeightView> parts) : parts_(std::move(parts)) {
   constexpr size_t deepest = 32;  // reading recurses
   for (const WeightView& part : parts_) {
     starts_.push_back(size_);
     size_ += part.size();
+    if (name_.empty()) name_ = part.weight->name_;
     depth_ = std::max(depth_, part.weight->depth_ + 1);
     if (size_ > most_values || depth_ > deepest) throw Error("it is too large, or nested too deep");
   }
@@ -121,9 +103,10 @@ void AssembledWeight::read(size_t first, size_t stride, std::span<double> out) c
       std::ranges::copy(dequantize(*floats, {0, 1}).values, out.begin());
       return;
     }
-    for (size_t i = 0; i < out.size(); ++i) out[i] = value_at_(tensor_->data, first + i * stride);
+    for (size_t i = 0; i < out.size(); ++i) out[i] = (*elements_)[first + i * stride];
     return;
   }
+  if (!quantised_.empty()) return read_quantised(first, stride, out);
   while (!out.empty()) {
     const size_t part = part_at(first);
     const size_t within = first - starts_[part];
@@ -132,6 +115,26 @@ void AssembledWeight::read(size_t first, size_t stride, std::span<double> out) c
     first += count * stride;
     out = out.subspan(count);
   }
+}
+
+void AssembledWeight::read_quantised(size_t first, size_t stride, std::span<double> out) const {
+  const size_t cols = quantised_.cols;
+  for (size_t i = 0; i < out.size();) {
+    const size_t row = (first + i * stride) / cols;
+    const std::vector<double> values = quantised_.row(row);
+    for (; i < out.size() && first + i * stride < (row + 1) * cols; ++i)
+      out[i] = values[first + i * stride - row * cols];
+  }
+}
+
+std::optional<CodedWeight> AssembledWeight::rows_as_stored(size_t first, size_t rows,
+                                                           size_t cols) const {
+  CodedWeight whole = quantised_;
+  if (const auto floats = as_tensor(0, size_ / cols, cols)) whole = *floats;
+  if (whole.empty() || whole.cols != cols || first % cols != 0) return std::nullopt;
+  whole.makeup.tensor = name_;
+  whole.makeup.is_that_tensor = true;
+  return whole.part({first / cols, first / cols + rows});
 }
 
 std::optional<Weight> AssembledWeight::as_tensor(size_t first, size_t rows, size_t cols) const {

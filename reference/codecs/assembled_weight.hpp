@@ -3,8 +3,8 @@
 #include <memory>
 #include <span>
 
-#include "engine/model/tensor_store.hpp"
 #include "reference/codecs/coded_weight.hpp"
+#include "reference/codecs/elements.hpp"
 
 namespace lockstep::reference {
 
@@ -33,22 +33,30 @@ struct WeightView {
 class AssembledWeight {
  public:
   // Throws on a type that it cannot read.
-  explicit AssembledWeight(const StoredTensor& tensor);
+  AssembledWeight(std::string name, const StoredTensor& tensor);
+  AssembledWeight(std::string name, CodedWeight quantised);
   explicit AssembledWeight(std::vector<WeightView> parts);
 
   size_t size() const { return size_; }
   // Every `stride`th value from `first` on.
   void read(size_t first, size_t stride, std::span<double> out) const;
-  // The stored bytes of these values, if they lie together in one tensor of floats.
-  std::optional<Weight> as_tensor(size_t first, size_t rows, size_t cols) const;
+  // The values from `first` on, if they are whole rows of one tensor.
+  std::optional<CodedWeight> rows_as_stored(size_t first, size_t rows, size_t cols) const;
+
+  bool is_one_tensor() const { return parts_.empty(); }
+  const std::string& first_tensor() const { return name_; }
 
  private:
   size_t part_at(size_t index) const;
+  void read_quantised(size_t first, size_t stride, std::span<double> out) const;
+  std::optional<Weight> as_tensor(size_t first, size_t rows, size_t cols) const;
 
   size_t size_ = 0;
   size_t depth_ = 0;
+  std::string name_;
   const StoredTensor* tensor_ = nullptr;
-  double (*value_at_)(const std::byte* data, size_t index) = nullptr;
+  std::optional<Elements> elements_;  // of that tensor
+  CodedWeight quantised_;
   std::vector<WeightView> parts_;
   std::vector<size_t> starts_;  // of the parts
 };

@@ -64,11 +64,15 @@ LOCKSTEP_HOST_DEVICE double q5_1(Block block, size_t i) {
   return half_at(block) * five_bits(block + 4, i) + half_at(block + 2);
 }
 
-// f16 scale, 32 nibbles that choose among uneven levels.
-LOCKSTEP_HOST_DEVICE double iq4_nl(Block block, size_t i) {
+LOCKSTEP_HOST_DEVICE int uneven_level(int nibble) {
   static constexpr int8_t levels[] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
-  return half_at(block) * levels[field_at(block + 2, i, 4, 16)];
+  return levels[nibble];
+}
+
+// f16 scale, 32 nibbles that choose among uneven levels.
+LOCKSTEP_HOST_DEVICE double iq4_nl(Block block, size_t i) {
+  return half_at(block) * uneven_level(field_at(block + 2, i, 4, 16));
 }
 
 // A K-quant has 256 values in groups, each with a small scale that multiplies the block's f16 one.
@@ -132,8 +136,8 @@ LOCKSTEP_HOST_DEVICE double value_at(WeightType type, Block block, size_t i) {
     case WeightType::Q5_K: return q5_k(block, i);
     case WeightType::Q6_K: return q6_k(block, i);
     case WeightType::IQ4_NL: return iq4_nl(block, i);
+    default: return 0;  // the types without kernels are in table_values.cpp
   }
-  return 0;
 }
 
 }  // namespace lockstep::reference::blocks

@@ -3,20 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "reference/codecs/small_floats.hpp"
+
 namespace lockstep::reference {
 namespace {
 
-// To the nearest number with a significand of `bits` and a spacing of at least 2^finest; ties to
-// even.
-double nearest(double x, int bits, int finest, double largest) {
-  if (x == 0 || !std::isfinite(x)) return x;
-  const int spacing = std::max(std::ilogb(x) + 1 - bits, finest);
-  const double rounded = std::ldexp(std::nearbyint(std::ldexp(x, -spacing)), spacing);
-  return std::abs(rounded) > largest ? x * INFINITY : rounded;
-}
-
-double nearest_f16(double x) { return nearest(x, 11, -24, 65504); }
-double nearest_bf16(double x) { return nearest(x, 8, -133, 0x1.FEp127); }
+double nearest_f16(double x) { return half_float.nearest_or_infinite(x); }
+double nearest_bf16(double x) { return brain_float.nearest_or_infinite(x); }
 
 // Which side of a tie a value falls on is decided in f32, so this is f32 too.
 void round_block(WeightType type, std::span<double> block) {

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "reference/codecs/block_values.hpp"
+#include "reference/codecs/table_values.hpp"
 
 namespace lockstep::reference {
 namespace {
@@ -33,6 +34,7 @@ double f16_value(uint16_t bits) {
 }
 
 Matrix dequantize(const Weight& weight, RowRange rows) {
+  if (!has_kernels(weight.type)) return blocks::decode_by_table(weight, rows);
   return with_type(weight.type, [&](auto type) { return decode<type>(weight, rows); });
 }
 

@@ -17,7 +17,10 @@ TensorType headed(size_t heads, Axis within) {
 
 class Builder {
  public:
-  explicit Builder(const Model& model) : model_(model), config_(model.config()) {}
+  explicit Builder(const FamilyWeights& weights)
+      : config_(weights.files.config), order_(weights.files.qk_order()) {
+    for (const TensorSpec& spec : tensor_specs(config_)) weights_[spec.id] = weights.bind(spec);
+  }
 
   Graph build() {
     const double scale = config_.scales_embedding ? std::sqrt(config_.hidden) : 1;
@@ -40,8 +43,8 @@ class Builder {
     const size_t window = config_.window_of(layer_);
     const RopeConfig& turning =
         window > 0 && config_.window_rope ? *config_.window_rope : config_.rope;
-    const Rope rope{rope_frequencies(turning, config_.rotated()), config_.head_dim,
-                    model_.qk_order(), turning.magnitude};
+    const Rope rope{rope_frequencies(turning, config_.rotated()), config_.head_dim, order_,
+                    turning.magnitude};
     const double scale =
         config_.score_scale ? *config_.score_scale : 1 / std::sqrt(config_.head_dim);
     const AttentionShape shape{config_.heads, config_.kv_heads,  config_.head_dim,
@@ -81,7 +84,7 @@ class Builder {
   }
 
   size_t linear(SiteKind kind, Role matrix, size_t x, const TensorType& type) {
-    return add(kind, Linear{weight(matrix), model_.bias(matrix, layer_)}, {x}, type);
+    return add(kind, Linear{weight(matrix), weights_[{matrix, layer_, true}]}, {x}, type);
   }
 
   size_t add(SiteKind kind, Op op, std::vector<size_t> inputs, TensorType type) {
@@ -90,16 +93,21 @@ class Builder {
   }
 
   TensorType hidden() const { return flat(config_.hidden); }
-  const Weight& weight(Role role) const { return model_.weight({role, layer_}); }
+  const CodedWeight& weight(Role role) const { return weights_.at({role, layer_}); }
 
-  const Model& model_;
   const ModelConfig& config_;
+  QkOrder order_;
+  std::map<TensorId, CodedWeight> weights_;  // a bias that the model lacks is empty
   Graph graph_;
   int layer_ = no_layer;
 };
 
 }  // namespace
 
-Graph build_graph(const Model& model) { return Builder(model).build(); }
+Graph build_graph(const FamilyWeights& weights) {
+  Graph graph = Builder(weights).build();
+  weights.checkpoint.add_schemes(graph);
+  return graph;
+}
 
 }  // namespace lockstep::reference

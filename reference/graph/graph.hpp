@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/model/site.hpp"
+#include "reference/codecs/scheme.hpp"
 #include "reference/ops/op.hpp"
 #include "reference/tensor/tensor_type.hpp"
 
@@ -18,6 +19,10 @@ struct Node {
   // The choice of experts in whose order its values are listed. That order is the engine's own.
   std::optional<size_t> order_of = {};
   double routed_scale = 1;  // of a node in a mixture of experts: the model's factor on their sum
+  // A quantised checkpoint lets an engine round a product's input by any one of the first, and
+  // attention's Q, K and V by the three of the second.
+  std::vector<Scheme> input_schemes = {};
+  std::vector<Scheme> cache_schemes = {};
 };
 
 // A model without state, as nodes in the order in which they are computed. The last gives the

@@ -11,22 +11,25 @@ namespace lockstep::reference {
 namespace {
 
 AssembledWeight read_weight(const Json& entry, const NodeSources& earlier,
-                            const TensorStore& store) {
+                            const Checkpoint& checkpoint) {
   if (!has_field(entry, "tensor")) {
     std::vector<WeightView> parts;
     for (const Json& part : list_in(entry, "parts")) parts.push_back(earlier.view_in(part));
     return AssembledWeight(std::move(parts));
   }
   const auto name = field<std::string>(entry, "tensor");
-  const auto stored = store.tensors.find(name);
-  if (stored == store.tensors.end()) throw Error("tensor '{}' is missing from the model", name);
-  if (const auto shape = field<std::vector<size_t>>(entry, "shape");
-      shape != stored->second.shape) {
-    throw Error("tensor '{}' has shape [{}] where the graph needs [{}]", name,
-                fmt::join(stored->second.shape, ", "), fmt::join(shape, ", "));
+  const QuantisedTensor* quantised = checkpoint.find_quantised(name);
+  const auto stored = checkpoint.store.tensors.find(name);
+  if (quantised == nullptr && stored == checkpoint.store.tensors.end())
+    throw Error("tensor '{}' is missing from the model", name);
+  const std::vector<size_t>& own = quantised != nullptr ? quantised->shape : stored->second.shape;
+  if (const auto shape = field<std::vector<size_t>>(entry, "shape"); shape != own) {
+    throw Error("tensor '{}' has shape [{}] where the graph needs [{}]", name, fmt::join(own, ", "),
+                fmt::join(shape, ", "));
   }
+  if (quantised != nullptr) return {name, quantised->values};
   return concerning(fmt::format("tensor '{}'", name),
-                    [&] { return AssembledWeight(stored->second); });
+                    [&] { return AssembledWeight(name, stored->second); });
 }
 
 // Calls read(entry) for each entry of a list, and says which one an error concerns.
@@ -72,12 +75,12 @@ Description::Description(std::string_view text)
   unknown_ops.assign(unknown.begin(), unknown.end());
 }
 
-Graph Description::graph_over(const TensorStore& store) const {
+Graph Description::graph_over(const Checkpoint& checkpoint) const {
   const Json& json = content_->json;
   NodeSources sources{{}, {}, layers};
   for_each_entry(json, "weight", [&](const Json& entry) {
     sources.weights.push_back(
-        std::make_shared<AssembledWeight>(read_weight(entry, sources, store)));
+        std::make_shared<AssembledWeight>(read_weight(entry, sources, checkpoint)));
   });
   for_each_entry(json, "program", [&](const Json& entry) {
     sources.programs.push_back(std::make_shared<Program>(read_program(entry)));
@@ -89,6 +92,7 @@ Graph Description::graph_over(const TensorStore& store) const {
     if (!taken.insert(graph.back().site).second)
       throw Error("'{}' comes twice", graph.back().site.path());
   });
+  checkpoint.add_schemes(graph);
   return graph;
 }
 

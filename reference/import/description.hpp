@@ -3,8 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "engine/model/tensor_store.hpp"
-#include "reference/graph/graph.hpp"
+#include "reference/formats/checkpoint.hpp"
 
 namespace lockstep::reference {
 
@@ -17,7 +16,7 @@ class Description {
   explicit Description(std::string_view text);
 
   // Throws if the graph is damaged or does not fit the tensors, which must outlive it.
-  Graph graph_over(const TensorStore& store) const;
+  Graph graph_over(const Checkpoint& checkpoint) const;
 
   std::string model_type;
   std::string config;  // the text of the config.json that it was made from

@@ -29,7 +29,7 @@ struct Given {
 
 // table[id] for each of a row's ids, or NaN for one that is out of range
 struct Lookup {
-  static inline const Signature signature{"lookup", {{"ids"}}};
+  static inline const Signature signature{"lookup", {{"ids"}}, OpKind::Table};
 
   CodedWeight table;
 

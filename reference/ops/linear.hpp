@@ -23,7 +23,7 @@ struct Stored {
 
 // scale * table[token]. Its callers have checked the ids.
 struct Embed {
-  static inline const Signature signature{"embed", {}};
+  static inline const Signature signature{"embed", {}, OpKind::Table};
 
   CodedWeight table;
   double scale = 1;

@@ -176,7 +176,7 @@ TEST(Cuda, TooLittleMemoryIsSaidPlainlyAndBreaksNothing) {
 TEST(Cuda, CublasProductsMatchScalarOnesForEveryType) {
   SKIP_WITHOUT_A_GPU();
   Random random{11};
-  for (const WeightTypeInfo& type : weight_types) {
+  for (const WeightTypeInfo& type : backend_types) {
     const size_t cols = type.block_values == 1 ? 173 : 3 * type.block_values;
     const OwnedWeight weight(normal_values(random, 101 * cols), cols, type.type);
     const Matrix x = matrix_of(normal_values(random, 9 * cols), cols, 20);

@@ -28,7 +28,7 @@ void expect_exact(const WeightTypeInfo& type, const Decode& decode) {
 }
 
 TEST(DeviceBlocks, EveryWeightTypeDecodesExactly) {
-  for (const WeightTypeInfo& type : weight_types) {
+  for (const WeightTypeInfo& type : backend_types) {
     expect_exact(type, [&](const std::byte* row, unsigned column) {
       return with_type(type.type, [&](auto constant) {
         return cuda::decode_octet<constant>(row, column - column % 8).values[column % 8];

@@ -123,7 +123,7 @@ class Kernel : public ::testing::TestWithParam<std::string> {
 };
 
 TEST_P(Kernel, EmbedDecodesEveryTypeExactly) {
-  for (const WeightTypeInfo& type : weight_types) {
+  for (const WeightTypeInfo& type : backend_types) {
     for (const size_t blocks : {1, 3, 7, 33}) {
       const size_t width = blocks * type.block_values % 2048;
       const OwnedWeight table(normal_values(random, 3 * width), width, type.type);
@@ -152,7 +152,7 @@ TEST_P(Kernel, DecodesEveryHalf) {
 }
 
 TEST_P(Kernel, LinearAtAwkwardWidths) {
-  for (const WeightTypeInfo& type : weight_types) {
+  for (const WeightTypeInfo& type : backend_types) {
     const size_t block = type.block_values;
     for (const size_t inputs :
          block == 1 ? awkward_widths : std::vector{block, 3 * block, 512 + block}) {
@@ -183,7 +183,7 @@ TEST_P(Kernel, LinearAtAwkwardRowAndOutputCounts) {
 // With no budget the weights are repacked for each product, and with one only for the first.
 TEST_P(Kernel, ProductsOfInputsIn8Bits) {
   if (GetParam() == "cuda") GTEST_SKIP() << "q8 is for the CPU";
-  for (const WeightTypeInfo& type : weight_types) {
+  for (const WeightTypeInfo& type : backend_types) {
     for (const auto& [rows, outputs] :
          {std::pair<size_t, size_t>{1, 101}, {3, 1}, {65, 33}, {261, 17}}) {
       SCOPED_TRACE(fmt::format("{}: {} rows, {} outputs", type.name, rows, outputs));

@@ -10,6 +10,7 @@ from tests.support.program import listed, make_model, record, refusal  # noqa: E
 Type = gguf_package.GGMLQuantizationType
 NAMES = "F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL"
 TYPES = [Type[name] for name in NAMES.split()]
+WITHOUT_KERNELS = "IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0 MXFP4 NVFP4"
 ROWS, WIDTH = 64, 512
 
 
@@ -19,15 +20,15 @@ def wide(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("model") / "wide.gguf", *sizes)
 
 
-def random_rows(kind):
+def random_rows(kind, rows=ROWS):
     """Random bytes, with the blocks whose scales are not finite drawn again."""
     values, size = gguf_package.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(kind.value).integers(
-        1, 256, (4 * ROWS * WIDTH // values, size), np.uint8
+        1, 256, (4 * rows * WIDTH // values, size), np.uint8
     )
     with np.errstate(all="ignore"):
         finite = np.isfinite(gguf_package.dequantize(blocks, kind)).all(axis=1)
-    return blocks[finite][: ROWS * WIDTH // values].reshape(ROWS, -1)
+    return blocks[finite][: rows * WIDTH // values].reshape(rows, -1)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,25 @@ def test_decodes_exactly_as_the_package_does(wide, tmp_path, kind, backend):
     np.testing.assert_array_equal(traces.read(trace)["embed"], gguf_package.dequantize(rows, kind))
 
 
+def test_no_type_of_the_package_is_left_out():
+    decoded = {kind.name for kind in gguf_package.quants._type_traits}
+    assert decoded <= {*NAMES.split(), *WITHOUT_KERNELS.split()}
+
+
+@pytest.mark.parametrize("name", WITHOUT_KERNELS.split())
+def test_the_reference_alone_decodes_the_other_types(tmp_path, name):
+    """So many blocks draw every entry of the largest codebook."""
+    sizes = ("--layers", 1, "--hidden", WIDTH, "--ffn", 32, "--vocab", 8 * ROWS, "--tied")
+    rows = random_rows(Type[name], 8 * ROWS)
+    plain = make_model(tmp_path / "plain.gguf", *sizes)
+    model = rewrite(plain, tmp_path / "m.gguf", tensors={"token_embd.weight": (rows, Type[name])})
+    tokens = ("--tokens", listed(range(len(rows))))
+    trace = record(model, tmp_path / "t.h5", *tokens, "--sites", "embed")
+    expected = gguf_package.dequantize(rows, Type[name])
+    np.testing.assert_array_equal(traces.read(trace)["embed"], expected)
+    assert f"weights of type {name.lower()}, so give" in refusal("verify", model)
+
+
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
@@ -52,7 +72,7 @@ def test_decodes_exactly_as_the_package_does(wide, tmp_path, kind, backend):
         ({"llama.attention.clamp_kqv": 8.0}, {}, "clamp_kqv"),
         ({"llama.attention.head_count_kv": [4, 2]}, {}, "is a list"),
         ({}, {"blk.0.attn_sinks.weight": np.zeros(8, np.float32)}, "attn_sinks"),
-        ({}, {"output.weight": (np.zeros((ROWS, 132), np.uint8), Type.IQ2_XXS)}, "IQ2_XXS"),
+        ({}, {"output.weight": (np.zeros((ROWS, 584), np.uint8), Type.Q8_K)}, "Q8_K"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(wide, tmp_path, settings, tensors, message):

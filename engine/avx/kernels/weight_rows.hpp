@@ -66,12 +66,13 @@ struct RowFunctions {
 template <size_t... Index>
 constexpr std::array<RowFunctions, sizeof...(Index)> list_row_functions(
     std::index_sequence<Index...> /*unused*/) {
-  return {RowFunctions{RowKernels<weight_types[Index].type>::decode,
-                       RowKernels<weight_types[Index].type>::multiply}...};
+  return {RowFunctions{RowKernels<backend_types[Index].type>::decode,
+                       RowKernels<backend_types[Index].type>::multiply}...};
 }
 
 inline const RowFunctions& row_functions(WeightType type) {
-  static constexpr auto table = list_row_functions(std::make_index_sequence<weight_types.size()>());
+  static constexpr auto table =
+      list_row_functions(std::make_index_sequence<backend_types.size()>());
   return table[static_cast<size_t>(type)];
 }
 

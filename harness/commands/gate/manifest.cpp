@@ -79,6 +79,8 @@ class Reader {
     Table table(node);
     ModelSource model{name, table.get<std::string>("path").value_or(""), {}};
     if (const auto graph = table.get<std::string>("graph")) model.spec.graph = folder_ / *graph;
+    if (const auto adapter = table.get<std::string>("adapter"))
+      model.spec.adapter = folder_ / *adapter;
     model.spec.trusts_remote_code = table.get<bool>("trust_remote_code").value_or(false);
     const auto spec = table.get<std::string>("spec").value_or("auto");
     table.require_no_other_keys();
@@ -175,6 +177,11 @@ class Reader {
     const auto order = table.get<std::string>("qk_order");
     if (const toml::node* numerics = table.node("numerics"))
       shared.judging.numerics = as_json(*Table(*numerics));
+    std::vector<std::string> schemes;
+    for (const char* key : {"weights", "activations"}) {
+      if (const auto scheme = table.get<std::string>(key))
+        schemes.push_back(fmt::format("{}={}", key, *scheme));
+    }
     const std::vector<std::string> allowed = table.words("allow");
     at_line_of(*table, [&] {
       if (profile) shared.judging.profile = &require_named(profiles(), *profile, "profile");
@@ -184,7 +191,7 @@ class Reader {
       shared.judging.allows_missing_sites = shared.allows.missing_sites |= shared.allows.partial;
       shared.judging.excuse_for_gaps = R"(allowing "partial" excuses that)";
       if (order) shared.judging.qk_order = parse_qk_order(*order);
-      validate_settings(shared.judging.numerics);
+      shared.judging.numerics = numerics_from_words(schemes, shared.judging.numerics);
       if (!shared.replays && !shared.golden) throw Error("without replay, a case needs a golden");
       if (!(shared.max_kl.value_or(0) >= 0 && shared.max_mean_kl.value_or(0) >= 0))
         throw Error("a limit on KL cannot be negative");

@@ -10,7 +10,7 @@ namespace {
 
 TEST(Tables, AreIndexedByTheirEnums) {
   for (const SiteInfo& site : site_table) EXPECT_EQ(info(site.kind).name, site.name);
-  for (const WeightTypeInfo& type : weight_types) EXPECT_EQ(info(type.type).name, type.name);
+  for (const WeightTypeInfo& type : all_types) EXPECT_EQ(info(type.type).name, type.name);
 }
 
 TEST(Site, SortsInGraphOrder) {

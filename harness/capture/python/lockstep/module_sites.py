@@ -16,7 +16,17 @@ Tap = Callable[[str, int | None, str | None, Any], Any]
 OF_EVERY_MODEL = ("embed", "layer_out", "final_norm", "logits")
 # Names that mean something else in a trace.
 _RESERVED = (*OF_EVERY_MODEL, "attn_scores", "attn_probs", "tokens", "positions", "steps", "drift")
+_HOLDERS = ("base_layer", "original_module", "_packed_params", "qweight")
 _NOT_TEXT = re.compile("vision|visual|audio|image|speech")
+
+
+def _wraps_a_weight(module: Any) -> bool:
+    """As an adapter's or a quantised module does. The modules inside it are no part of the model."""
+    return any(hasattr(module, name) for name in _HOLDERS)
+
+
+def has_weights(module: Any) -> bool:
+    return next(module.parameters(recurse=False), None) is not None or _wraps_a_weight(module)
 
 
 def layers_of(model: Any) -> tuple[str, list[Any]]:
@@ -52,12 +62,16 @@ class ModuleWatcher:
             keep(layer.register_forward_pre_hook(partial(self._enter, index), with_kwargs=True))
             keep(layer.register_forward_hook(partial(self._leave, index)))
         # Experts see their rows in an order of their own.
-        experts = [path for path, one in self.model.named_modules() if hasattr(one, "_apply_gate")]
+        closed = tuple(
+            f"{path}."
+            for path, one in self.model.named_modules()
+            if hasattr(one, "_apply_gate") or _wraps_a_weight(one)
+        )
         for path, module in self.model.named_modules() if every_module else ():
             is_outer = f"{self.decoder_path}.".startswith(f"{path}.") or not path
-            if is_outer or module in self.layers or path.startswith((*(f"{x}." for x in experts),)):
+            if is_outer or module in self.layers or path.startswith(closed):
                 continue
-            if next(module.parameters(recurse=False), None) is not None:
+            if has_weights(module):
                 keep(module.register_forward_pre_hook(partial(self._take_input, path)))
             keep(module.register_forward_hook(partial(self._take_result, path), with_kwargs=True))
         if self.decoder is not self.model:

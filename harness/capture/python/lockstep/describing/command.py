@@ -1,6 +1,7 @@
-"""Usage: FOLDER TOKENS within|past trusted|untrusted OUTPUT. The lockstep program runs this.
+"""Usage: FOLDER TOKENS within|past trusted|untrusted QUANTISED OUTPUT.
 
-With "within", the model's own context bounds TOKENS. On failure OUTPUT holds one line that says
+The lockstep program runs this. With "within", the model's own context bounds TOKENS. QUANTISED is a
+JSON file of the matrices that the folder stores in parts. On failure OUTPUT holds one line that says
 why, and the exit status is 2.
 """
 
@@ -40,7 +41,7 @@ def _cache_file(folder: Path, settings: list[str]) -> Path:
     return own / "graphs" / f"{digest.hexdigest()[:32]}.json"
 
 
-def _describe(folder: Path, tokens: int, past: bool, trusted: bool) -> dict[str, Any]:
+def _describe(folder: Path, tokens: int, past: bool, trusted: bool, quantised: str) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     import transformers
@@ -49,19 +50,19 @@ def _describe(folder: Path, tokens: int, past: bool, trusted: bool) -> dict[str,
     transformers.logging.disable_progress_bar()
     from lockstep.describing.model import describe
 
-    graph = describe(folder, tokens, past, trusted)
+    graph = describe(folder, tokens, past, trusted, json.loads(quantised))
     loaded = [module for name, module in sys.modules.items() if name.startswith("transformers")]
     files = {Path(vars(module).get("__file__") or ".") for module in loaded} - {Path()}
     return {"graph": graph, "code": {str(file): _stamp(file) for file in files}}
 
 
-def graph_for(folder: Path, tokens: int, past: bool, trusted: bool) -> Any:
-    file = _cache_file(folder, [str(tokens), str(past), str(trusted)])
+def graph_for(folder: Path, tokens: int, past: bool, trusted: bool, quantised: str) -> Any:
+    file = _cache_file(folder, [str(tokens), str(past), str(trusted), quantised])
     with suppress(OSError, ValueError, KeyError):
         entry = json.loads(file.read_bytes())
         if all(_stamp(Path(name)) == stamp for name, stamp in entry["code"].items()):
             return entry["graph"]
-    entry = _describe(folder, tokens, past, trusted)
+    entry = _describe(folder, tokens, past, trusted, quantised)
     with suppress(OSError):  # the cache only saves time
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as pending:
@@ -79,9 +80,10 @@ def _explain(error: Exception) -> str:
 
 
 def main() -> None:
-    folder, tokens, reach, trust, output = sys.argv[1:]
+    folder, tokens, reach, trust, quantised, output = sys.argv[1:]
     try:
-        graph = graph_for(Path(folder), int(tokens), reach == "past", trust == "trusted")
+        listed = Path(quantised).read_text(encoding="utf-8")
+        graph = graph_for(Path(folder), int(tokens), reach == "past", trust == "trusted", listed)
     except Exception as error:
         Path(output).write_text(_explain(error), encoding="utf-8")
         sys.exit(2)

@@ -101,6 +101,25 @@ def _checkpoint_of(folder: Path, kind: Any, config: Any) -> Checkpoint:
     return tensors
 
 
+def _to_transpose(matrices: dict[str, Any], kind: Any, config: Any) -> set[str]:
+    """Quantised matrices are listed as [out, in], and GPT-2's modules hold them as [in, out]."""
+    if not matrices:
+        return set()
+    with torch.device("meta"):
+        model = kind(config)
+    prefix = f"{model.base_model_prefix}."
+    of_conv1d = {
+        f"{path.removeprefix(prefix)}.weight"
+        for path, module in model.named_modules()
+        if isinstance(module, transformers.pytorch_utils.Conv1D)
+    }
+    return {
+        name
+        for name, matrix in matrices.items()
+        if matrix["transposed"] or name.removeprefix(prefix) in of_conv1d
+    }
+
+
 def _numbers_in(settings: Any) -> Iterator[int]:
     if isinstance(settings, int):
         yield settings
@@ -123,7 +142,7 @@ def _length_for(tokens: int, context: int, taken: set[int]) -> int:
     return length
 
 
-def _load(tape: Tape, kind: Any, config: Any, checkpoint: Checkpoint) -> Any:
+def _load(tape: Tape, kind: Any, config: Any, checkpoint: Checkpoint, transposed: set[str]) -> Any:
     """Runs transformers' own loader on the tape, which so learns where each value goes."""
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # other threads are not taped
     tensors = {
@@ -131,6 +150,7 @@ def _load(tape: Tape, kind: Any, config: Any, checkpoint: Checkpoint) -> Any:
         for name, (shape, dtype) in checkpoint.items()
     }
     with tape.running():
+        tensors |= {name: tensors[name].transpose(-1, -2) for name in transposed}
         # Any 16-bit type would do: it marks the ops that run in the engine's own precision.
         model, report = kind.from_pretrained(
             None,
@@ -175,11 +195,15 @@ def _trace(tape: Tape, model: Any, vocab: int) -> int:
     return len(watcher.layers)
 
 
-def describe(folder: Path, tokens: int, past_context: bool, trusted: bool) -> dict[str, Any]:
-    """The graph for sequences of up to `tokens`."""
+def describe(folder: Path, tokens: int, past_context: bool, trusted: bool, quantised: Any = None) -> dict[str, Any]:
+    """The graph for sequences of up to `tokens`. `quantised` has the "matrices" that the folder
+    stores as levels and scales, and the names of those "parts"."""
     config = _config_of(folder, trusted)
     kind = _class_of(config, folder, trusted)
     checkpoint = _checkpoint_of(folder, kind, config)
+    matrices, parts = (quantised["matrices"], set(quantised["parts"])) if quantised else ({}, set())
+    checkpoint = {name: stored for name, stored in checkpoint.items() if name not in parts}
+    checkpoint |= {name: (tuple(one["shape"]), torch.bfloat16) for name, one in matrices.items()}
     text = config.get_text_config()
     if kind.config_class is type(text):
         config = text
@@ -187,7 +211,7 @@ def describe(folder: Path, tokens: int, past_context: bool, trusted: bool) -> di
     tokens = tokens if past_context else min(tokens, context or tokens)
     sizes = {size for shape, _ in checkpoint.values() for size in shape}
     tape = Tape(_length_for(tokens, context, sizes | {*_numbers_in(config.to_dict())}))
-    model = _load(tape, kind, config, checkpoint)
+    model = _load(tape, kind, config, checkpoint, _to_transpose(matrices, kind, config))
     layers = _trace(tape, model, text.vocab_size)
     if tape.asked_for_length:
         raise CannotDescribe(f"its ops change with the length of a sequence past {context} tokens")

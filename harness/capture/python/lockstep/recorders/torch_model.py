@@ -17,6 +17,12 @@ from lockstep.recorders.torch_taps import as_array, precision_of, tensors_in
 _MORE_COMPILATIONS = 16  # the taps make the compiler start again
 
 
+def _unwrapped(module: Any) -> Any:
+    """torch.compile and PEFT each put a module around the model."""
+    module = getattr(module, "_orig_mod", module)
+    return module.get_base_model() if hasattr(type(module), "get_base_model") else module
+
+
 def _is_compiled(module: Any) -> bool:
     return (
         hasattr(module, "_orig_mod")
@@ -50,7 +56,7 @@ class _Steps:
         self.depth += 1
         if self.depth == 1:
             self.dump.meta["precision"] = precision_of(self.model, self.dump.meta["precision"])
-            forward = getattr(module, "_orig_mod", module).forward
+            forward = _unwrapped(module).forward
             names = signature(forward).parameters
             self.calls.start(dict(zip(names, arguments, strict=False)) | named)
 
@@ -108,7 +114,7 @@ class _Steps:
 
 
 def attach(given: Any, dump: Dump, undo: ExitStack, compiled: bool) -> None:
-    model = getattr(given, "_orig_mod", given)
+    model = _unwrapped(given)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("lockstep.record needs a TorchScript model inside a torch.nn.Module")
     is_compiled = compiled or any(map(_is_compiled, given.modules()))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lockstep.dump import PRECISIONS, coarsest_precision
+from lockstep.module_sites import has_weights
 
 
 def as_array(tensor: Any) -> Any:
@@ -20,7 +21,8 @@ def as_array(tensor: Any) -> Any:
 def precision_of(model: Any, so_far: str = "f64") -> str:
     """Some models keep their embedding or their norms in f32. Under autocast a product is coarser
     than its operands, unless they are f64."""
-    weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+    # Floats of one byte are the levels of quantised weights.
+    weights = [one for one in model.parameters() if one.is_floating_point() and one.itemsize > 1]
     dtypes = {weight.dtype for weight in weights}
     for device in {weight.device.type for weight in weights if weight.dtype != torch.float64}:
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
@@ -48,6 +50,6 @@ def tap_modules(model: Any, keep: Callable[[str, Any], None], undo: ExitStack) -
             keep(name, tensor)
 
     for path, module in list(model.named_modules())[1:]:
-        if next(module.parameters(recurse=False), None) is not None:
+        if has_weights(module):
             undo.enter_context(module.register_forward_pre_hook(partial(take_input, path)))
         undo.enter_context(module.register_forward_hook(partial(take_result, path)))

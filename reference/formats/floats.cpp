@@ -1,0 +1,105 @@
+#include "reference/formats/parts.hpp"
+
+// Formats of 8-bit and 4-bit floats: transformers' fp8, FBGEMM's, NVIDIA's ModelOpt and gpt-oss's.
+namespace lockstep::reference::formats {
+namespace {
+
+bool has_fp8_levels(const Parts& parts) { return parts.levels_are("", {"F8_E4M3", "F8_E5M2"}); }
+
+// Scales may be 8-bit floats too.
+bool is_a_scale(const Parts& parts) {
+  return parts.name.ends_with("_scale") || parts.name.ends_with("_scale_inv");
+}
+
+Scheme with_static_scale(std::string_view text, double scale) {
+  Scheme scheme = parse_scheme(text);
+  scheme.fixed_scales = {scale};
+  return scheme;
+}
+
+}  // namespace
+
+Found read_fp8(const Parts& parts, const Json& config) {
+  if (!has_fp8_levels(parts) || is_a_scale(parts)) return {};
+  ScaledLevels matrix = parts.plain_levels();
+  // Despite its name, the second multiplies as the first does.
+  const auto block = field(config, "weight_block_size", std::vector<size_t>());
+  const bool is_inverse =
+      parts.has(parts.name + "_scale_inv") || (!block.empty() && !parts.has(parts.name + "_scale"));
+  const std::string scales = parts.name + (is_inverse ? "_scale_inv" : "_scale");
+  // Without blocks, vLLM takes a scale for each token if its kernels can, and else one for all.
+  std::vector inputs{parse_scheme("fp8:token"), parse_scheme("fp8:tensor")};
+  if (block.empty()) {
+    parts.scale_by_tensor_or_row(scales, matrix);
+  } else {
+    if (block.size() != 2 || block[0] == 0 || block[1] == 0 || block[0] > INT32_MAX ||
+        block[1] > INT32_MAX)
+      throw Error("'weight_block_size' must be two sizes above 0");
+    matrix.block_rows = block[0];
+    matrix.block_cols = block[1];
+    matrix.scales = parts.by_block(scales, matrix, "F8_E8M0");
+    inputs = {parse_scheme(fmt::format("fp8:{}", block[1]))};
+  }
+  if (field<std::string>(config, "activation_scheme", "dynamic") == "static") {
+    const std::string other = parts.module + "activation_scale";
+    inputs = {with_static_scale(
+        "fp8:tensor",
+        parts.positive_number(parts.has(other) ? other : parts.module + "input_scale"))};
+  }
+  return parts.finish(matrix, inputs, parts.name);
+}
+
+Found read_fbgemm_fp8(const Parts& parts, const Json& config) {
+  if (!has_fp8_levels(parts)) return {};
+  ScaledLevels matrix = parts.plain_levels();
+  parts.scale_by_tensor_or_row(parts.name + "_scale", matrix);
+  Scheme inputs = parse_scheme("fp8:token");
+  inputs.largest_size = field(config, "activation_scale_ub", 1200.0);
+  return parts.finish(matrix, {inputs}, parts.name);
+}
+
+Found read_modelopt(const Parts& parts, const Json& config) {
+  const auto algorithm = field<std::string>(config, "quant_algo");
+  if (algorithm != "FP8" && algorithm != "NVFP4")
+    throw Error("ModelOpt's quant_algo '{}' is not supported (supported: FP8, NVFP4)", algorithm);
+  const bool is_fp4 = algorithm == "NVFP4";
+  if (!parts.levels_are("weight", {is_fp4 ? "U8" : "F8_E4M3"})) return {};
+  ScaledLevels matrix = is_fp4 ? parts.fp4_levels() : parts.plain_levels();
+  if (is_fp4) {
+    matrix.block_cols = 16;
+    matrix.scales = parts.by_block(parts.name + "_scale", matrix);
+    matrix.factor = parts.positive_number(parts.name + "_scale_2");
+  } else {
+    parts.scale_by_tensor_or_row(parts.name + "_scale", matrix);
+  }
+  const std::string of_inputs = parts.module + "input_scale";
+  if (!parts.has(of_inputs)) return parts.finish(matrix);
+  return parts.finish(matrix, {with_static_scale(is_fp4 ? "nvfp4" : "fp8:tensor",
+                                                 parts.positive_number(of_inputs))});
+}
+
+// The experts' matrices are stored as [expert, out, block, 16 bytes], with an exponent for each
+// block.
+Found read_mxfp4(const Parts& parts, const Json& /*config*/) {
+  constexpr std::string_view suffix = "_blocks";
+  constexpr size_t block = 32;
+  if (!parts.name.ends_with(suffix) || !parts.levels_are("", {"U8"})) return {};
+  const std::string name = parts.name.substr(0, parts.name.size() - suffix.size());
+  const std::vector<size_t>& shape = parts.take(parts.name).shape;
+  if (shape.size() != 4 || shape[3] != block / 2)
+    throw Error("tensor '{}' must have four axes, the last of {} bytes", parts.name, block / 2);
+  ScaledLevels matrix = parts.fp4_levels();
+  const size_t groups = shape[2];
+  matrix.levels = computed(
+      shape[0] * shape[1], groups * block, [by_block = matrix.levels, groups](RowRange rows) {
+        Matrix values = by_block.decode({rows.begin * groups, rows.end * groups});
+        values.rows = rows;
+        values.cols *= groups;
+        return values;
+      });
+  matrix.block_cols = block;
+  matrix.scales = parts.by_block(name + "_scales", matrix, "F8_E8M0");
+  return {{name, {shape[0], shape[1], groups * block}, matrix.as_weight(), {}, true}};
+}
+
+}  // namespace lockstep::reference::formats
