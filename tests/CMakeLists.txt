@@ -5,7 +5,7 @@ if(NOT GTest_FOUND)
 endif()
 include(GoogleTest)
 
-add_library(lockstep_fuzz_targets fuzz/targets.cpp)
+add_library(lockstep_fuzz_targets fuzz/quantised.cpp fuzz/targets.cpp)
 target_link_libraries(lockstep_fuzz_targets PUBLIC lockstep_harness PRIVATE HDF5::HDF5)
 target_compile_options(lockstep_fuzz_targets PRIVATE ${LOCKSTEP_COLD_CODE})
 if(LOCKSTEP_FUZZ)

@@ -37,16 +37,18 @@ void add_quantised_weights(const Scheme& scheme, std::vector<Rounding>& ways) {
   if (scheme.rule != Scheme::Rule::Unknown) ways.insert(ways.end(), plain.begin(), plain.end());
 }
 
-// A table may have a convention of its own: ONNX Runtime gives it a zero point whatever the others
-// have.
+// A table may have a convention of its own: ONNX Runtime gives it 8 bits and a zero point,
+// whatever the others have.
 std::vector<Rounding> quantised_tables(const RowOfNode& where) {
-  Scheme scheme = *where.numerics.weights;
+  const Scheme& scheme = *where.numerics.weights;
   if (scheme.rule == Scheme::Rule::Unknown || !where.is_recorded)
     return {{.weights = scheme.as_noise()}};
   std::vector<Rounding> ways(1);
-  for (const auto levels : {Scheme::Levels::Signed, Scheme::Levels::Unsigned}) {
-    if (scheme.float_type() == nullptr) scheme.levels = levels;
-    for (const Scheme& way : scheme.conventions(where.numerics.narrow_type()))
+  Scheme of_onnx = scheme;
+  of_onnx.levels = Scheme::Levels::Unsigned;
+  of_onnx.bits = 8;
+  for (const Scheme& one : {scheme, of_onnx}) {
+    for (const Scheme& way : one.conventions(where.numerics.narrow_type()))
       ways.push_back({.weights = way});
   }
   return ways;

@@ -163,10 +163,12 @@ class Attempt {
   std::vector<std::optional<Matrix>> spreads_;
 };
 
-// A row's misfit is above the first if its errors are too large on the whole, as under a way of
+// A row's misfit is above the first if its errors are unusually large, as under a way of
 // rounding that is only nearly the engine's, and above the second if it fails.
 constexpr double fitting = 1;
 constexpr double passing = 2;
+constexpr double largest_usual_error = 4;  // in units of the noise
+constexpr size_t few_ways = 6;
 
 // Without noise, only the order of these means anything.
 double misfit(const Replayed& replayed, const Matrix& actual, size_t row) {
@@ -176,7 +178,8 @@ double misfit(const Replayed& replayed, const Matrix& actual, size_t row) {
     if (cell.ratio > noise_limit) return passing * cell.ratio / noise_limit;
     const double rms =
         std::sqrt(cell.squares / static_cast<double>(std::max<size_t>(cell.values, 1)));
-    return rms <= row_rms_limit ? 0 : fitting + rms / noise_limit;
+    const double size = std::max(rms / row_rms_limit, cell.ratio / largest_usual_error);
+    return size <= 1 ? fitting * size : fitting + size / noise_limit;
   }
   double squares = 0;
   for (size_t i = 0; i < exact.size(); ++i)
@@ -194,48 +197,56 @@ Replayed attempt_on(const OpReplay& op, const Rounding& way, RowRange rows, size
 }
 
 // Each way that is tried costs a whole replay. So one row, and only a few of a product's outputs,
-// are used to find the way that will probably fit.
-void put_likeliest_first(OpReplay op, std::vector<Rounding>& ways, RowRange rows,
+// are used to find the way that will probably fit. Returns whether it does there.
+bool put_likeliest_first(OpReplay op, std::span<Rounding> ways, size_t row, size_t rows,
                          const Matrix& actual, size_t width) {
   constexpr size_t many_rows = 128;
   constexpr size_t few_outputs = 32;
-  const bool is_cut = reference::output_weights(op.node.op) != nullptr && !op.alteration &&
-                      actual.cols > few_outputs;
-  if (!op.with_noise || ways.size() == 1 || (!is_cut && rows.size() < many_rows)) return;
-  if (is_cut) op.alteration = [](Trial& trial) { trial.outputs = {0, few_outputs}; };
-  const size_t row = rows.begin + rows.size() / 2;
-  std::multimap<double, Rounding> by_misfit;
-  for (auto way = ways.begin(); way != ways.end(); ++way) {
-    const double own =
-        misfit(attempt_on(op, *way, {row, row + 1}, is_cut ? few_outputs : width), actual, row);
-    if (own <= fitting) {
-      std::rotate(ways.begin(), way, way + 1);
-      return;
-    }
-    by_misfit.emplace(own, *way);
+  constexpr double good_enough = fitting / 2;  // the engine's own way leaves about this
+  const bool is_cut = reference::output_weights(op.node.op) != nullptr && actual.cols > few_outputs;
+  const bool is_worth_it =
+      ways.size() > few_ways || (op.with_noise && !op.alteration && (is_cut || rows >= many_rows));
+  if (ways.size() == 1 || !is_worth_it) return true;
+  if (is_cut) {
+    op.alteration = [supposed = op.alteration](Trial& trial) {
+      if (supposed) supposed(trial);
+      const size_t first = trial.outputs ? trial.outputs->begin : 0;
+      trial.outputs = {first, first + few_outputs};
+    };
   }
-  // The site fails whichever is taken, and a scheme has dozens of conventions.
-  constexpr size_t most_ways_of_a_failure = 6;
-  if (ways.size() <= most_ways_of_a_failure || by_misfit.begin()->first <= passing) return;
-  ways = {by_misfit.begin()->second, std::next(by_misfit.begin())->second};
+  std::pair<double, size_t> best{INFINITY, 0};
+  for (size_t i = 0; i < ways.size() && !(op.with_noise && best.first <= good_enough); ++i) {
+    best = std::min(
+        best,
+        {misfit(attempt_on(op, ways[i], {row, row + 1}, is_cut ? few_outputs : width), actual, row),
+         i});
+  }
+  const auto likeliest = ways.begin() + static_cast<ptrdiff_t>(best.second);
+  std::rotate(ways.begin(), likeliest, likeliest + 1);
+  return op.with_noise && best.first <= fitting;
 }
 
 // Keeps for each row the first way that fits, or else the nearest.
 Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
                  const Matrix& actual, size_t width) {
-  const auto attempt = [&](const Rounding& way, RowRange some) {
-    return attempt_on(op, way, some, width);
-  };
-  put_likeliest_first(op, ways, rows, actual, width);
-  Replayed best = attempt(ways.front(), rows);
+  bool is_promising =
+      put_likeliest_first(op, ways, rows.begin + rows.size() / 2, rows.size(), actual, width);
+  Replayed best = attempt_on(op, ways.front(), rows, width);
   const auto is_settled = [&](size_t row) {
     return op.with_noise && misfit(best, actual, row) <= fitting;
   };
-  for (const Rounding& way : std::span(ways).subspan(1)) {
+  for (size_t next = 1; next < ways.size(); ++next) {
     while (rows.size() > 0 && is_settled(rows.begin)) ++rows.begin;
     while (rows.size() > 0 && is_settled(rows.end - 1)) --rows.end;
     if (rows.size() == 0) break;
-    const Replayed other = attempt(way, rows);
+    // Of a scheme's dozens of conventions, only the likely ones are tried. A row that fails under
+    // its likeliest fails under all.
+    if (ways.size() > few_ways) {
+      if (!is_promising) break;
+      is_promising = put_likeliest_first(op, std::span(ways).subspan(next), rows.begin, rows.size(),
+                                         actual, width);
+    }
+    const Replayed other = attempt_on(op, ways[next], rows, width);
     for (size_t row = rows.begin; row < rows.end; ++row) {
       if (is_settled(row) || !(misfit(other, actual, row) < misfit(best, actual, row))) continue;
       std::ranges::copy(other.values.exact[row], best.values.exact[row].begin());

@@ -1,10 +1,19 @@
 #include "reference/codecs/scheme_rounding.hpp"
 
+#include <numbers>
+
 namespace lockstep::reference {
 namespace {
 
 // What an engine's f32 division, or its multiplying by a reciprocal, may be off by.
 constexpr double quotient_error = 0x1p-21;
+
+// Noise counts half of a tie. Where a scale makes ties of many values, half of them may go the
+// other way by a whole step, which has this much more spread.
+constexpr double weight_of_a_tie = std::numbers::sqrt2;
+
+// As std::rint, which is a call on some CPUs. Beside so large a number an f64 has no fraction.
+double nearest_whole(double value) { return value + 0x1.8p52 - 0x1.8p52; }
 
 // The values that one block can take.
 class BlockGrid {
@@ -16,7 +25,7 @@ class BlockGrid {
   BlockGrid(const Scheme& scheme, ValueRange block, ValueRange tensor, const double* fixed_scale,
             double nudge)
       : scheme_(scheme), floats_(scheme.float_type()), nudge_(nudge) {
-    lowest_ = -std::ldexp(1, scheme.bits - (scheme.rule == Rule::OneBitLess ? 2 : 1));
+    lowest_ = -(1 << (scheme.bits - (scheme.rule == Rule::OneBitLess ? 2 : 1)));
     highest_ = floats_ != nullptr ? floats_->largest : -lowest_ - 1;
     if (scheme.scale_type == Scheme::ScaleType::E4M3) {
       double common = fixed_scale != nullptr ? *fixed_scale : 1;
@@ -35,22 +44,54 @@ class BlockGrid {
     if (floats_ != nullptr && scale_ == power_of_two_in(scale_)) nudge_ = 1;
   }
 
-  double nearest(double value) const {
-    if (!(std::abs(scale_) > 0)) return std::isfinite(value) ? 0 : value;
-    const double steps = quotient(quotient((value - offset_) / scale_ / nudge_) + zero_point_);
-    const double level = floats_ != nullptr ? floats_->nearest_or_largest(steps)
-                                            : std::clamp(std::rint(steps), lowest_, highest_);
-    return (level - zero_point_) * stored_scale_ + offset_;
+  void round(std::span<const double> values, std::span<double> out) const {
+    if (!(std::abs(scale_) > 0)) {
+      std::ranges::transform(values, out.begin(), [](double value) { return value * 0; });
+    } else if (scheme_.narrow == Narrow::ScaleAndQuotient) {
+      round_with<true>(values, out,
+                       [type = *scheme_.narrow_type](double steps) { return type.nearest(steps); });
+    } else {
+      round_with<false>(values, out, [](double steps) { return steps; });
+    }
   }
 
   double step_at(double value) const {
     if (!(scale_ > 0)) return 2 * std::abs(value);  // it is lost whole
     const double step = scale_ * (floats_ != nullptr ? floats_->spacing_at(value / scale_) : 1);
     // A static scale may clip it.
-    return std::max(step, std::abs(nearest(value) - value));
+    return std::max(step,
+                    std::abs(value / scale_ + zero_point_) * scale_ - (highest_ + 1) * scale_);
   }
 
  private:
+  // The members are copied, so that the loops can be vectorised.
+  template <bool StaysInFloats, typename Narrowed>
+  void round_with(std::span<const double> values, std::span<double> out, Narrowed narrow) const {
+    const double per_step = 1 / (scale_ * nudge_);
+    const double scale = stored_scale_;
+    if (floats_ != nullptr) {
+      const SmallFloat type = *floats_;
+      for (size_t i = 0; i < values.size(); ++i)
+        out[i] = type.nearest_or_largest(narrow(values[i] * per_step)) * scale;
+      return;
+    }
+    const double zero = zero_point_;
+    const double offset = offset_;
+    const double lowest = lowest_;
+    // PyTorch aims at seven bits, and does not clip to them.
+    const double highest = highest_ + (scheme_.rule == Rule::OneBitLess ? 1 : 0);
+    // Adding a zero point in f32 rounds even a small quotient as coarsely as a large one.
+    const double shift = scheme_.levels == Scheme::Levels::Unsigned ? (nudge_ - 1) * lowest / 4 : 0;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const double steps =
+          narrow((values[i] - offset) * per_step + std::copysign(1.0, values[i] - offset) * shift);
+      // Integer kernels add the zero point after they round.
+      const double level =
+          StaysInFloats ? nearest_whole(narrow(steps + zero)) : nearest_whole(steps) + zero;
+      out[i] = (std::clamp(level, lowest, highest) - zero) * scale + offset;
+    }
+  }
+
   double narrowed(double value) const {
     const bool is_narrow =
         scheme_.narrow == Narrow::Scale || scheme_.narrow == Narrow::ScaleAndQuotient;
@@ -135,24 +176,31 @@ class Rounder {
  private:
   template <typename GridFor>
   void round_block(RowRange rows, RowRange columns, const GridFor& grid_for) {
-    const bool is_known = scheme_.rule != Scheme::Rule::Unknown;
     const BlockGrid grid = grid_for(1);
-    const BlockGrid finer = grid_for(1 - quotient_error);
-    const BlockGrid coarser = grid_for(1 + quotient_error);
+    const bool is_known = scheme_.rule != Scheme::Rule::Unknown;
     for (size_t row = rows.begin; row < rows.end; ++row) {
-      const auto own = values_[row];
-      for (size_t i = columns.begin; ties_ != nullptr && i < columns.end; ++i) {
-        (*ties_)[row][i] = is_known ? std::abs(finer.nearest(own[i]) - coarser.nearest(own[i]))
-                                    : grid.step_at(own[i]);
+      const auto own = values_[row].subspan(columns.begin, columns.size());
+      if (ties_ != nullptr) {
+        const auto ties = (*ties_)[row].subspan(columns.begin, columns.size());
+        if (is_known) {
+          other_.resize(own.size());
+          grid_for(1 - quotient_error).round(own, ties);
+          grid_for(1 + quotient_error).round(own, other_);
+          for (size_t i = 0; i < own.size(); ++i)
+            ties[i] = weight_of_a_tie * std::abs(ties[i] - other_[i]);
+        } else {
+          std::ranges::transform(own, ties.begin(),
+                                 [&](double value) { return grid.step_at(value); });
+        }
       }
-      for (size_t i = columns.begin; is_known && i < columns.end; ++i)
-        own[i] = grid.nearest(own[i]);
+      if (is_known) grid.round(own, own);
     }
   }
 
   const Scheme& scheme_;
   Matrix& values_;
   Matrix* ties_;
+  std::vector<double> other_;  // a block's row, rounded the other way
 };
 
 // LLM.int8() takes its input in f16, and multiplies the columns that hold an outlier as they are.
@@ -192,9 +240,10 @@ CodedWeight rounded_by(const Scheme& scheme, const CodedWeight& weight) {
                           std::min(rounded_up(wanted.end, height), source.rows)};
       Matrix values = source.decode(rows);
       ValueRange tensor = scheme.joins_rows() ? source.range() : ValueRange();
-      if (const SmallFloat* type = scheme.narrow_type) {
-        for (double& value : values.values) value = type->nearest(value);
-        tensor = {type->nearest(tensor.low), type->nearest(tensor.high)};
+      if (scheme.narrow_type != nullptr) {
+        const SmallFloat type = *scheme.narrow_type;
+        for (double& value : values.values) value = type.nearest(value);
+        tensor = {type.nearest(tensor.low), type.nearest(tensor.high)};
       }
       Matrix ties = gives_ties ? Matrix(rows, source.cols) : Matrix();
       Rounder(scheme, values, gives_ties ? &ties : nullptr).round(rows, tensor);

@@ -21,14 +21,14 @@ struct SmallFloat {
 
   // Between the two values that lie around x.
   double spacing_at(double x) const {
-    return std::max(power_of_two_in(x), smallest_normal) / (1 << fraction_bits);
+    return std::max(power_of_two_in(x), smallest_normal) * (1.0 / (1 << fraction_bits));
   }
 
   // Ties go to even. The result may be past the largest value.
   double nearest(double x) const {
     // Beside so large a number, an f64 has just this spacing.
-    const double large = spacing_at(x) * 0x1p52;
-    return std::isfinite(large) ? std::copysign(std::abs(x) + large - large, x) : x;
+    const double large = std::min(spacing_at(x) * 0x1p52, 0x1p1000);
+    return std::copysign(std::abs(x) + large - large, x);
   }
 
   double nearest_or_largest(double x) const { return std::clamp(nearest(x), -largest, largest); }

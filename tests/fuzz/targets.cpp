@@ -23,6 +23,7 @@
 #include "reports/junit.hpp"
 #include "reports/markdown.hpp"
 #include "reports/text.hpp"
+#include "tests/fuzz/quantised.hpp"
 
 // HDF5 loses a little memory each time that it finds a damaged header.
 extern "C" const char* __lsan_default_suppressions() { return "leak:libhdf5"; }
@@ -370,6 +371,7 @@ constexpr auto table = std::to_array<Target>({
            "tokenizer", [&] { return read_tokenizer_json(saved("tokenizer.json", bytes)); })));
      },
      tokenizers},
+    {"quantised", use_quantised, quantised_checkpoints},
     {"npy", use_array, arrays},
     {"dump", [](std::string_view bytes) { use_trace(with_file_replaced("sample", bytes)); },
      [] { return files_of("sample"); }},

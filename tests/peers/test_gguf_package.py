@@ -4,7 +4,7 @@ import pytest
 gguf_package = pytest.importorskip("gguf")
 
 from tests.support import traces  # noqa: E402
-from tests.support.gguf_files import rewrite  # noqa: E402
+from tests.support.gguf_files import random_rows, rewrite  # noqa: E402
 from tests.support.program import listed, make_model, record, refusal  # noqa: E402
 
 Type = gguf_package.GGMLQuantizationType
@@ -20,23 +20,12 @@ def wide(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("model") / "wide.gguf", *sizes)
 
 
-def random_rows(kind, rows=ROWS):
-    """Random bytes, with the blocks whose scales are not finite drawn again."""
-    values, size = gguf_package.GGML_QUANT_SIZES[kind]
-    blocks = np.random.default_rng(kind.value).integers(
-        1, 256, (4 * rows * WIDTH // values, size), np.uint8
-    )
-    with np.errstate(all="ignore"):
-        finite = np.isfinite(gguf_package.dequantize(blocks, kind)).all(axis=1)
-    return blocks[finite][: rows * WIDTH // values].reshape(rows, -1)
-
-
 @pytest.mark.parametrize(
     "backend", [("--backend", "reference"), ("--isa", "auto"), ("--isa", "portable")]
 )
 @pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
 def test_decodes_exactly_as_the_package_does(wide, tmp_path, kind, backend):
-    rows = random_rows(kind)
+    rows, _ = random_rows(kind, ROWS, WIDTH)
     model = rewrite(wide, tmp_path / "m.gguf", tensors={"token_embd.weight": (rows, kind)})
     trace = record(
         model, tmp_path / "t.h5", "--tokens", listed(range(ROWS)), "--sites", "embed", *backend
@@ -53,7 +42,7 @@ def test_no_type_of_the_package_is_left_out():
 def test_the_reference_alone_decodes_the_other_types(tmp_path, name):
     """So many blocks draw every entry of the largest codebook."""
     sizes = ("--layers", 1, "--hidden", WIDTH, "--ffn", 32, "--vocab", 8 * ROWS, "--tied")
-    rows = random_rows(Type[name], 8 * ROWS)
+    rows, _ = random_rows(Type[name], 8 * ROWS, WIDTH)
     plain = make_model(tmp_path / "plain.gguf", *sizes)
     model = rewrite(plain, tmp_path / "m.gguf", tensors={"token_embd.weight": (rows, Type[name])})
     tokens = ("--tokens", listed(range(len(rows))))

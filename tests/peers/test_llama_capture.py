@@ -126,3 +126,44 @@ def test_our_q8_rounds_no_more_coarsely(tmp_path, weights):
 
 def test_as_a_run_command(gguf):
     assert "llama.cpp" in passes("verify", gguf, "--run", CAPTURE)["run"]["candidate"]
+
+
+def test_smollm2_in_iq4_xs(smollm2_quantised, smollm2, tmp_path):
+    model = smollm2_quantised("IQ4_XS")
+    assert "weights of type iq4_xs" in refusal("verify", model)
+    assert_no_alarm(capture(model, tmp_path, rows=36))
+    assert output("diff-models", smollm2, model).startswith("PASS")
+    shutil.rmtree(tmp_path / "dump")
+    wrong = capture(model, tmp_path, "--set", "llama.rope.freq_base=10000", rows=36)
+    finding = first("check", wrong, "--layers", 0)
+    assert (place(finding), finding["cause"]) == ((0, "q_rope"), "rope-theta")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "IQ3_S",
+        "IQ3_XXS",
+        "IQ2_S",
+        "IQ1_M",
+        "TQ2_0",
+        "TQ1_0",
+        "MXFP4",
+        "NVFP4",
+        "IQ2_XS",
+        "IQ2_XXS",
+        "IQ1_S",
+    ],
+)
+def test_the_types_that_only_the_reference_reads(tmp_path, kind):
+    """On random blocks, since llama-quantize makes most of these only with an importance matrix."""
+    files = pytest.importorskip("tests.support.gguf_files")
+    plain, name = make_model(tmp_path / "plain.gguf", *WIDE), "blk.1.ffn_up.weight"
+
+    def with_blocks(file, seed):
+        blocks = files.random_rows(files.gguf.GGMLQuantizationType[kind], 512, 256, seed, 0.3)
+        return files.rewrite(plain, tmp_path / file, tensors={name: blocks})
+
+    dump = capture(with_blocks("right.gguf", 0), tmp_path, rows=36)
+    passes("check", dump)
+    assert place(first("check", dump, "--model", with_blocks("other.gguf", 1))) == (1, "ffn_up")

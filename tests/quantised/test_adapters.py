@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.described import tiny_models
 from tests.support.program import first, judge, make_model, passes, place, record, refusal
-from tests.support.quantised import Checkpoint
-from tests.support.transformers_runs import DTYPES, load, torch
+from tests.support.quantised import Checkpoint, dynamic_int8
+from tests.support.transformers_runs import DTYPES, TOKENS, load, torch
 
 peft = pytest.importorskip("peft")
 
@@ -26,7 +26,11 @@ def adapted(model, folder, **settings):
 
 KINDS = {
     "plain": {},
-    "patterns": {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"1.mlp.up_proj": 3}},
+    "patterns": {
+        "use_rslora": True,
+        "rank_pattern": {"q_proj": 2},
+        "alpha_pattern": {"1.mlp.up_proj": 3},
+    },
     "dora": {"use_dora": True},
     "tables": {"target_modules": ["embed_tokens", "q_proj"], "modules_to_save": ["lm_head"]},
 }
@@ -58,7 +62,9 @@ def test_other_architectures(architecture, tmp_path):
     source = tiny_models.save(architecture, tmp_path / "source")
     model = adapted(tiny_models.load(source, "bf16"), tmp_path / "lora")
     options = ("--adapter", tmp_path / "lora")
-    passes("check", tiny_models.record_cached(model, tmp_path / "dump"), "--model", source, *options)
+    passes(
+        "check", tiny_models.record_cached(model, tmp_path / "dump"), "--model", source, *options
+    )
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert judge("diff-models", source, tmp_path / "merged", *options)["findings"] == []
     assert judge("diff-models", source, tmp_path / "merged")["verdict"] == "diverged"
@@ -92,3 +98,26 @@ def test_what_does_not_fit_is_refused(source, tmp_path):
     config = tmp_path / "lora" / "adapter_config.json"
     config.write_text(json.dumps({"peft_type": "IA3"}))
     assert "'IA3' is not supported" in refused()
+
+
+def test_a_gate_states_the_adapter_and_the_schemes(source, tmp_path, run):
+    model = adapted(load(source), tmp_path / "lora")
+    for name, module in model.named_modules():  # the adapter takes the inputs as they are
+        if name.endswith("_proj.base_layer"):
+            module.forward = lambda x, own=module.forward: own(dynamic_int8(0)(x))
+    dump = run(model)
+    manifest = f"""
+        models.tuned = {{ path = "{source}", adapter = "lora" }}
+        inputs.ids = {{ tokens = {TOKENS[:24]} }}
+        engines.own = 'test -d "$LOCKSTEP_ADAPTER" && cp -r {dump}/. "$LOCKSTEP_DUMP"'
+        [[cases]]
+        models = "tuned"
+        inputs = "ids"
+        backends = "own"
+        precisions = "f32"
+        caches = "f32"
+    """
+    (tmp_path / "gate.toml").write_text(manifest)
+    assert judge("gate", tmp_path / "gate.toml")["verdict"] == "diverged"
+    (tmp_path / "gate.toml").write_text(manifest + 'activations = "int8:token"')
+    assert judge("gate", tmp_path / "gate.toml")["verdict"] == "pass"

@@ -31,7 +31,9 @@ def test_a_correct_engine_passes_and_the_source_weights_fail(source, tmp_path, r
 
 def in_stretches(order):
     def misread(matrix):
-        return matrix.but(levels=matrix.levels.unflatten(1, (-1, len(order)))[..., order].flatten(1))
+        return matrix.but(
+            levels=matrix.levels.unflatten(1, (-1, len(order)))[..., order].flatten(1)
+        )
 
     return misread
 
@@ -66,7 +68,9 @@ FAULTS = [
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
-@pytest.mark.parametrize(("kind", "cause", "misread"), FAULTS, ids=lambda x: x if isinstance(x, str) else "")
+@pytest.mark.parametrize(
+    ("kind", "cause", "misread"), FAULTS, ids=lambda x: x if isinstance(x, str) else ""
+)
 def test_a_fault_is_placed_and_named(source, tmp_path, run, kind, cause, misread, dtype):
     checkpoint = Checkpoint(source, tmp_path / "model", kind)
     dump = run(checkpoint.engine(dtype, misread, UP))
@@ -80,7 +84,9 @@ def test_a_described_model(architecture, kind, tmp_path):
     checkpoint = Checkpoint(source, tmp_path / "model", kind)
     model = ("--model", checkpoint.folder)
     passes("check", tiny_models.record_cached(checkpoint.engine(), tmp_path / "right"), *model)
-    wrong = checkpoint.engine(misread=lambda m: m.but(scales=1 / m.scales.float()), where="1.self_attn.v")
+    wrong = checkpoint.engine(
+        misread=lambda m: m.but(scales=1 / m.scales.float()), where="1.self_attn.v"
+    )
     finding = first("check", tiny_models.record_cached(wrong, tmp_path / "wrong"), *model)
     assert (place(finding), finding["cause"]) == ((1, "self_attn.v_proj"), "scale-inverted")
     assert passes_as_conversion(source, checkpoint.folder)

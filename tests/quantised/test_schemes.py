@@ -61,7 +61,9 @@ def test_rounded_inputs_are_reproduced(source, run, scheme, rounded):
     ids=lambda x: x if isinstance(x, str) else "",
 )
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
-def test_a_checkpoint_says_how_inputs_may_be_rounded(source, tmp_path, run, kind, rounded, precision):
+def test_a_checkpoint_says_how_inputs_may_be_rounded(
+    source, tmp_path, run, kind, rounded, precision
+):
     checkpoint = Checkpoint(source, tmp_path / "model", kind)
     model, options = checkpoint.engine(DTYPES[precision]), ("--model", checkpoint.folder)
     dump = run(round_inputs(model, rounded))
@@ -151,7 +153,9 @@ def test_an_fp8_cache(source, tmp_path, kv, dtype, precision):
     dump = with_cache(model, tmp_path, "a", lambda x, _: x.to(getattr(torch, dtype)).to(x.dtype))
     passes("check", dump, "--kv", kv)
     assert f"--kv {kv};" in judge("check", dump)["warnings"][0]
-    assert first("check", with_cache(model, tmp_path, "b", lambda x, _: x), "--kv", kv)["layer"] == 0
+    assert (
+        first("check", with_cache(model, tmp_path, "b", lambda x, _: x), "--kv", kv)["layer"] == 0
+    )
     assert "have no fp8" in refusal("verify", source, "--kv", kv)
 
 
@@ -163,7 +167,10 @@ def test_a_cache_takes_the_checkpoints_scales(source, tmp_path):
             for letter, scale in zip("kv", scales, strict=True):
                 tensors[f"model.layers.{layer}.self_attn.{letter}_scale"] = torch.tensor(scale)
 
-    model, options = checkpoint.engine(), ("--model", rewrite(checkpoint.folder, tmp_path / "model", add_scales))
+    model, options = (
+        checkpoint.engine(),
+        ("--model", rewrite(checkpoint.folder, tmp_path / "model", add_scales)),
+    )
     dump = with_cache(model, tmp_path, "right", lambda x, which: to_fp8(x, scales[which]))
     passes("check", dump, *options)
     passes("check", dump, *options, "--kv", "fp8")
@@ -174,7 +181,9 @@ def test_a_cache_takes_the_checkpoints_scales(source, tmp_path):
 
 def test_a_cache_by_any_scheme(source, tmp_path):
     dump = with_cache(load(source), tmp_path, "dump", lambda x, _: dynamic_int8(32)(x))
-    assert sensitivity(passes("check", dump, "--numerics", "kv_scheme=int8:32"), "attn_context") < 1e-3
+    assert (
+        sensitivity(passes("check", dump, "--numerics", "kv_scheme=int8:32"), "attn_context") < 1e-3
+    )
 
 
 def test_a_trace_cannot_declare_a_scheme_against_a_stated_precision(source, run):
@@ -187,7 +196,12 @@ def test_a_trace_cannot_declare_a_scheme_against_a_stated_precision(source, run)
 
 @pytest.mark.parametrize(
     ("scheme", "message"),
-    [("int9", "'int9' is not supported"), ("int8:0", "empty"), ("fp8:row", "'row' is none of"), ("", "type")],
+    [
+        ("int9", "'int9' is not supported"),
+        ("int8:0", "empty"),
+        ("fp8:row", "'row' is none of"),
+        ("", "type"),
+    ],
 )
 def test_a_bad_scheme_is_refused(gguf, actual, scheme, message):
     assert message in refusal("check", actual, "--model", gguf, "--weights", scheme)

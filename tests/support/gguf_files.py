@@ -43,6 +43,17 @@ def rewrite(source, target, settings=(), tensors=()):
     return write(target, {**fields, **dict(settings)}, {**stored, **dict(tensors)})
 
 
+def random_rows(kind, rows, width, seed=0, largest=np.inf):
+    """Random bytes and their type, without the blocks that hold a value of that size or NaN."""
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    random, count, kept = np.random.default_rng(seed), rows * width // values, []
+    while sum(map(len, kept)) < count:
+        blocks = random.integers(1, 256, (4 * count, size), np.uint8)
+        with np.errstate(all="ignore"):
+            kept.append(blocks[(abs(gguf.dequantize(blocks, kind)) < largest).all(axis=1)])
+    return np.concatenate(kept)[:count].reshape(rows, -1), kind
+
+
 def byte_level_fields(tokenizer, pre_tokenizer):
     """The GGUF form of a `tokenizers` tokenizer."""
     pieces = [tokenizer.id_to_token(index) for index in range(tokenizer.get_vocab_size())]

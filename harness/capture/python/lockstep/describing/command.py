@@ -41,7 +41,9 @@ def _cache_file(folder: Path, settings: list[str]) -> Path:
     return own / "graphs" / f"{digest.hexdigest()[:32]}.json"
 
 
-def _describe(folder: Path, tokens: int, past: bool, trusted: bool, quantised: str) -> dict[str, Any]:
+def _describe(
+    folder: Path, tokens: int, past: bool, trusted: bool, quantised: str
+) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     import transformers

@@ -195,7 +195,9 @@ def _trace(tape: Tape, model: Any, vocab: int) -> int:
     return len(watcher.layers)
 
 
-def describe(folder: Path, tokens: int, past_context: bool, trusted: bool, quantised: Any = None) -> dict[str, Any]:
+def describe(
+    folder: Path, tokens: int, past_context: bool, trusted: bool, quantised: Any = None
+) -> dict[str, Any]:
     """The graph for sequences of up to `tokens`. `quantised` has the "matrices" that the folder
     stores as levels and scales, and the names of those "parts"."""
     config = _config_of(folder, trusted)
