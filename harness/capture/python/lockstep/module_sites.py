@@ -21,7 +21,7 @@ _NOT_TEXT = re.compile("vision|visual|audio|image|speech")
 
 
 def _wraps_a_weight(module: Any) -> bool:
-    """As an adapter's or a quantised module does. The modules inside it are no part of the model."""
+    """As an adapter's or a quantised module does. Those inside it are no part of the model."""
     return any(hasattr(module, name) for name in _HOLDERS)
 
 

@@ -1,8 +1,8 @@
 """Usage: FOLDER TOKENS within|past trusted|untrusted QUANTISED OUTPUT.
 
-The lockstep program runs this. With "within", the model's own context bounds TOKENS. QUANTISED is a
-JSON file of the matrices that the folder stores in parts. On failure OUTPUT holds one line that says
-why, and the exit status is 2.
+The lockstep program runs this. With "within", the model's own context bounds TOKENS. QUANTISED is
+a JSON file of the matrices that the folder stores in parts. On failure OUTPUT holds one line that
+says why, and the exit status is 2.
 """
 
 import hashlib
