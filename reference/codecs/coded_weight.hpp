@@ -161,7 +161,7 @@ CodedWeight transformed(const CodedWeight& weight, Change change) {
 
 // The matrix that has row source_of(i) of `weight` as its row i.
 template <typename SourceOf>
-CodedWeight with_rows_from(const CodedWeight& weight, size_t rows, SourceOf source_of) {
+CodedWeight with_rows_from(const CodedWeight& weight, size_t rows, const SourceOf& source_of) {
   return computed(rows, weight.cols, [weight, source_of](RowRange wanted) {
     Matrix values(wanted, weight.cols);
     for (size_t row = wanted.begin; row < wanted.end; ++row)

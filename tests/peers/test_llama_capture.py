@@ -161,7 +161,7 @@ def test_the_types_that_only_the_reference_reads(tmp_path, kind):
     plain, name = make_model(tmp_path / "plain.gguf", *WIDE), "blk.1.ffn_up.weight"
 
     def with_blocks(file, seed):
-        blocks = files.random_rows(files.gguf.GGMLQuantizationType[kind], 512, 256, seed, 0.3)
+        blocks = files.random_rows(files.gguf.GGMLQuantizationType[kind], 512, 256, seed, 30)
         return files.rewrite(plain, tmp_path / file, tensors={name: blocks})
 
     dump = capture(with_blocks("right.gguf", 0), tmp_path, rows=36)
