@@ -18,6 +18,7 @@ add_library(lockstep_harness
   compare/compare.cpp
   compare/drift.cpp
   compare/pairing.cpp
+  compare/prompts.cpp
   compare/sampling.cpp
   conversion/diff_models.cpp
   conversion/folders.cpp
@@ -123,6 +124,7 @@ add_library(lockstep_harness_cold OBJECT
   numerics/numerics.cpp
   replay/expert_blame.cpp
   replay/gain_warnings.cpp
+  replay/rank_nodes.cpp
   replay/trial.cpp
   replay/weight_grid.cpp
   run/backend_choice.cpp
@@ -135,6 +137,7 @@ add_library(lockstep_harness_cold OBJECT
   trace/dump_shape.cpp
   trace/filter.cpp
   trace/site_map.cpp
+  trace/ranks.cpp
   trace/trace.cpp)
 target_compile_options(lockstep_harness_cold PRIVATE ${LOCKSTEP_COLD_CODE})
 target_sources(lockstep_harness PRIVATE $<TARGET_OBJECTS:lockstep_harness_cold>)

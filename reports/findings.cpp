@@ -58,6 +58,14 @@ std::string describe(const Pattern& pattern) {
   for (const std::string& key : {pattern.values, pattern.phase}) {
     if (phrases.contains(key)) parts.push_back(phrases.at(key));
   }
+  std::vector<Stretch> sequences;
+  for (const int32_t sequence : pattern.sequences) {
+    const auto number = static_cast<size_t>(sequence);
+    if (sequences.empty() || sequences.back().last + 1 != number)
+      sequences.push_back({number, number});
+    sequences.back().last = number;
+  }
+  if (!sequences.empty()) parts.push_back("only in " + list_of(sequences, "sequence"));
   if (!pattern.positions.empty()) parts.push_back(list_of(pattern.positions, "position"));
   if (pattern.columns.size() == 1 &&
       pattern.columns[0].last - pattern.columns[0].first + 1 == pattern.width) {
@@ -122,6 +130,9 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
     lines.push_back({"value", fmt::format("{}column {}: {}", head, first.column, values)});
     lines.push_back({"error", size_of_error(first)});
   }
+  if (first.rank)
+    lines.push_back({"rank", fmt::format("{}{}", *first.rank,
+                                         first.is_partial_sum ? ", in its part of the sum" : "")});
   if (first.tensor) lines.push_back({"tensor", *first.tensor});
   if (first.module) lines.push_back({"module", *first.module});
   lines.push_back({"extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,

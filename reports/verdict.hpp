@@ -60,6 +60,7 @@ struct Pattern {
   std::string phase;   // "prefill", "decode" or "cached", if only such steps are wrong
   std::string values;  // "zero", "nan" or "inf", if all of them are
   std::optional<double> factor;
+  std::vector<int32_t> sequences;  // that are wrong, if others are right
 };
 
 // A site that is wrong, shown by the worst value of its earliest wrong row.
@@ -89,8 +90,10 @@ struct Finding {
   std::optional<Pattern> pattern;
   std::optional<std::string> module;  // transformers' path
   std::optional<std::string> tensor;  // the engine's own name
-  std::vector<size_t> experts;        // to blame, or wrongly chosen
-  bool is_choice = false;             // the values are the numbers of experts
+  std::optional<size_t> rank;
+  bool is_partial_sum = false;  // it is in that rank's part, before the parts are summed
+  std::vector<size_t> experts;  // to blame, or wrongly chosen
+  bool is_choice = false;       // the values are the numbers of experts
 };
 
 enum class SiteStatus {

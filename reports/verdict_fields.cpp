@@ -190,6 +190,7 @@ Encoding fields_of(Pattern& pattern) {
       {"phase", one_of(text_or_null(pattern.phase), {"prefill", "decode", "cached", nullptr})},
       {"values", one_of(text_or_null(pattern.values), {"zero", "nan", "inf", nullptr})},
       {"factor", nullable(pattern.factor)},
+      {"sequences", plain(pattern.sequences)},
   });
 }
 
@@ -403,6 +404,8 @@ Encoding fields_of(Finding& finding) {
       {"heads", after_reading(plain(finding.heads), guess_count), Promised},
       {"module", nullable(finding.module)},
       {"tensor", nullable(finding.tensor)},
+      {"rank", nullable(finding.rank)},
+      {"partial", plain(finding.is_partial_sum)},
       {"experts", plain(finding.experts)},
       {"choice", plain(finding.is_choice)},
       {"sequence", plain(finding.sequence), Promised},

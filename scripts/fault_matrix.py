@@ -37,11 +37,11 @@ MODELS = {
 }
 ATTENTION = ("attn_scores", "attn_probs", "attn_context")
 OUTSIDE_LAYERS = ("tokens", "positions", "embed", "logits")
-# No backend has experts or reads such weights, so these cannot be planted.
+# No backend has experts, a sampler, ranks or such weights, so these cannot be planted.
 ONLY_NAMED = (
     "routed-scale topk-unnormalised topk-normalised router-bias-in-weights shared-expert-dropped "
     "scale-dropped scale-inverted scale-wrong-axis zero-point-wrong packing-order "
-    "group-index-ignored adapter-scale quantised"
+    "group-index-ignored adapter-scale quantised partial-sum sampled-impossible token-not-fed"
 ).split()
 
 # By fault: the sites at which it may first show, and its model. Each has its default VALUE.

@@ -39,6 +39,8 @@ class Options {
     text("TRACE", a_.trace, "The HDF5 trace or dump folder to judge")->required();
     text("--model", a_.model, "Its model (default: the one that it records)", "MODEL");
     input();
+    text("--prompts-file", a_.prompts_file,
+         "The ids that each sequence must start with, a line for each", "FILE");
     numerics();
     judging();
     foreign_trace();

@@ -49,7 +49,7 @@ struct Arguments {
   std::optional<std::string> json, junit, markdown, html;
   std::optional<std::string> shard;
 
-  std::optional<std::string> prompt, prompt_file, tokens, tokens_file;
+  std::optional<std::string> prompt, prompt_file, tokens, tokens_file, prompts_file;
   size_t generated = 0;
   std::string steps;
   std::optional<size_t> max_tokens;

@@ -137,6 +137,7 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
   options.products = products_of(arguments);
   options.leaves_gpu_alone = arguments.command.has_value();
   options.threads = threads_of(arguments);
+  if (arguments.prompts_file) options.prompts = read_prompts_file(*arguments.prompts_file);
   options.allow_partial = arguments.allow_partial;
   return options;
 }

@@ -6,8 +6,10 @@
 #include "harness/commands/coverage.hpp"
 #include "harness/commands/provenance.hpp"
 #include "harness/compare/pairing.hpp"
+#include "harness/compare/prompts.hpp"
 #include "harness/diagnosis/diagnoser.hpp"
 #include "harness/replay/gain_warnings.hpp"
+#include "harness/replay/rank_nodes.hpp"
 #include "harness/trace/identity.hpp"
 #include "reports/findings.hpp"
 
@@ -122,7 +124,7 @@ PreparedReplay::PreparedReplay(const Trace& trace, const AnyModel& model,
       aligned(trace, resolve_qk_order(trace, options.qk_order, model.qk_order()), model.qk_order()),
       how{options.filter, rows, numerics.numerics,
           options.compute_for(model, trace.timeline.size()), model.is_described()},
-      plan(aligned, model.graph(trace.timeline.longest()), how) {
+      plan(aligned, with_nodes_of_ranks(model.graph(trace.timeline.longest()), trace), how) {
   require_within(options.filter, model);
   std::vector<Token> tokens;
   for (const RowInfo& row : trace.timeline.rows()) tokens.push_back(row.token);
@@ -144,6 +146,7 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
     fail_explained_rows(prepared.plan, sites);
   }
 
+  name_ranks(prepared.plan, sites);
   verdict.method = "replay";
   verdict.claim = model.has_engines_graph() ? "kernels" : "model";
   note_provenance(verdict, prepared.plan, model, sites);
@@ -184,8 +187,11 @@ reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOpt
   reports::Verdict verdict = start_verdict(trace, &model);
   if (diverges_at_positions(verdict, trace, &model)) return verdict;
   const auto sites = replay_into(verdict, trace, model, options, pairing.before_difference);
-  conclude(verdict, &model, sites,
-           wrong_token(verdict, trace, given, pairing, &model, model.vocab()));
+  const PromptCheck prompts = check_prompts(trace.timeline, options.prompts);
+  const auto other_token = wrong_token(verdict, trace, given, pairing, &model, model.vocab());
+  conclude(verdict, &model, sites, prompts.wrong_token ? prompts.wrong_token : other_token);
+  if (!prompts.gap.empty() && verdict.findings.empty() && !options.allow_partial)
+    throw Error("trace '{}': {}; {}", trace.name, prompts.gap, options.excuse_for_gaps);
   if (pairing.only_expected > 0 && verdict.findings.empty() && !options.allow_partial) {
     throw Error("trace '{}' lacks the last {} of the input's {} tokens; {}", trace.name,
                 pairing.only_expected, input.size(), options.excuse_for_gaps);

@@ -90,7 +90,13 @@ std::optional<reports::Finding> wrong_token(reports::Verdict& verdict, const Tra
                                             const Timeline& due, const Pairing& pairing,
                                             const AnyModel* model, size_t vocab) {
   if (auto sample = find_wrong_sample(trace, vocab, verdict.notes)) {
-    explain_sample(sample->finding, trace, sample->row, vocab);
+    using Kind = WrongSample::Kind;
+    if (sample->kind == Kind::NotOnTop) {
+      explain_sample(sample->finding, trace, sample->row, vocab);
+    } else {
+      sample->finding.cause = cause_named(
+          sample->kind == Kind::NotFed ? "token-not-fed" : "sampled-impossible", sample->reason);
+    }
     return sample->finding;
   }
   std::optional<reports::Finding> finding = pairing.token_difference;

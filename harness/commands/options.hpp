@@ -21,6 +21,8 @@ struct JudgeOptions {
   std::optional<QkOrder> qk_order;
   const reference::Products* products = nullptr;
   bool leaves_gpu_alone = false;  // for the sake of the user's engine, which may need all of it
+  std::vector<std::vector<Token>> prompts =
+      {};  // that the sequences must start with, in their order
   size_t threads = 1;
   bool allow_partial = false;
   bool allows_missing_sites = false;  // but not missing rows, as allow_partial does

@@ -2,6 +2,7 @@
 
 #include "engine/model/error.hpp"
 #include "engine/model/text.hpp"
+#include "harness/trace/ranks.hpp"
 #include "harness/trace/site_map.hpp"
 #include "reports/findings.hpp"
 
@@ -56,6 +57,11 @@ void note_provenance(reports::Verdict& verdict, const ReplayPlan& plan, const An
         "the GGUF file has nothing like the source's matrix of {}, which is replayed as it is",
         reports::by_site(unconverted)));
   }
+  if (plan.trace->takes_embeddings())
+    verdict.notes.emplace_back(
+        "the engine was fed embeddings, which are taken on trust: embed is not judged");
+  if (const size_t ranks = Shares::parse(plan.trace->info.shares).ranks; ranks > 0)
+    verdict.notes.push_back(fmt::format("the dumps of {} ranks were joined", ranks));
   if (!plan.trace->info.map.empty()) note_pairing(verdict, *plan.trace, sites);
   if (unobserved_change(*plan.trace) > 0) verdict.notes.push_back(describe_change(*plan.trace));
 }

@@ -50,9 +50,14 @@ reports::Cause cause_of(const Fault& fault, std::string evidence, const Guess& g
                     own ? fmt::format(", the model says {}", parameter->text_of(*own)) : ""));
   }
   if (!fault.variants.empty()) details.emplace_back(fault.variants.at(guess.variant));
+  if (fault.detail_of != nullptr) details.push_back(fault.detail_of(guess));
   std::erase(details, "");
   if (!details.empty()) cause.summary += fmt::format(" ({})", fmt::join(details, "; "));
   return cause;
+}
+
+reports::Cause cause_named(std::string_view fault, std::string evidence) {
+  return cause_of(fault_named(fault), std::move(evidence));
 }
 
 void explain_tokens(reports::Finding& finding, const Timeline& expected, const Timeline& actual,

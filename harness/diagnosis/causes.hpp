@@ -17,4 +17,6 @@ void explain_position(reports::Finding& finding);
 // `row` is the one whose logits the id should have come from.
 void explain_sample(reports::Finding& finding, const Trace& trace, size_t row, size_t vocab);
 
+reports::Cause cause_named(std::string_view fault, std::string evidence);
+
 }  // namespace lockstep

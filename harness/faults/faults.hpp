@@ -49,7 +49,7 @@ struct Parameter {
 };
 
 // What a run must be given for a planted fault to show.
-enum class Needs { Nothing, Reset, SpareSlots, Bos, Samples, Experts, OtherWeights };
+enum class Needs { Nothing, Reset, SpareSlots, Bos, Samples, Experts, OtherEngine };
 
 // One row serves --inject, diagnosis and `lockstep faults`.
 struct Fault {
@@ -71,6 +71,7 @@ struct Fault {
   std::vector<std::string_view> variants = {};                // in words, if there are several
   bool is_a_factor = false;  // one that the model's settings give, and so no stray one
   std::string (*advice_for)(const Guess& guess) = nullptr;  // in place of `advice`
+  std::string (*detail_of)(const Guess& guess) = nullptr;   // in place of `variants`
   bool is_general = false;  // it gives way to a particular fault that explains as much
 };
 

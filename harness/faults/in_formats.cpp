@@ -107,7 +107,7 @@ std::vector<Fault> in_formats() {
                    .guesses = factors_on_update});
   for (Fault& fault : table) {
     fault.sites = projections;
-    fault.needs = Needs::OtherWeights;
+    fault.needs = Needs::OtherEngine;
     fault.is_a_factor = true;  // where a whole tensor has one scale
   }
   return table;

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "harness/faults/faults.hpp"
@@ -166,6 +168,45 @@ std::vector<Guess> other_layers(const Clue& clue) {
   return guesses;
 }
 
+// A guess's value is the number of equal shares, and its variant says which of them are summed:
+// one alone, and then all but one.
+std::pair<RowRange, bool> share_of(const Guess& guess, size_t inputs) {
+  const auto count = static_cast<size_t>(guess.value);
+  const size_t index = guess.variant % count;
+  return {{inputs * index / count, inputs * (index + 1) / count}, guess.variant >= count};
+}
+
+void sum_in_part(reference::Linear& op, Trial& /*trial*/, const Guess& guess,
+                 const Clue& /*clue*/) {
+  const auto [share, is_left_out] = share_of(guess, op.weight.cols);
+  op.weight = reference::computed(
+      op.weight.rows, op.weight.cols,
+      [all = op.weight, range = share, drops_it = is_left_out](RowRange rows) {
+        Matrix values = all.decode(rows);
+        for (size_t i = 0; i < values.values.size(); ++i) {
+          const bool is_within = i % all.cols >= range.begin && i % all.cols < range.end;
+          if (is_within == drops_it) values.values[i] = 0;
+        }
+        return values;
+      });
+}
+
+std::vector<Guess> shares_of_a_sum(const Clue& clue) {
+  std::vector<Guess> guesses;
+  for (const size_t count :
+       clue.exact != nullptr ? std::vector<size_t>{2, 3, 4, 8} : std::vector<size_t>{2}) {
+    for (size_t variant = 0; variant < (count == 2 ? 2 : 2 * count); ++variant)
+      guesses.push_back({static_cast<double>(count), variant});
+  }
+  return guesses;
+}
+
+std::string share_in_words(const Guess& guess) {
+  const auto count = static_cast<size_t>(guess.value);
+  return fmt::format("{} share {} of {} equal ones", guess.variant < count ? "only" : "all but",
+                     guess.variant % count + 1, count);
+}
+
 void plant_no_bias(engine::Linear& op, Planting& /*planting*/) { op.bias = {}; }
 
 void no_bias(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/,
@@ -220,6 +261,17 @@ std::vector<Fault> in_products() {
        .suppose = suppose_misread<without_tail>,
        .guesses = tails,
        .variants = {"the last inputs are dropped", "the last outputs are never written"}},
+      {.name = "partial-sum",
+       .description = "sums a product over only some of its inputs",
+       .advice =
+           "Look for a missing all-reduce, or for parts of a split sum that overwrite each other.",
+       .shows_at = "a projection",
+       .sites = projections,
+       .needs = Needs::OtherEngine,
+       .suppose = suppose_in<reference::Linear, sum_in_part>,
+       .guesses = shares_of_a_sum,
+       .detail_of = share_in_words,
+       .is_general = true},
       {.name = "bias-dropped",
        .description = "forgets the bias",
        .advice = "Look at whether the loader reads the bias tensors.",

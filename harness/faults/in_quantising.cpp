@@ -130,7 +130,7 @@ std::vector<Fault> in_quantising() {
            .advice = "If it is meant to, state how with --weights and --activations.",
            .shows_at = "a projection",
            .sites = sites,
-           .needs = Needs::OtherWeights,
+           .needs = Needs::OtherEngine,
            .suppose = suppose_quantised,
            .guesses = likeliest_schemes,
            .advice_for = options_that_pass,

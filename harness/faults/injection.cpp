@@ -154,8 +154,10 @@ Injection parse_injection(std::string_view text, const ModelConfig& config) {
     injection.fault = &require_named(fault_table(), name, "fault");
     if (injection.fault->needs == Needs::Experts)
       throw Error("this fault can be named but not planted, as no built-in family has experts");
-    if (injection.fault->needs == Needs::OtherWeights)
-      throw Error("this fault can be named but not planted, as no backend reads such weights");
+    if (injection.fault->needs == Needs::OtherEngine)
+      throw Error(
+          "this fault can be named but not planted, as no backend has the code that it would be "
+          "in");
     if (injection.fault->parameter)
       injection.value = injection.fault->parameter->usual.value_or(NAN);
     if (value) injection.value = parse_value(*injection.fault, *value);

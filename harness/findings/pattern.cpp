@@ -17,6 +17,7 @@ void PatternFinder::add_row(size_t row, bool is_wrong) {
   const RowRange step = timeline_.step_of(row);
   Count& count = steps_[timeline_.depth(step.begin) == 0 ? 0 : step.size() > 1 ? 1 : 2];
   ++count.rows;
+  is_wrong_by_sequence_[timeline_[row].sequence] |= is_wrong;
   if (!is_wrong) return;
   ++count.wrong;
   positions_.insert(timeline_.depth(row));
@@ -60,6 +61,10 @@ reports::Pattern PatternFinder::finish() const {
   }
   pattern.width = columns_.size();
   pattern.phase = phase();
+  for (const auto& [sequence, is_wrong] : is_wrong_by_sequence_) {
+    if (is_wrong) pattern.sequences.push_back(sequence);
+  }
+  if (pattern.sequences.size() == is_wrong_by_sequence_.size()) pattern.sequences.clear();
   if (wrong_values_ == 0) return pattern;
   if (zeros_ == wrong_values_) pattern.values = "zero";
   if (nans_ == wrong_values_) pattern.values = "nan";

@@ -28,6 +28,7 @@ class PatternFinder {
 
   const Timeline& timeline_;
   std::set<size_t> positions_;
+  std::map<int32_t, bool> is_wrong_by_sequence_;
   std::vector<bool> columns_;
   // By kind of step: the first of a sequence, a later one of several rows, and a later single row.
   std::array<Count, 3> steps_;

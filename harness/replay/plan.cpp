@@ -29,6 +29,11 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
     }
     trace.require_shape(site, shape_of(index_of(site)));
   }
+  const Site embed{sites::embed};
+  if (trace->takes_embeddings() &&
+      !(options.filter.trusts(embed) && trace->rows_of(embed).contains({0, timeline.size()})))
+    throw Error("trace '{}' was fed embeddings, so all of embed must be recorded and chosen",
+                trace->name);
   plan_spans();
   find_open_choices();
 }
@@ -68,6 +73,7 @@ RowSet ReplayPlan::usable_rows(size_t index) const {
 
 RowSet ReplayPlan::rows_to_judge(size_t index) const {
   const Site site = graph[index].site;
+  if (site.name == sites::embed && trace->takes_embeddings()) return {};
   return options.filter.judges(site) ? usable_rows(index).intersect(options.rows) : RowSet();
 }
 

@@ -108,8 +108,10 @@ std::vector<SiteJudgement> replay(const ReplayPlan& plan) {
     progress.update(static_cast<double>(index) / static_cast<double>(graph.size()));
     const Site site = graph[index].site;
     // A module that an engine has not recorded is no gap, as many engines have no such module.
-    const bool is_listed =
-        site.name.is_built_in() ? !plan.is_constant(index) : !plan.rows_to_judge(index).empty();
+    const bool is_given = site.name == sites::embed && plan.trace->takes_embeddings();
+    const bool is_listed = site.name.is_built_in() && !is_given
+                               ? !plan.is_constant(index)
+                               : !plan.rows_to_judge(index).empty();
     if (plan.options.filter.judges(site) && is_listed)
       judgements.push_back(judge_node(plan, index, recomputer));
     if (plan.is_computed(index) && plan.unknown_op_behind(index).empty())

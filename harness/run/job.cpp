@@ -110,6 +110,20 @@ std::vector<Token> read_tokens_file(const std::filesystem::path& path) {
                                               : parse_tokens(read_text_file(path));
 }
 
+std::vector<std::vector<Token>> read_prompts_file(const std::filesystem::path& path) {
+  return concerning(fmt::format("prompts '{}'", path.string()), [&] {
+    const std::string text = read_text_file(path);
+    std::vector<std::vector<Token>> prompts;
+    for (const std::string_view line : split(text, "\n")) {
+      auto tokens = concerning(fmt::format("prompt {}", prompts.size() + 1),
+                               [&] { return parse_tokens(line); });
+      if (!tokens.empty()) prompts.push_back(std::move(tokens));
+    }
+    if (prompts.empty()) throw Error("it holds no ids");
+    return prompts;
+  });
+}
+
 std::vector<Token> encode_prompt(const std::string& prompt, const AnyModel& model) {
   if (prompt.empty()) throw Error("the prompt is empty");
   return model.tokenizer().encode(prompt);

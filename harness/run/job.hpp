@@ -47,6 +47,9 @@ std::vector<Token> parse_tokens(std::string_view text);
 // From such text, or from an array file.
 std::vector<Token> read_tokens_file(const std::filesystem::path& path);
 
+// A line of such text for each sequence. Empty lines are passed over.
+std::vector<std::vector<Token>> read_prompts_file(const std::filesystem::path& path);
+
 std::vector<Token> encode_prompt(const std::string& prompt, const AnyModel& model);
 
 // A text file without its byte-order mark, carriage returns and final line break.

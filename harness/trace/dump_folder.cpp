@@ -5,6 +5,7 @@
 #include "harness/trace/array_file.hpp"
 #include "harness/trace/dump_shape.hpp"
 #include "harness/trace/dumped_tensor.hpp"
+#include "harness/trace/ranks.hpp"
 
 namespace lockstep {
 namespace {
@@ -26,17 +27,22 @@ StepFiles list_arrays(const fs::path& folder) {
   return files;
 }
 
-std::map<size_t, fs::path> list_steps(const fs::path& folder) {
-  constexpr std::string_view prefix = "step";
-  std::map<size_t, fs::path> steps;
+// The folders such as step3 or rank0, by number.
+std::map<size_t, fs::path> list_numbered(const fs::path& folder, const std::string& prefix) {
+  std::map<size_t, fs::path> found;
   for (const fs::path& path : fs::directory_iterator(folder)) {
     const std::string name = path.filename().string();
     if (!fs::is_directory(path) || !name.starts_with(prefix)) continue;
-    const size_t number =
-        concerning(name, [&] { return parse_count(name.substr(prefix.size()), "step number"); });
-    if (!steps.emplace(number, path).second)
-      throw Error("there are two folders for step {}", number);
+    const size_t number = concerning(
+        name, [&] { return parse_count(name.substr(prefix.size()), prefix + " number"); });
+    if (!found.emplace(number, path).second)
+      throw Error("there are two folders for {} {}", prefix, number);
   }
+  return found;
+}
+
+std::map<size_t, fs::path> list_steps(const fs::path& folder) {
+  std::map<size_t, fs::path> steps = list_numbered(folder, "step");
   if (steps.empty()) return {{0, folder}};
   if (const StepFiles stray = list_arrays(folder); !stray.empty()) {
     throw Error("'{}' is beside the step folders, not in one",
@@ -72,11 +78,13 @@ void require_finished(const fs::path& folder) {
 
 class DumpFolder final : public Trace {
  public:
-  DumpFolder(const fs::path& folder, const SitesFor& sites_for) : folder_(folder) {
+  // A rank's own meta.json stands in place of the one in `shared`.
+  DumpFolder(const fs::path& folder, const fs::path& shared, const SitesFor& sites_for)
+      : folder_(folder) {
     name = folder.string();
     require_finished(folder);
-    if (fs::exists(folder / "meta.json"))
-      concerning("meta.json", [&] { take_meta(read_json_object(folder / "meta.json")); });
+    const fs::path meta = (fs::exists(folder / "meta.json") ? folder : shared) / "meta.json";
+    if (fs::exists(meta)) concerning("meta.json", [&] { take_meta(read_json_object(meta)); });
     std::vector<std::pair<StepFiles, RowRange>> steps;
     for (const auto& [number, path] : list_steps(folder))
       steps.push_back(add_step(static_cast<int32_t>(number), path));
@@ -137,6 +145,13 @@ class DumpFolder final : public Trace {
       throw Error("the quantisations of step {} are not (sequence, begin, end) triples", step);
     for (size_t i = 0; i < aged.size(); i += 3)
       timeline.quantize({step, aged[i], aged[i + 1], aged[i + 2]});
+    const std::vector<int32_t> triples = take_integers(files, "fork");
+    if (triples.size() % 3 != 0)
+      throw Error("the forks of step {} are not (sequence, source, length) triples", step);
+    std::vector<Fork> forks;
+    for (size_t i = 0; i < triples.size(); i += 3)
+      forks.push_back({step, triples[i], triples[i + 1], triples[i + 2]});
+    timeline.fork(forks);
     const std::vector<int32_t> rewinds = take_integers(files, "rewind");
     if (rewinds.size() % 2 != 0)
       throw Error("the rewinds of step {} are not (sequence, length) pairs", step);
@@ -292,7 +307,25 @@ class DumpFolder final : public Trace {
 }  // namespace
 
 std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const SitesFor& sites_for) {
-  return std::make_unique<DumpFolder>(folder, sites_for);
+  const bool has_ranks = list_numbered(folder, "step").empty() && list_arrays(folder).empty();
+  const auto folders = has_ranks ? list_numbered(folder, "rank") : std::map<size_t, fs::path>();
+  if (folders.empty()) return std::make_unique<DumpFolder>(folder, folder, sites_for);
+  require_finished(folder);
+  std::optional<KnownSites> known;
+  const auto with_parts = [&](const TraceInfo& info, size_t longest) {
+    if (!known) known = sites_for(info, longest);
+    return with_partial_sums(*known);
+  };
+  std::vector<std::unique_ptr<Trace>> ranks;
+  for (const auto& [number, path] : folders) {
+    if (number != ranks.size()) throw Error("the folder of rank {} is missing", ranks.size());
+    ranks.push_back(concerning(path.filename().string(), [&, own = path] {
+      return std::make_unique<DumpFolder>(own, folder, with_parts);
+    }));
+  }
+  auto joined = join_ranks(std::move(ranks), known.value());
+  joined->name = folder.string();
+  return joined;
 }
 
 }  // namespace lockstep

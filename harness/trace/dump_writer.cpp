@@ -35,6 +35,11 @@ void write_rows_and_events(const Trace& trace, RowRange step, const fs::path& fo
     if (is_due(rewind.step)) rewinds.insert(rewinds.end(), {rewind.sequence, rewind.kept});
   }
   write_integers(folder, "rewind", rewinds, 2);
+  std::vector<int32_t> forks;
+  for (const Fork& fork : timeline.forks()) {
+    if (is_due(fork.step)) forks.insert(forks.end(), {fork.sequence, fork.source, fork.kept});
+  }
+  write_integers(folder, "fork", forks, 3);
   std::vector<int32_t> aged;
   for (const Quantization& event : timeline.quantizations()) {
     if (is_due(event.step)) aged.insert(aged.end(), {event.sequence, event.begin, event.end});

@@ -192,11 +192,17 @@ class Hdf5Trace final : public Trace {
     const std::vector<RowInfo> rows = read_rows();
     const std::vector<int32_t> all_aged = read_events(layout::quantizations, 4);
     const std::vector<int32_t> all_rewinds = read_events(layout::rewinds, 3);
+    const std::vector<int32_t> all_forks = read_events(layout::forks, 4);
     std::span aged(all_aged);
+    std::span forks(all_forks);
     std::span rewinds(all_rewinds);
     for (const RowInfo& row : rows) {
       for (; !aged.empty() && aged[0] <= row.step; aged = aged.subspan(4))
         timeline.quantize({aged[0], aged[1], aged[2], aged[3]});
+      std::vector<Fork> due;
+      for (; !forks.empty() && forks[0] <= row.step; forks = forks.subspan(4))
+        due.push_back({forks[0], forks[1], forks[2], forks[3]});
+      timeline.fork(due);
       for (; !rewinds.empty() && rewinds[0] <= row.step; rewinds = rewinds.subspan(3))
         timeline.rewind({rewinds[0], rewinds[1], rewinds[2]});
       timeline.append(row);

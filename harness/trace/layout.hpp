@@ -10,6 +10,7 @@ namespace lockstep::layout {
 inline constexpr const char* version_attribute = "format_version";
 inline constexpr const char* checksum_attribute = "xxh3_64";
 inline constexpr const char* rewinds = "events/rewinds";
+inline constexpr const char* forks = "events/forks";
 inline constexpr const char* quantizations = "events/quantizations";
 inline constexpr const char* samples = "events/samples";
 inline constexpr std::string_view drift_limits = "drift/";

@@ -37,6 +37,9 @@ struct TraceInfo {
   std::string map = {};  // JSON: the engine's own names, if its tensors were paired with the sites
   // How far the logits are from those of a run that nothing observed, over their length.
   std::string unobserved_change = {};
+  std::string sampling = {};  // JSON: the sampler's settings. Without them it is greedy.
+  std::string inputs = {};    // "embeddings", if it was fed those in place of some ids
+  std::string shares = {};    // JSON: which ranks hold which columns, if it was joined from several
 };
 
 struct TraceAttribute {
@@ -61,6 +64,9 @@ inline constexpr auto trace_attributes = std::to_array<TraceAttribute>({
     {"sites", &TraceInfo::sites},
     {"map", &TraceInfo::map},
     {"unobserved_change", &TraceInfo::unobserved_change},
+    {"sampling", &TraceInfo::sampling},
+    {"inputs", &TraceInfo::inputs},
+    {"shares", &TraceInfo::shares},
 });
 
 struct StoredSite {
@@ -76,7 +82,7 @@ struct LooseTensor {
   std::function<Matrix(RowRange)> read;
 };
 
-// An id that the engine chose greedily from a row's logits.
+// An id that the engine chose from a row's logits.
 struct Sample {
   size_t row;
   Token token;
@@ -98,6 +104,7 @@ class Trace {
   }
 
   std::vector<Site> sites_in_order() const;
+  bool takes_embeddings() const { return info.inputs == "embeddings"; }
 
   std::string name;  // for messages
   TraceInfo info;

@@ -82,6 +82,10 @@ void write_timeline(hid_t file, const Timeline& timeline) {
     rewinds.insert(rewinds.end(), {rewind.step, rewind.sequence, rewind.kept});
   }
   if (!rewinds.empty()) write_integers(file, layout::rewinds, rewinds, {rewinds.size() / 3, 3});
+  std::vector<int32_t> forks;
+  for (const Fork& fork : timeline.forks())
+    forks.insert(forks.end(), {fork.step, fork.sequence, fork.source, fork.kept});
+  if (!forks.empty()) write_integers(file, layout::forks, forks, {forks.size() / 4, 4});
   std::vector<int32_t> events;
   for (const Quantization& event : timeline.quantizations())
     events.insert(events.end(), {event.step, event.sequence, event.begin, event.end});

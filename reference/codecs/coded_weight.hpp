@@ -170,6 +170,21 @@ CodedWeight with_rows_from(const CodedWeight& weight, size_t rows, const SourceO
   });
 }
 
+// The same matrix with zeros outside these rows and columns.
+inline CodedWeight only_within(const CodedWeight& weight, RowRange rows, RowRange columns) {
+  return computed(weight.rows, weight.cols, [=](RowRange wanted) {
+    Matrix values(wanted, weight.cols);
+    const size_t first = std::clamp(rows.begin, wanted.begin, wanted.end);
+    const RowRange both{first, std::clamp(rows.end, first, wanted.end)};
+    const Matrix all = both.size() > 0 ? weight.decode(both) : Matrix();
+    for (size_t row = both.begin; row < both.end; ++row) {
+      for (size_t i = columns.begin; i < std::min(columns.end, weight.cols); ++i)
+        values[row][i] = all[row][i];
+    }
+    return values;
+  });
+}
+
 // The update up × down that an adapter adds to a matrix.
 struct LowRank {
   CodedWeight down;  // [rank, in]

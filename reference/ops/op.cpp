@@ -89,6 +89,10 @@ CodedWeight* large_weights(Op& op) {
   return const_cast<CodedWeight*>(large_weights(std::as_const(op)));
 }
 
+void drop_bias(Op& op) {
+  if (auto* product = std::get_if<Linear>(&op)) product->bias = {};
+}
+
 void keep_outputs(Op& op, RowRange outputs) {
   std::visit(
       [&](auto& one) {

@@ -49,6 +49,7 @@ CodedWeight* output_weights(Op& op);
 // The matrices by which it multiplies, also if it picks among them, or the table that it looks in.
 const CodedWeight* large_weights(const Op& op);
 CodedWeight* large_weights(Op& op);
+void drop_bias(Op& op);
 // Makes an op that has output weights compute only some outputs.
 void keep_outputs(Op& op, RowRange outputs);
 

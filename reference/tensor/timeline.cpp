@@ -34,6 +34,20 @@ void Timeline::rewind(const Rewind& rewind) {
   rewinds_.push_back(rewind);
 }
 
+void Timeline::fork(std::span<const Fork> forks) {
+  std::map<int32_t, std::vector<size_t>> taken;
+  for (const Fork& fork : forks) {
+    if (fork.kept < 0 || static_cast<size_t>(fork.kept) > length(fork.source)) {
+      throw Error("step {} gives sequence {} the first {} tokens of sequence {}, which has {}",
+                  fork.step, fork.sequence, fork.kept, fork.source, length(fork.source));
+    }
+    const std::vector<size_t>& source = live_rows_[fork.source];
+    taken[fork.sequence].assign(source.begin(), source.begin() + fork.kept);
+    forks_.push_back(fork);
+  }
+  for (auto& [sequence, rows] : taken) live_rows_[sequence] = std::move(rows);
+}
+
 void Timeline::quantize(const Quantization& event) {
   const std::vector<size_t>& live = live_rows_[event.sequence];
   if (event.begin < 0 || event.begin > event.end || static_cast<size_t>(event.end) > live.size()) {

@@ -24,6 +24,15 @@ struct Rewind {
   int32_t kept = 0;
 };
 
+// Before `step`, `sequence` becomes the first `kept` tokens of `source`: a beam, or a shared
+// prefix.
+struct Fork {
+  int32_t step = 0;
+  int32_t sequence = 0;
+  int32_t source = 0;
+  int32_t kept = 0;
+};
+
 // From `step` on, positions [begin, end) of `sequence` are read from the cold part of a mixed
 // cache.
 struct Quantization {
@@ -40,12 +49,15 @@ class Timeline {
   // The next step of sequence 0.
   void append_step(std::span<const Token> tokens);
   void rewind(const Rewind& rewind);
+  // All at once, so that sequences may change places.
+  void fork(std::span<const Fork> forks);
   void quantize(const Quantization& event);
 
   size_t size() const { return rows_.size(); }
   const RowInfo& operator[](size_t row) const { return rows_[row]; }
   const std::vector<RowInfo>& rows() const { return rows_; }
   const std::vector<Rewind>& rewinds() const { return rewinds_; }
+  const std::vector<Fork>& forks() const { return forks_; }
   const std::vector<Quantization>& quantizations() const { return quantizations_; }
   bool is_cold(size_t row, int32_t step) const { return step >= cold_from_[row]; }
   size_t length(int32_t sequence) const;
@@ -68,6 +80,7 @@ class Timeline {
  private:
   std::vector<RowInfo> rows_;
   std::vector<Rewind> rewinds_;
+  std::vector<Fork> forks_;
   std::vector<Quantization> quantizations_;
   std::vector<int32_t> cold_from_;
   std::vector<size_t> depths_;

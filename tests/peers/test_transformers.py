@@ -171,10 +171,8 @@ def test_a_multimodal_gemma3_is_recorded_only_on_plain_ids(multimodal, tmp_path)
     with lockstep.record(model, tmp_path / "dump"):
         with pytest.raises(ValueError, match="not images"):
             model(tokens, pixel_values=torch.zeros(1, 3, 28, 28))
-        with pytest.raises(ValueError, match="without padding"):
-            model(tokens, attention_mask=torch.tensor([[0, 1]]))
-        with pytest.raises(ValueError, match="needs input_ids"):
-            model.get_decoder()(inputs_embeds=model.get_input_embeddings()(tokens))
+        with pytest.raises(ValueError, match=r"attention_mask as \[batch, tokens\]"):
+            model(tokens.repeat(2, 1), attention_mask=torch.ones(2, 1, 2, 2))
 
 
 @pytest.mark.parametrize(
@@ -289,8 +287,11 @@ def test_a_call_of_the_decoder_alone_is_a_whole_pass(folder, tmp_path):
 
 def test_the_package_says_what_went_wrong(folder, tmp_path):
     model = load(folder)
-    with pytest.raises(ValueError, match="one sequence"), lockstep.record(model, tmp_path / "two"):
-        model(torch.tensor([[1], [2]]))
+    with (
+        pytest.raises(ValueError, match="needs input_ids"),
+        lockstep.record(model, tmp_path / "two"),
+    ):
+        model()
     with pytest.raises(lockstep.CouldNotJudge, match="tokens.npy is missing"):
         lockstep.check(tmp_path / "two")
     with pytest.raises(FileExistsError), lockstep.record(model, tmp_path / "two"):

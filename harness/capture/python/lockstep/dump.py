@@ -15,7 +15,7 @@ PathLike = str | os.PathLike[str]
 
 _PRECISIONS = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 PRECISIONS = list(_PRECISIONS.values())  # from the finest to the coarsest
-_FILES_OF_A_STEP = "tokens positions sequences rewind quantize sampled logits".split()
+_FILES_OF_A_STEP = "tokens positions sequences rewind fork quantize sampled logits".split()
 
 
 def coarsest_precision(dtypes: Collection[Any]) -> str:
@@ -32,6 +32,7 @@ class Request:
     key: Hashable
     cached: int  # the tokens that it has before this call
     rows: int
+    source: Hashable | None = None  # another sequence, whose first tokens those are
 
 
 class Dump:
@@ -52,7 +53,9 @@ class Dump:
         self._uses: Counter[str] = Counter()
 
     def start_step(self, tokens: Any, requests: Sequence[Request], positions: Any = None) -> None:
-        if any(one.cached > self.lengths.get(one.key, 0) for one in requests):
+        lengths = dict(self.lengths)
+        owners = [one.key if one.source is None else one.source for one in requests]
+        if any(one.cached > lengths.get(key, 0) for one, key in zip(requests, owners, strict=True)):
             raise ValueError("the cache holds tokens from before lockstep.record began")
         (self.folder / "UNFINISHED").touch()  # so that half of a pass is not taken for all of it
         self.step += 1
@@ -62,16 +65,20 @@ class Dump:
         self.save("tokens", tokens)
         if positions is not None:
             self.save("positions", positions)
-        numbers, rewinds = [], []
-        for one in requests:
-            before = self.lengths.setdefault(one.key, 0)
-            numbers.append(list(self.lengths).index(one.key))
-            rewinds += [[numbers[-1], one.cached]] if one.cached < before else []
-            self.lengths[one.key] = one.cached + one.rows
+        self.lengths |= {one.key: one.cached + one.rows for one in requests}
+        number = {key: index for index, key in enumerate(self.lengths)}
+        numbers = [number[one.key] for one in requests]
         if any(numbers):
             self.save("sequences", np.repeat(numbers, [one.rows for one in requests]))
-        if rewinds:
-            self.save("rewind", rewinds)
+        forks, rewinds = [], []
+        for one, owner in zip(requests, owners, strict=True):
+            if owner != one.key:
+                forks.append([number[one.key], number[owner], one.cached])
+            elif one.cached < lengths.get(one.key, 0):
+                rewinds.append([number[one.key], one.cached])
+        for name, events in (("fork", forks), ("rewind", rewinds)):
+            if events:
+                self.save(name, events)
 
     def file_of(self, name: str, step: int | None = None) -> Path:
         return self.folder / f"step{self.step if step is None else step}" / f"{name}.npy"

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from lockstep.dump import Dump, Request, coarsest_precision
+from lockstep.batch import Batch
+from lockstep.dump import Dump, coarsest_precision
 
 
 def _twin_of(session: Any, scratch: Path) -> tuple[Any, list[str]]:
@@ -42,28 +43,20 @@ def _twin_of(session: Any, scratch: Path) -> tuple[Any, list[str]]:
     return start(file, options), names
 
 
-def _start_step(dump: Dump, feeds: dict[str, Any]) -> None:
+def _start_step(batch: Batch, feeds: dict[str, Any]) -> None:
     arrays = {name: np.asarray(one) for name, one in feeds.items()}
-    tokens = arrays.get("input_ids", next(iter(arrays.values())))
-    mask = arrays.get("attention_mask", np.ones((1, 1)))
-    if (
-        tokens.dtype.kind not in "iu"
-        or tokens.size != tokens.shape[-1]
-        or (mask.ndim == 2 and not mask.all())
-    ):
-        raise ValueError("lockstep.record needs input_ids of one sequence, without padding")
-    positions = arrays.get("position_ids")
+    tokens = np.atleast_2d(arrays.get("input_ids", next(iter(arrays.values()))))
+    if tokens.dtype.kind not in "iu" or tokens.ndim > 2:
+        raise ValueError("lockstep.record needs input_ids, as [batch, tokens]")
+    width = tokens.shape[1]
+    mask, positions = arrays.get("attention_mask"), arrays.get("position_ids")
     # The mask covers the past too. A cache is [batch, heads, tokens, width], but may not be full.
     pasts = [one.shape[2] for name, one in arrays.items() if "past" in name and one.ndim == 4]
-    cached = (
-        max(mask.shape[-1] - tokens.size, 0)
-        if "attention_mask" in arrays
-        else max(pasts, default=0)
-    )
-    dump.start_step(
-        tokens.ravel(),
-        [Request(0, cached, tokens.size)],
-        None if positions is None else positions.ravel()[: tokens.size],
+    batch.start_step(
+        tokens,
+        max(pasts, default=0) if mask is None else max(mask.shape[-1] - width, 0),
+        mask if mask is not None and mask.ndim == 2 else None,
+        None if positions is None else positions.reshape(-1, width)[: len(tokens)],
     )
 
 
@@ -73,18 +66,18 @@ def attach(session: Any, dump: Dump, undo: ExitStack) -> None:
     outputs = [output.name for output in session.get_outputs()]
     of_logits = "logits" if "logits" in outputs else outputs[0]
     dump.meta |= {"backend": "ONNX Runtime", "device": session.get_providers()[0]}
-    run_unobserved = session.run
+    run_unobserved, batch = session.run, Batch(dump)
 
     def run(wanted: Any, feeds: dict[str, Any], *rest: Any, **named: Any) -> Any:
-        _start_step(dump, feeds)
+        _start_step(batch, feeds)
         results = dict(zip(outputs, run_unobserved(outputs, feeds, *rest, **named), strict=True))
         values = dict(zip(names, twin.run(names, feeds), strict=True))
         arrays = {name: one for name, one in values.items() if isinstance(one, np.ndarray)}
         for name, one in arrays.items():
             if name != of_logits:
-                dump.keep(name, one)
+                batch.keep(name, one)
         # Those of the session itself, so that a pass speaks for it and not only for its twin.
-        dump.save_logits(results[of_logits])
+        batch.save_logits(results[of_logits])
         floats = {one.dtype for one in arrays.values() if one.dtype.kind == "f"}
         dump.meta["precision"] = coarsest_precision(floats)
         dump.finish_step()

@@ -3,16 +3,28 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from lockstep import family_sites
-from lockstep.dump import Dump, Request
+from lockstep.batch import Batch
+from lockstep.dump import Dump
 from lockstep.module_sites import OF_EVERY_MODEL, ModuleWatcher
+from lockstep.recorders.torch_ranks import PartialSums
+from lockstep.recorders.torch_sampling import SamplingWatcher
 from lockstep.recorders.torch_taps import as_array, tap_modules
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "kv_cache", "kv_caches")
 _POSITIONS = ("position_ids", "positions", "input_pos", "start_pos", "pos")
+
+# By a cache's method: the lines that it then holds, from those before and the method's argument.
+_MOVES_OF_LINES: dict[str, Callable[[Any, Any], Any]] = {
+    "reorder_cache": lambda lines, chosen: lines[torch.as_tensor(chosen).cpu()],
+    "batch_select_indices": lambda lines, chosen: lines[torch.as_tensor(chosen).cpu()],
+    "batch_repeat_interleave": lambda lines, times: lines.repeat_interleave(times),
+}
 
 
 def _named_in(values: Any, names: tuple[str, ...]) -> Any:
@@ -39,8 +51,8 @@ class PlainCalls:
 
     headless: frozenset[Any] = frozenset()
 
-    def __init__(self, model: Any, dump: Dump) -> None:
-        self.model, self.dump = model, dump
+    def __init__(self, model: Any, dump: Dump, _undo: ExitStack) -> None:
+        self.model, self.dump, self.batch = model, dump, Batch(dump)
         dump.meta["backend"] = "PyTorch"
 
     def tap_every_module(self, undo: ExitStack, is_in_step: Callable[[], bool]) -> None:
@@ -51,21 +63,22 @@ class PlainCalls:
         tap_modules(self.model, keep, undo)
 
     def keep_of_layer(self, name: str, tensor: Any) -> None:
-        self.dump.keep(name, as_array(tensor))
+        self.batch.keep(name, as_array(tensor))
 
     def start(self, given: dict[str, Any]) -> None:
         tokens = next((one for one in given.values() if isinstance(one, torch.Tensor)), None)
-        if tokens is None or tokens.is_floating_point() or tokens.numel() not in tokens.shape:
-            raise ValueError(
-                "lockstep.record needs a model whose first input is one sequence's ids"
-            )
-        position, rows = _named_in(given, _POSITIONS), tokens.numel()
+        if tokens is None or tokens.is_floating_point() or tokens.ndim > 2:
+            raise ValueError("lockstep.record needs a model whose first input is its ids")
+        ids = as_array(tokens)
+        is_column = ids.ndim == 2 and ids.shape[1] == 1 and len(self.batch.keys) != len(ids)
+        ids = ids.reshape(1, -1) if ids.ndim < 2 or is_column else ids
+        position = _named_in(given, _POSITIONS)
         if position is not None:
             cached = int(torch.as_tensor(position).flatten()[0])
         else:
-            goes_on = rows == 1 or _named_in(given, _CACHES) is not None
+            goes_on = ids.shape[1] == 1 or _named_in(given, _CACHES) is not None
             cached = self.dump.lengths.get(0, 0) if goes_on else 0
-        self.dump.start_step(as_array(tokens).ravel(), [Request(0, cached, rows)])
+        self.batch.start_step(ids, cached)
 
     def finish(self, _result: Any) -> None:
         pass
@@ -74,8 +87,14 @@ class PlainCalls:
 class TransformersCalls:
     """The tensors get the names of the sites: a built-in family's, or else the modules'."""
 
-    def __init__(self, model: Any, dump: Dump) -> None:
-        self.model, self.dump = model, dump
+    def __init__(self, model: Any, dump: Dump, undo: ExitStack) -> None:
+        self.model, self.dump, self.undo = model, dump, undo
+        self.batch, self.partial_sums = Batch(dump), PartialSums(undo)
+        self.sampling = SamplingWatcher(model, self.batch)
+        self.sampling.attach(undo)
+        self.fed = 0  # ids in each line of the cache, with the padding
+        self.cache = 0  # the id of the latest one
+        self.followed: set[type] = set()
         self.is_in_step: Callable[[], bool] = lambda: True
         self.is_family = False
         head = model.get_output_embeddings()
@@ -109,19 +128,28 @@ class TransformersCalls:
         if site in (*skip, "logits") or module in (*skip, self.head) or not self.is_in_step():
             return tensor
         name = site if layer is None else f"layers.{layer}.{site}"
+        part = self.partial_sums.part_of(tensor)
+        if part is not None and site != "embed":
+            self.keep(f"{site}.partial", layer, None, part)
         if not self.is_family:
             self._keep_by_row(name, tensor, site in OF_EVERY_MODEL)
-        elif site in ("attn_scores", "attn_probs"):
+        elif site not in ("attn_scores", "attn_probs"):
+            self.dump.save(name, as_array(tensor)[self.batch.is_real])
+        elif self.batch.is_plain and self.fed == self.dump.lengths[self.batch.keys[0]]:
             # A sliding cache has dropped the oldest keys, but columns are positions.
-            dropped = max(0, self.dump.lengths[0] - tensor.shape[-1])
+            dropped = max(0, self.fed - tensor.shape[-1])
             self.dump.save(name, as_array(torch.nn.functional.pad(tensor[0], (dropped, 0))))
-        else:
-            self.dump.save(name, as_array(tensor[0]))
         return tensor
 
     def _keep_by_row(self, name: str, values: Any, is_needed: bool) -> None:
         """As [rows, width], if it is clear which axis holds the rows."""
         rows = self.dump.rows
+        if not self.batch.is_plain:
+            is_clear = is_needed or values.shape[1:].count(self.batch.is_real.shape[1]) < 2
+            found = None if values.is_complex() else self.batch.rows_of(as_array(values))
+            if found is None or not (is_clear or self.batch.is_real.shape[1] == 1):
+                return
+            values, is_needed = torch.from_numpy(found), True
         axes = [axis for axis, size in enumerate(values.shape) if size == rows]
         is_clear = len(axes) == 1 or (axes and (rows == 1 or is_needed))
         if not is_clear or values.is_complex() or values.numel() == 0:
@@ -134,32 +162,71 @@ class TransformersCalls:
     def start(self, given: dict[str, Any]) -> None:
         if given.get("pixel_values") is not None or given.get("mm_encoder_outputs"):
             raise ValueError("lockstep.record takes only text, not images")
-        tokens, mask = given.get("input_ids"), given.get("attention_mask")
-        is_padded = mask is not None and getattr(mask, "ndim", 0) == 2 and not mask.all()
-        if tokens is None or len(tokens) != 1 or is_padded:
-            raise ValueError("lockstep.record needs input_ids of one sequence, without padding")
-        rows, positions = tokens.shape[1], given.get("position_ids")
-        self.dump.start_step(
-            as_array(tokens[0]),
-            [Request(0, self._tokens_before(_named_in(given, _CACHES)), rows)],
-            None if positions is None else as_array(positions.reshape(-1, rows)[0]),
-        )
+        ids, cache = self._ids_in(given), _named_in(given, _CACHES)
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        has_padding_mask = getattr(mask, "ndim", 0) == 2
+        if mask is not None and not has_padding_mask and len(ids) > 1:
+            raise ValueError("lockstep.record needs a batch's attention_mask as [batch, tokens]")
+        if positions is not None:  # those for images have more axes before these
+            positions = as_array(positions.reshape(-1, *positions.shape[-2:])[0])
+        cached = self._tokens_before(cache)
+        self.sampling.before_step(goes_on=cached > 0)
+        starts = 0 if positions is None or positions.flat[0] else np.count_nonzero(positions == 0)
+        if len(ids) == 1 and mask is None and cached == 0 and starts > 1:
+            self.batch.start_packed_step(ids[0], positions.ravel())
+        else:
+            self.batch.start_step(
+                ids, cached, as_array(mask) if has_padding_mask else None, positions
+            )
+        self.fed = cached + ids.shape[1]
+        self._follow(cache)
         self.step_widths = {}
         self.watcher.start_again()
+
+    def _ids_in(self, given: dict[str, Any]) -> Any:
+        if given.get("input_ids") is not None:
+            return as_array(given["input_ids"])
+        if given.get("inputs_embeds") is None:
+            raise ValueError("lockstep.record needs input_ids or inputs_embeds")
+        self.dump.meta["inputs"] = "embeddings"
+        return np.zeros(given["inputs_embeds"].shape[:2], np.int32)
+
+    def _follow(self, cache: Any) -> None:
+        """Beam search reorders a cache's lines, and a server drops or repeats them."""
+        if cache is None:
+            return
+        self.cache = id(cache)
+        if type(cache) not in self.followed:
+            self.followed.add(type(cache))
+            for method in filter(lambda name: hasattr(cache, name), _MOVES_OF_LINES):
+                self._follow_method(type(cache), method)
+
+    def _follow_method(self, kind: type, method: str) -> None:
+        """On the class, so that a copy of the cache takes nothing of this with it."""
+        original = getattr(kind, method)
+
+        def move(cache: Any, argument: Any) -> Any:
+            if id(cache) == self.cache:
+                lines = _MOVES_OF_LINES[method](torch.arange(self.batch.lines), argument)
+                self.batch.take_lines(lines.tolist())
+            return original(cache, argument)
+
+        self.undo.enter_context(patch.object(kind, method, move))
 
     def _tokens_before(self, cache: Any) -> int:
         if cache is None:
             return 0
         cached = _tokens_in(cache) if self.cache_counts else None
         if cached is None:
-            return 0 if _is_unused(cache) else self.dump.lengths.get(0, 0)
+            return 0 if _is_unused(cache) else self.fed
         return cached
 
     def finish(self, result: Any) -> None:
+        self._follow(cache := _named_in(result, _CACHES))
         if self.is_family:
             return
-        if (cache := _named_in(result, _CACHES)) is not None:
-            self.cache_counts = _tokens_in(cache) == self.dump.lengths[0]
+        if cache is not None:
+            self.cache_counts = _tokens_in(cache) == self.fed
         # A module that only some steps call, or that also sees the cached rows, is no site.
         for name in self.widths.keys() - self.step_widths.keys():
             for step in range(self.dump.step):

@@ -72,7 +72,7 @@ class _Steps:
             found = [one for _, one in tensors_in("", logits) if one.ndim > 0]
             if not found:
                 raise ValueError("lockstep.record needs a model that returns its logits")
-            self.dump.save_logits(as_array(found[0]))
+            self.calls.batch.save_logits(as_array(found[0]))
         self.calls.finish(result)
         self.dump.finish_step()
 
@@ -122,7 +122,7 @@ def attach(given: Any, dump: Dump, undo: ExitStack, compiled: bool) -> None:
     dump.meta |= {"device": f"{device}, compiled" if is_compiled else str(device)}
     dump.meta["precision"] = precision_of(model)
     is_transformers = hasattr(model, "config") and hasattr(model, "get_output_embeddings")
-    calls = (TransformersCalls if is_transformers else PlainCalls)(model, dump)
+    calls = (TransformersCalls if is_transformers else PlainCalls)(model, dump, undo)
     steps = _Steps(model, dump, calls)
     keep = undo.enter_context
 

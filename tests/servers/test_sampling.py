@@ -1,0 +1,103 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.support.program import first, judge, output, passes, record, refusal
+
+
+@pytest.fixture
+def dump(gguf, tmp_path):
+    """One step, and a second that is fed id 9."""
+    trace = record(gguf, tmp_path / "trace.h5", "--tokens", "5,6,7,9", "--steps", "3,1")
+    output("export", trace, "-o", tmp_path / "dump")
+    return tmp_path / "dump"
+
+
+def choose(dump, settings, token, step=1):
+    meta = json.loads((dump / "meta.json").read_text())
+    (dump / "meta.json").write_text(json.dumps(meta | {"sampling": settings}))
+    np.save(dump / f"step{step}" / "sampled.npy", [token])
+    return dump
+
+
+def ranked(dump, temperature=1.0):
+    """The ids from the likeliest on, and their probabilities."""
+    logits = np.load(dump / "step1" / "logits.npy")[-1].astype(float) / temperature
+    order = np.argsort(-logits)
+    weights = np.exp(logits[order] - logits.max())
+    return order, weights / weights.sum()
+
+
+@pytest.mark.parametrize("key", ["top_k", "top_p", "min_p"])
+@pytest.mark.parametrize("is_last", [False, True], ids=["temperature first", "temperature last"])
+def test_a_cut_is_sharp(dump, key, is_last):
+    order, chances = ranked(dump, 1 if is_last else 0.7)
+    keeping_five = {
+        "top_k": 5,
+        "top_p": chances[:4].sum() + chances[4] / 2,
+        "min_p": (chances[4] + chances[5]) / 2 / chances[0],
+    }
+    settings = {"temperature": 0.7, key: keeping_five[key], "temperature_last": is_last}
+    passes("check", choose(dump, settings, order[4]))
+    finding = first("check", choose(dump, settings, order[5]))
+    assert (finding["site"], finding["cause"]) == ("tokens", "sampled-impossible")
+    assert key in finding["diagnosis"]["evidence"]
+
+
+def test_greedy_and_negligible_ids(dump):
+    order, chances = ranked(dump, 0.2)
+    passes("check", choose(dump, {"temperature": 0}, order[0]))
+    assert (
+        first("check", choose(dump, {"temperature": 0}, order[1]))["cause"] == "sampled-impossible"
+    )
+    rare = np.count_nonzero(chances[::-1].cumsum()[::-1] > 1e-6)
+    passes("check", choose(dump, {"temperature": 0.2}, order[rare - 1]))
+    assert (
+        judge("check", choose(dump, {"temperature": 0.2}, order[rare + 1]))["verdict"] == "diverged"
+    )
+
+
+def test_scores_that_are_not_reproduced_raise_no_alarm(dump):
+    settings = {"temperature": 0, "repetition_penalty": 1.3}
+    notes = passes("check", choose(dump, settings, ranked(dump)[0][-1]))["notes"]
+    assert "sampling was not judged, as these change the scores: repetition_penalty" in notes
+
+
+def test_the_chosen_id_must_be_fed(dump):
+    passes("check", choose(dump, {"temperature": 5}, 9, step=0))
+    passes("check", choose(dump, {"temperature": 5}, -1, step=0))
+    finding = first("check", choose(dump, {"temperature": 5}, 8, step=0))
+    assert (finding["cause"], finding["position"], finding["step"]) == ("token-not-fed", 3, 1)
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 90}, {"temperature": -1}, {"top_k": "all"}, [1]])
+def test_bad_settings_are_refused(dump, settings):
+    assert "'sampling'" in refusal("check", choose(dump, settings, 0))
+
+
+def test_generate_writes_its_settings_and_choices(folder, tmp_path, monkeypatch):
+    runs = pytest.importorskip("tests.support.transformers_runs")
+    torch, model = runs.torch, runs.load(folder)
+
+    def generated(name, **more):
+        torch.manual_seed(0)
+        with runs.lockstep.record(model, tmp_path / name):
+            ids = torch.tensor([runs.TOKENS[:6], runs.TOKENS[6:12]])
+            settings = {"do_sample": True, "temperature": 0.8, "top_k": 4, "max_new_tokens": 8}
+            return tmp_path / name, model.generate(ids, pad_token_id=0, **settings, **more)
+
+    dump, ids = generated("right")
+    assert passes("check", dump)["notes"] == []
+    assert json.loads((dump / "meta.json").read_text())["sampling"] == {
+        "temperature": 0.8,
+        "top_k": 4,
+    }
+    assert np.load(dump / "step7" / "sampled.npy").tolist() == ids[:, -1].tolist()
+    passes("check", generated("one ends early", eos_token_id=int(ids[0, 7]))[0])
+    assert (
+        "not judged" in passes("check", generated("penalty", repetition_penalty=9.0)[0])["notes"][0]
+    )
+
+    monkeypatch.setattr(torch, "multinomial", lambda chances, **_: chances.argmax(-1, True).flip(0))
+    assert first("check", generated("exchanged")[0])["cause"] == "sampled-impossible"
