@@ -137,6 +137,7 @@ add_library(lockstep_harness_cold OBJECT
   trace/dump_shape.cpp
   trace/filter.cpp
   trace/site_map.cpp
+  trace/continued.cpp
   trace/ranks.cpp
   trace/trace.cpp)
 target_compile_options(lockstep_harness_cold PRIVATE ${LOCKSTEP_COLD_CODE})

@@ -39,6 +39,8 @@ class Options {
     text("TRACE", a_.trace, "The HDF5 trace or dump folder to judge")->required();
     text("--model", a_.model, "Its model (default: the one that it records)", "MODEL");
     input();
+    text("--after", a_.earlier_trace, "The dump of the node that ran the tokens before these",
+         "TRACE");
     text("--prompts-file", a_.prompts_file,
          "The ids that each sequence must start with, a line for each", "FILE");
     numerics();
@@ -98,8 +100,13 @@ class Options {
     verdict();
   }
 
-  // Also bisect's.
   void invariants() {
+    bisect();
+    command_.add_flag("--require-batch-invariance", a_.requires_batch_invariance,
+                      "Fail if a sequence's bits depend on its neighbours");
+  }
+
+  void bisect() {
     text("MODEL", a_.model, "GGUF file, or Hugging Face folder or cached id (default: built-in)");
     input();
     engine();
@@ -315,6 +322,10 @@ class Options {
                      "COMMAND")
                     ->excludes("--backend");
     count("--timeout", a_.timeout, "Seconds that it may take (default: 3600)")->needs(run);
+    command_
+        .add_flag("--batches", a_.takes_batches,
+                  "It takes several sequences and rewinds, so ask it for those too")
+        ->needs(run);
     qk_order()->needs(run);
     pairing();
     partial();
@@ -453,7 +464,7 @@ constexpr auto commands = std::to_array<CommandInfo>({
      "gate.toml --shard 1/4 --json shard1.json"},
     {"report", report_command, &Options::report,
      "Merge JSON verdicts, and write them in any format", "shard*.json --html report.html"},
-    {"bisect", bisect_command, &Options::invariants, "Shrink a diverging input, and test the blame",
+    {"bisect", bisect_command, &Options::bisect, "Shrink a diverging input, and test the blame",
      "model.gguf --prompt-file long.txt --run ./engine"},
     {"repro", repro_command, &Options::repro,
      "Write the failing op's inputs and results as .npy files", "run.h5 -o case"},

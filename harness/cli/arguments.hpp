@@ -40,6 +40,7 @@ struct Arguments {
   std::optional<std::string> model;
   std::optional<std::string> source_model;
   std::optional<std::string> trace;  // for diff, ACTUAL
+  std::optional<std::string> earlier_trace;
   std::optional<std::string> expected;
   std::optional<std::string> site;
   std::optional<std::string> fault;
@@ -73,6 +74,8 @@ struct Arguments {
   std::optional<std::string> qk_order;
   std::optional<double> rtol, atol;
   bool exact = false;
+  bool takes_batches = false;
+  bool requires_batch_invariance = false;
   bool allow_partial = false;
   SpecOptions model_options;
   PairingOptions pairing;

@@ -16,6 +16,7 @@
 #include "harness/run/open_trace.hpp"
 #include "harness/support/files.hpp"
 #include "harness/synth/random_model.hpp"
+#include "harness/trace/continued.hpp"
 #include "reports/findings.hpp"
 #include "reports/wording.hpp"
 
@@ -120,7 +121,13 @@ int sweep_command(const Arguments& arguments) {
 
 int check_command(const Arguments& arguments) {
   const JudgeOptions options = judge_options_of(arguments);
-  const TraceWithModel given(arguments.trace.value(), arguments);
+  TraceWithModel given(arguments.trace.value(), arguments);
+  if (arguments.earlier_trace) {
+    Arguments of_earlier = arguments;
+    of_earlier.model = given.model->path();
+    given.trace = one_after_the_other(TraceWithModel(*arguments.earlier_trace, of_earlier).trace,
+                                      std::move(given.trace));
+  }
   const reports::Verdict verdict =
       check(*given.trace, *given.model, options, input_of(arguments, *given.model));
   warn_past_context(given.model->context(), given.trace->timeline.longest());

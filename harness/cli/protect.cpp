@@ -40,8 +40,8 @@ bool is_input(const Arguments& a, const fs::path& target) {
   if (a.model_options.graph) inputs.push_back(*a.model_options.graph);
   if (a.pairing.map) inputs.push_back(*a.pairing.map);
   if (a.manifest) std::ranges::copy(gate::input_files(*a.manifest), std::back_inserter(inputs));
-  for (const auto& input : {a.model, a.source_model, a.trace, a.expected, a.prompt_file,
-                            a.tokens_file, a.prompts_file, a.manifest}) {
+  for (const auto& input : {a.model, a.source_model, a.trace, a.earlier_trace, a.expected,
+                            a.prompt_file, a.tokens_file, a.prompts_file, a.manifest}) {
     if (input) inputs.emplace_back(*input);
   }
   return std::ranges::any_of(inputs, [&](const fs::path& input) {

@@ -92,7 +92,9 @@ RunSpec run_spec_of(const Arguments& arguments, const AnyModel& model) {
     throw Error("the reference computes in f64, not {}", info(spec.options.precision).name);
   }
   if (arguments.command) {
-    spec.external = {.command = *arguments.command, .pairing = pairing_of(arguments)};
+    spec.external = {.command = *arguments.command,
+                     .pairing = pairing_of(arguments),
+                     .takes_batches = arguments.takes_batches};
   } else if (arguments.pairing.is_asked_for()) {
     throw Error("--match, --map and --save-map need --run");
   }
@@ -138,6 +140,7 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
   options.leaves_gpu_alone = arguments.command.has_value();
   options.threads = threads_of(arguments);
   if (arguments.prompts_file) options.prompts = read_prompts_file(*arguments.prompts_file);
+  options.requires_batch_invariance = arguments.requires_batch_invariance;
   options.allow_partial = arguments.allow_partial;
   return options;
 }

@@ -80,6 +80,21 @@ void note_sites_left_out(reports::Verdict& verdict, const ReplayPlan& plan,
   verdict.notes.push_back(gap);
 }
 
+reference::Graph graph_for(const Trace& trace, const AnyModel& model) {
+  const bool lacks_the_past = trace.timeline.start_in_the_middle().has_value();
+  reference::Graph graph = with_nodes_of_ranks(
+      model.graph(lacks_the_past ? trace.timeline.reach() : trace.timeline.longest()), trace);
+  for (reference::Node& node : graph) {
+    bool needs_the_past = node.type.has(reference::AxisMark::Key);
+    for (size_t i = 0; i < node.inputs.size(); ++i)
+      needs_the_past |= reference::reads_history(node.op, i);
+    if (!lacks_the_past || !needs_the_past) continue;
+    node.op = reference::Unknown{"the tokens before the trace"};
+    node.inputs.clear();
+  }
+  return graph;
+}
+
 void note_schemes(reports::Verdict& verdict, const PreparedReplay& prepared) {
   const auto& graph = prepared.plan.graph;
   const auto quantised = std::ranges::find_if(
@@ -124,7 +139,7 @@ PreparedReplay::PreparedReplay(const Trace& trace, const AnyModel& model,
       aligned(trace, resolve_qk_order(trace, options.qk_order, model.qk_order()), model.qk_order()),
       how{options.filter, rows, numerics.numerics,
           options.compute_for(model, trace.timeline.size()), model.is_described()},
-      plan(aligned, with_nodes_of_ranks(model.graph(trace.timeline.longest()), trace), how) {
+      plan(aligned, graph_for(trace, model), how) {
   require_within(options.filter, model);
   std::vector<Token> tokens;
   for (const RowInfo& row : trace.timeline.rows()) tokens.push_back(row.token);
@@ -185,7 +200,17 @@ reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOpt
   const Pairing pairing(given, trace.timeline);
 
   reports::Verdict verdict = start_verdict(trace, &model);
-  if (diverges_at_positions(verdict, trace, &model)) return verdict;
+  // Where the input is known, the trace was meant to start with it.
+  const auto late = input.empty() && options.prompts.empty() ? trace.timeline.start_in_the_middle()
+                                                             : std::nullopt;
+  if (late && !options.allow_partial) {
+    throw Error(
+        "trace '{}': sequence {} starts at position {}, not 0; if it took over another node's "
+        "cache, give "
+        "that node's dump with --after, or --allow-partial to judge all but attention",
+        trace.name, trace.timeline[*late].sequence, trace.timeline[*late].position);
+  }
+  if (!late && diverges_at_positions(verdict, trace, &model)) return verdict;
   const auto sites = replay_into(verdict, trace, model, options, pairing.before_difference);
   const PromptCheck prompts = check_prompts(trace.timeline, options.prompts);
   const auto other_token = wrong_token(verdict, trace, given, pairing, &model, model.vocab());

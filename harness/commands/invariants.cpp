@@ -10,45 +10,24 @@
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
 #include "harness/support/files.hpp"
+#include "reports/findings.hpp"
 
 namespace lockstep {
 namespace {
 
 using reports::Verdict;
 
-void add_rows(Job& job, std::span<const Token> tokens, int32_t sequence) {
-  job.tokens.insert(job.tokens.end(), tokens.begin(), tokens.end());
-  job.sequences.resize(job.tokens.size(), sequence);
-  job.steps.back() += tokens.size();
-}
-
 // Half of the tokens, then a longer wrong turn that is taken back, then the rest.
 Job with_rollback(const Job& job, size_t vocab) {
   const std::span tokens(job.tokens);
   const size_t kept = tokens.size() / 2;
   Job turned{{}, 0, {0}};
-  add_rows(turned, tokens.first(kept), 0);
-  add_rows(turned, seeded_tokens(vocab, tokens.size() - kept + 1, 3), 0);
+  turned.add_rows(tokens.first(kept), 0);
+  turned.add_rows(seeded_tokens(vocab, tokens.size() - kept + 1, 3), 0);
   turned.rewinds.push_back({1, 0, static_cast<int32_t>(kept)});
   turned.steps.push_back(0);
-  add_rows(turned, tokens.subspan(kept), 0);
+  turned.add_rows(tokens.subspan(kept), 0);
   return turned;
-}
-
-// Each step's rows between those of a sequence that grows more slowly and one that starts ahead.
-Job among_others(const Job& job, size_t vocab) {
-  Job mixed;
-  std::span rest(job.tokens);
-  for (const size_t rows : job.steps) {
-    const uint64_t seed = 4 + 2 * mixed.steps.size();
-    mixed.steps.push_back(0);
-    add_rows(mixed, seeded_tokens(vocab, (rows + 3) / 4, seed), 1);
-    add_rows(mixed, rest.first(rows / 2), 0);
-    add_rows(mixed, seeded_tokens(vocab, mixed.steps.size() == 1 ? rows + 1 : 1, seed + 1), 2);
-    add_rows(mixed, rest.subspan(rows / 2, rows - rows / 2), 0);
-    rest = rest.subspan(rows);
-  }
-  return mixed;
 }
 
 // Watches nothing, and keeps what each step returns.
@@ -77,22 +56,43 @@ class Checker {
     add("prefill", "as one step", rebatched(std::to_string(job_.rows())));
     add("decode", "one by one", rebatched("1"));
     add("repeat", "twice in a row", identical(spec_, job_));
-    if (spec_.external) {
-      shown_.notes.emplace_back(
-          "a --run command cannot be asked for resets, rollbacks, sequences or threads");
-    } else {
+    const bool takes_batches = !spec_.external || spec_.external->takes_batches;
+    if (!takes_batches && options_.requires_batch_invariance)
+      throw Error("--require-batch-invariance needs --batches with a --run command");
+    if (takes_batches) run_batch_checks();
+    if (!spec_.external) {
       run_session_checks();
+    } else if (takes_batches) {
+      add("reset", "after a reset", replayed(job_.with_reset_recorded(model_.vocab())));
+    } else {
+      notes_.emplace_back(
+          "a --run command is asked for resets, rollbacks and sequences only with --batches");
     }
+    std::ranges::copy(notes_, std::back_inserter(shown_.notes));
     shown_.candidate = describe_backend(*base_);
     shown_.invariants = std::move(invariants_);
     return std::move(shown_);
   }
 
  private:
+  void run_batch_checks() {
+    add("rollback", "after a rollback", replayed(with_rollback(job_, model_.vocab())));
+    const auto crowded = record(spec_, job_.among_others(model_.vocab()));
+    add("sequences", "batched with other sequences", check(*crowded, model_, options_));
+    if (find_position_fault(crowded->timeline) || find_position_fault(base_->timeline)) return;
+    // Kernels are chosen by the size of a batch, so a correct engine may well round differently.
+    Verdict alike = equal_bits(*crowded);
+    if (options_.requires_batch_invariance)
+      return add("batch-invariance", "alone, and batched with other sequences", std::move(alike));
+    notes_.push_back(
+        alike.findings.empty()
+            ? "batch invariance: a sequence's bits did not depend on its neighbours"
+            : fmt::format(
+                  "batch invariance: a sequence's bits depend on its neighbours, from {} on",
+                  reports::name_of(alike.findings.front().place)));
+  }
+
   void run_session_checks() {
-    const size_t vocab = model_.vocab();
-    add("rollback", "after a rollback", replayed(with_rollback(job_, vocab)));
-    add("sequences", "batched with other sequences", replayed(among_others(job_, vocab)));
     Job after_reset = job_;
     after_reset.follows_reset = true;
     Verdict reset = identical(spec_, after_reset);
@@ -134,18 +134,23 @@ class Checker {
 
   Verdict identical(const RunSpec& spec, const Job& job) const {
     const auto other = record(spec, job);
-    Verdict verdict = start_verdict(*other, &model_);
-    verdict.method = "exact";
-    const QkOrder order = model_.qk_order();
     if (other->timeline.size() != base_->timeline.size() ||
         sites_of(*other).shapes != sites_of(*base_).shapes) {
       throw Error("two runs of the same input recorded different rows or sites");
     }
+    return equal_bits(*other);
+  }
+
+  // In the rows that both have.
+  Verdict equal_bits(const Trace& other) const {
+    Verdict verdict = start_verdict(other, &model_);
+    verdict.method = "exact";
+    const QkOrder order = model_.qk_order();
     const AlignedTrace expected(*base_, order, order);
-    const AlignedTrace actual(*other, order, order);
-    const Pairing pairing(base_->timeline, other->timeline);
+    const AlignedTrace actual(other, order, order);
+    const Pairing pairing(base_->timeline, other.timeline);
     std::optional<reports::Finding> other_token = pairing.token_difference;
-    if (other_token) explain_tokens(*other_token, base_->timeline, other->timeline, {});
+    if (other_token) explain_tokens(*other_token, base_->timeline, other.timeline, {});
     conclude(verdict, &model_, compare({expected, actual, pairing}, options_.filter, Limits{}),
              other_token);
     return verdict;
@@ -177,6 +182,7 @@ class Checker {
   ScratchFolder scratch_;
   std::unique_ptr<Trace> base_;
   std::vector<reports::Invariant> invariants_;
+  std::vector<std::string> notes_;
   Verdict shown_;
 };
 
@@ -184,7 +190,7 @@ class Checker {
 
 engine::SessionLimits invariant_limits(const RunSpec& spec, const Job& job,
                                        bool attention_weights) {
-  Job crowded = among_others(job.forced(std::vector<Token>(job.rows())), 1);
+  Job crowded = job.forced(std::vector<Token>(job.rows())).among_others(1);
   crowded.poisons_cache = true;
   engine::SessionLimits limits = session_limits(spec, crowded, attention_weights);
   limits.step_rows =

@@ -27,6 +27,7 @@ struct JudgeOptions {
   bool allow_partial = false;
   bool allows_missing_sites = false;  // but not missing rows, as allow_partial does
   std::string_view excuse_for_gaps = "--allow-partial excuses that";
+  bool requires_batch_invariance = false;
   bool names_causes = true;
 
   // Scalar products for a short job and cuBLAS or else OpenBLAS for a long one, unless the user

@@ -16,6 +16,7 @@ struct ExternalEngine {
   std::filesystem::path folder = ".";  // in which it runs
   bool must_keep_steps = false;        // else other steps than the job's draw only a warning
   PairingOptions pairing = {};
+  bool takes_batches = false;  // several sequences, and rewinds
 
   // `work` is an empty folder that must outlive the trace. All of the job's tokens must be given.
   std::unique_ptr<Trace> run(const AnyModel& model, const Job& job, const Numerics& numerics,

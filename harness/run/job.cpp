@@ -81,6 +81,27 @@ Job Job::with_reset_recorded(size_t vocab) const {
   return job;
 }
 
+void Job::add_rows(std::span<const Token> more, int32_t sequence) {
+  tokens.insert(tokens.end(), more.begin(), more.end());
+  sequences.resize(tokens.size(), sequence);
+  steps.back() += more.size();
+}
+
+Job Job::among_others(size_t vocab) const {
+  Job mixed;
+  std::span rest(tokens);
+  for (const size_t rows : steps) {
+    const uint64_t seed = 4 + 2 * mixed.steps.size();
+    mixed.steps.push_back(0);
+    mixed.add_rows(seeded_tokens(vocab, (rows + 3) / 4, seed), 1);
+    mixed.add_rows(rest.first(rows / 2), 0);
+    mixed.add_rows(seeded_tokens(vocab, mixed.steps.size() == 1 ? rows + 1 : 1, seed + 1), 2);
+    mixed.add_rows(rest.subspan(rows / 2, rows - rows / 2), 0);
+    rest = rest.subspan(rows);
+  }
+  return mixed;
+}
+
 Job plan_job(std::vector<Token> tokens, size_t generated, std::string_view steps) {
   if (tokens.empty()) throw Error("the input is empty: there are no tokens");
   if (generated > most_tokens || tokens.size() + generated > most_tokens) {

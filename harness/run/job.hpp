@@ -15,7 +15,7 @@ struct Job {
   size_t generated = 0;       // how many more to choose greedily
   std::vector<size_t> steps;  // they add up to rows()
 
-  // Only the optimised backends take the rest.
+  // Only the optimised backends take the rest, and an engine that takes batches the first two.
   std::vector<int32_t> sequences = {};  // one for each token; all 0 if empty
   std::vector<Rewind> rewinds = {};
   bool follows_reset =
@@ -24,6 +24,11 @@ struct Job {
 
   size_t rows() const { return tokens.size() + generated; }
   int32_t sequence_of(size_t row) const { return sequences.empty() ? 0 : sequences[row]; }
+  // To the last step.
+  void add_rows(std::span<const Token> more, int32_t sequence);
+  bool is_plain() const { return sequences.empty() && rewinds.empty(); }
+  // Each step's rows between those of a sequence that grows more slowly and one that starts ahead.
+  Job among_others(size_t vocab) const;
   // The same job with all of its tokens given.
   Job forced(std::vector<Token> all_tokens) const {
     Job job = *this;

@@ -314,7 +314,7 @@ std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const SitesFor& 
   std::optional<KnownSites> known;
   const auto with_parts = [&](const TraceInfo& info, size_t longest) {
     if (!known) known = sites_for(info, longest);
-    return with_partial_sums(*known);
+    return sites_of_a_rank(*known);
   };
   std::vector<std::unique_ptr<Trace>> ranks;
   for (const auto& [number, path] : folders) {

@@ -241,9 +241,12 @@ std::optional<size_t> Shares::rank_at(Site site, size_t column) const {
   return share == shares->second.end() ? std::nullopt : std::optional(share->rank);
 }
 
-KnownSites with_partial_sums(KnownSites known) {
+KnownSites sites_of_a_rank(KnownSites known) {
   for (const auto& [site, shape] : std::map(known.shapes))
     known.shapes[partial_sum_of(site)] = shape;
+  // So that one head's keys are not taken for several heads, flattened.
+  for (auto& [site, shape] : known.shapes)
+    shape.heads = site.layout() == SiteLayout::Keys ? 1 : shape.heads;
   for (const auto& [alias, site] : std::map(known.aliases))
     known.aliases[alias + std::string(partial_suffix)] = partial_sum_of(site);
   return known;

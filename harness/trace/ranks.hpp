@@ -31,8 +31,8 @@ struct Shares {
   std::optional<size_t> rank_at(Site site, size_t column) const;
 };
 
-// The same, and "SITE.partial" for each site.
-KnownSites with_partial_sums(KnownSites known);
+// The model's sites as one rank may dump them, with "SITE.partial" for each.
+KnownSites sites_of_a_rank(KnownSites known);
 
 // Throws if the ranks ran different steps, or if their shares do not make up a site.
 std::unique_ptr<Trace> join_ranks(std::vector<std::unique_ptr<Trace>> ranks,

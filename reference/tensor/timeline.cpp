@@ -24,6 +24,50 @@ void Timeline::append_step(std::span<const Token> tokens) {
     append({token, static_cast<int32_t>(live_rows_[0].size()), step, 0});
 }
 
+void Timeline::append_run(const Timeline& later) {
+  const int32_t first_step = rows_.empty() ? 0 : rows_.back().step + 1;
+  const auto due = [&](const auto& events, int32_t after, int32_t step) {
+    std::decay_t<decltype(events)> found;
+    for (auto event : events) {
+      if (event.step <= after || event.step > step) continue;
+      event.step += first_step;
+      found.push_back(event);
+    }
+    return found;
+  };
+  int32_t step = INT32_MIN;
+  for (RowInfo row : later.rows_) {
+    if (row.step != step) {
+      for (const Quantization& event : due(later.quantizations_, step, row.step)) quantize(event);
+      fork(due(later.forks_, step, row.step));
+      for (const Rewind& event : due(later.rewinds_, step, row.step)) rewind(event);
+    }
+    step = row.step;
+    row.step += first_step;
+    append(row);
+  }
+}
+
+std::optional<size_t> Timeline::start_in_the_middle() const {
+  std::optional<size_t> start;
+  std::map<int32_t, size_t> first_rows;  // by sequence
+  for (size_t row = 0; row < rows_.size(); ++row) {
+    const bool is_first = first_rows.try_emplace(rows_[row].sequence, row).second;
+    const int64_t due = depths_[row] == 0 ? 0 : int64_t{rows_[previous_[row]].position} + 1;
+    if (rows_[row].position == due) continue;
+    if (!is_first || depths_[row] > 0 || rows_[row].position < 0) return std::nullopt;
+    if (!start) start = row;
+  }
+  return start;
+}
+
+size_t Timeline::reach() const {
+  size_t most = longest_;
+  for (const RowInfo& row : rows_)
+    most = std::max(most, static_cast<size_t>(std::max(row.position, 0)) + 1);
+  return most;
+}
+
 void Timeline::rewind(const Rewind& rewind) {
   std::vector<size_t>& live = live_rows_[rewind.sequence];
   if (rewind.kept < 0 || static_cast<size_t>(rewind.kept) > live.size()) {

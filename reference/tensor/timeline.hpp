@@ -48,6 +48,8 @@ class Timeline {
   void append(const RowInfo& row);
   // The next step of sequence 0.
   void append_step(std::span<const Token> tokens);
+  // The rows and events of a run that goes on from this one.
+  void append_run(const Timeline& later);
   void rewind(const Rewind& rewind);
   // All at once, so that sequences may change places.
   void fork(std::span<const Fork> forks);
@@ -70,6 +72,10 @@ class Timeline {
   std::optional<size_t> previous(size_t row) const {
     return depths_[row] == 0 ? std::nullopt : std::optional(previous_[row]);
   }
+  // The first row of a sequence that starts past position 0, if all else follows on.
+  std::optional<size_t> start_in_the_middle() const;
+  // One more than the highest position, or the longest history if that is more.
+  size_t reach() const;
   // Whether no later row follows on from this one.
   bool is_last(size_t row) const { return !followed_[row]; }
   // The rows at depths 0 to depth(row) of its sequence.

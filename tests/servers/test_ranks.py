@@ -135,7 +135,7 @@ def test_experts_in_parallel(tmp_path):
 
     def write(order):
         for rank, own in enumerate(order):
-            for step, values in enumerate(own):
+            for step, values in enumerate(own[-len([*dump.glob("rank0/step*")]) :]):
                 np.save(dump / f"rank{rank}/step{step}/layers.1.mlp.experts.partial.npy", values)
         return dump
 

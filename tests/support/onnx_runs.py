@@ -25,13 +25,13 @@ class WithPast(torch.nn.Module):
         return logits, *(one for layer in cache.layers for one in (layer.keys, layer.values))
 
 
-def export(model, file):
+def export(model, file, lines=1):
     config = model.config
     past = [f"past.{index}" for index in range(2 * config.num_hidden_layers)]
-    example = torch.zeros(1, config.num_key_value_heads, 3, config.head_dim)
+    example = torch.zeros(lines, config.num_key_value_heads, 3, config.head_dim)
     torch.onnx.export(
         WithPast(model),
-        (torch.tensor([TOKENS[:5]]), *(example.clone() for _ in past)),
+        (torch.tensor([TOKENS[:5]] * lines), *(example.clone() for _ in past)),
         file,
         input_names=["input_ids", *past],
         output_names=["logits"],
@@ -43,9 +43,11 @@ def export(model, file):
 
 def recorded(session, dump, source):
     names = [one.name for one in session.get_inputs()]
-    _, heads, _, width = session.get_inputs()[1].shape
-    past = [np.zeros((1, heads, 0, width), np.float32)] * (len(names) - 1)
+    lines, heads, _, width = session.get_inputs()[1].shape
+    past = [np.zeros((lines, heads, 0, width), np.float32)] * (len(names) - 1)
     with lockstep.record(session, dump, source=source):
         for ids in (TOKENS[:13], TOKENS[13:21], TOKENS[21:22]):
-            _, *past = session.run(None, dict(zip(names, [np.array([ids]), *past], strict=True)))
+            _, *past = session.run(
+                None, dict(zip(names, [np.add.outer(range(lines), ids), *past], strict=True))
+            )
     return dump

@@ -11,7 +11,7 @@ foreach(library llama ggml ggml-base)
 endforeach()
 
 add_executable(lockstep-llama arguments.cpp choosing_sites.cpp family_recorder.cpp graph_listing.cpp
-  graph_recorder.cpp main.cpp recorder.cpp session.cpp)
+  graph_recorder.cpp main.cpp recorder.cpp session.cpp steps.cpp)
 # From some build on, this takes the place of llama_decode.
 file(STRINGS ${LLAMA_INCLUDE}/llama.h has_batch_ext REGEX "llama_batch_ext_init")
 if(has_batch_ext)

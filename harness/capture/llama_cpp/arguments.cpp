@@ -3,7 +3,6 @@
 #include <getopt.h>
 
 #include <algorithm>
-#include <fstream>
 #include <sstream>
 
 namespace lockstep {
@@ -17,25 +16,6 @@ llama_model_kv_override parse_override(const std::string& text) {
       length != std::ssize(text))
     throw std::runtime_error("--set takes KEY=NUMBER");
   return setting;
-}
-
-std::vector<int32_t> input_of(const Arguments& arguments, const llama_vocab* vocab) {
-  if (arguments.named.contains("prompt")) {
-    const std::string& text = arguments["prompt"];
-    std::vector<int32_t> tokens(text.size() + 8);
-    const int32_t count =
-        llama_tokenize(vocab, text.data(), static_cast<int32_t>(text.size()), tokens.data(),
-                       static_cast<int32_t>(tokens.size()), true, true);
-    if (count <= 0) throw std::runtime_error("the prompt gives no tokens");
-    tokens.resize(static_cast<size_t>(count));
-    return tokens;
-  }
-  if (!arguments.named.contains("tokens-file") || arguments.named.contains("tokens"))
-    return numbers_in(arguments["tokens"], "--tokens");
-  std::ifstream file(arguments["tokens-file"]);
-  if (!file) throw std::runtime_error("cannot open the --tokens-file");
-  const std::string text(std::istreambuf_iterator<char>(file), {});
-  return numbers_in(text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0), "--tokens-file");
 }
 
 }  // namespace
@@ -56,12 +36,15 @@ Arguments parse(int argc, char** argv) {
   for (const auto& [name, variable] : {std::pair{"model", "LOCKSTEP_MODEL"},
                                        {"tokens-file", "LOCKSTEP_TOKENS_FILE"},
                                        {"steps", "LOCKSTEP_STEPS"},
+                                       {"sequences-file", "LOCKSTEP_SEQUENCES_FILE"},
+                                       {"rewinds", "LOCKSTEP_REWINDS"},
                                        {"output", "LOCKSTEP_DUMP"}}) {
     if (const char* value = std::getenv(variable)) arguments.named[name] = value;
   }
   std::vector<option> options = {{"help", no_argument, nullptr, 0}};
-  for (const char* name : {"model", "output", "prompt", "tokens", "tokens-file", "steps",
-                           "flash-attn", "kv", "set", "threads", "device", "gpu-layers", "observe"})
+  for (const char* name :
+       {"model", "output", "prompt", "tokens", "tokens-file", "prompts-file", "steps", "flash-attn",
+        "kv", "set", "threads", "device", "gpu-layers", "observe"})
     options.push_back({name, required_argument, nullptr, 0});
   options.emplace_back();
   for (int index = 0, found = 0;
@@ -74,23 +57,6 @@ Arguments parse(int argc, char** argv) {
   if (optind < argc) throw std::runtime_error("every argument needs an option's name; try --help");
   arguments.overrides.emplace_back();  // ends the list
   return arguments;
-}
-
-Steps steps_of(const Arguments& arguments, const llama_vocab* vocab) {
-  const std::vector<int32_t> tokens = input_of(arguments, vocab);
-  std::span rest(tokens);
-  const std::vector<int32_t> sizes = arguments.named.contains("steps")
-                                         ? numbers_in(arguments["steps"], "--steps")
-                                         : std::vector{INT32_MAX};
-  if (std::ranges::min(sizes) == 0) throw std::runtime_error("a step needs at least one row");
-  Steps steps;
-  while (!rest.empty()) {
-    const auto rows =
-        rest.first(std::min<size_t>(rest.size(), sizes[std::min(steps.size(), sizes.size() - 1)]));
-    steps.emplace_back(rows.begin(), rows.end());
-    rest = rest.subspan(rows.size());
-  }
-  return steps;
 }
 
 }  // namespace lockstep

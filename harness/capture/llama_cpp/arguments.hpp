@@ -21,12 +21,8 @@ struct Arguments {
   }
 };
 
-using Steps = std::vector<std::vector<int32_t>>;
-
 // With the defaults that `--run` gives.
 Arguments parse(int argc, char** argv);
 std::vector<int32_t> numbers_in(std::string text, const std::string& what);
-// The ids of each forward call.
-Steps steps_of(const Arguments& arguments, const llama_vocab* vocab);
 
 }  // namespace lockstep

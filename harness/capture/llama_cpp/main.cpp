@@ -17,6 +17,7 @@ using nlohmann::json;
 constexpr const char* usage = R"(Records llama.cpp as a Lockstep dump folder.
 
 Usage: lockstep-llama --model MODEL.gguf --output DIR (--prompt TEXT | --tokens 1,2,3 | --tokens-file F)
+  --prompts-file F      in place of those: a line of ids for each of several parallel sequences
   --steps 28,10,1       rows in each call; the last size repeats (default: one call)
   --device NAME         cpu (default), gpu for the first one, or a name such as Vulkan0 or CUDA0
   --gpu-layers N        layers on that device (default: all)
@@ -83,11 +84,11 @@ double change_in(std::span<const float> logits, std::span<const float> others) {
 
 std::vector<float> record_family(Session& session, const fs::path& dump) {
   size_t tokens = 0;
-  for (const std::vector<int32_t>& step : session.steps) tokens += step.size();
+  for (const Step& step : session.steps) tokens += step.tokens.size();
   FamilyRecorder recorder(dump.c_str(),
                           static_cast<size_t>(llama_model_n_head(session.model.get())),
                           static_cast<size_t>(llama_model_n_head_kv(session.model.get())),
-                          tokens <= most_tokens_with_scores);
+                          tokens <= most_tokens_with_scores && is_plain(session.steps));
   return session.run(session.steps, recorder);
 }
 
@@ -95,7 +96,7 @@ std::vector<float> record_nodes(Session& session, const fs::path& dump,
                                 std::optional<Observe> observe, std::span<const float> unobserved,
                                 json& meta) {
   GraphLister lister;
-  session.run({{session.steps[0][0]}}, lister);
+  session.run({Step{{session.steps[0].tokens[0]}}}, lister);
   GraphListing& listing = lister.listing;
   choose_sites(listing.nodes, observe.value_or(Observe::All));
   if (!observe) {
@@ -133,6 +134,8 @@ void record(const Arguments& arguments) {
                                                     : "auto";
   if (mode == "sites" && !has_sites)
     throw std::runtime_error("--observe sites is for a built-in family on the CPU");
+  if (mode != "sites" && !is_plain(session.steps))
+    throw std::runtime_error("several sequences, or a rewind, need a built-in family on the CPU");
 
   // Lockstep refuses a dump for as long as this file is in it.
   fs::create_directories(dump);

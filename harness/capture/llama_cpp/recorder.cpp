@@ -15,6 +15,11 @@ void Recorder::start_step(std::span<const int32_t> tokens) {
   length_ += rows_;
 }
 
+void Recorder::write_integers(const char* name, std::span<const int32_t> values) {
+  if (!values.empty() && lockstep_dump_i32(&dump_, -1, name, values.data(), values.size()) != 0)
+    throw std::runtime_error("the dump is incomplete");
+}
+
 void Recorder::write(int layer, const std::string& name, std::span<const float> values) {
   if (lockstep_dump_f32(&dump_, layer, name.c_str(), values.data(), rows_, values.size() / rows_) !=
       0)

@@ -20,6 +20,8 @@ class Recorder {
   virtual ~Recorder() { lockstep_dump_close(&dump_); }
 
   virtual void start_step(std::span<const int32_t> tokens);
+  // Nothing, if there are none.
+  void write_integers(const char* name, std::span<const int32_t> values);
   // Asked before each node is computed. To want one ends a fused kernel there.
   virtual bool wants(const ggml_tensor& /*node*/) { return false; }
   virtual void take(const ggml_tensor& /*node*/) {}

@@ -32,8 +32,13 @@ llama_context_params context_of(const Arguments& arguments, const Steps& steps) 
   if (flash != "on" && flash != "off") throw std::runtime_error("--flash-attn must be on or off");
   llama_context_params params = llama_context_default_params();
   params.n_ctx = 0;
-  for (const std::vector<int32_t>& step : steps) params.n_ctx += static_cast<uint32_t>(step.size());
-  const size_t largest_step = std::ranges::max(steps, {}, &std::vector<int32_t>::size).size();
+  size_t largest_step = count_sequences(steps);
+  for (const Step& step : steps) {
+    params.n_ctx += static_cast<uint32_t>(step.tokens.size());
+    largest_step = std::max(largest_step, step.tokens.size());
+  }
+  params.n_seq_max = static_cast<uint32_t>(count_sequences(steps));
+  params.kv_unified = true;  // so that a call's rows stay in their order
   params.n_batch = params.n_ubatch =
       static_cast<uint32_t>(largest_step);  // one graph for each call
   params.n_threads = params.n_threads_batch =
@@ -51,24 +56,46 @@ llama_context_params context_of(const Arguments& arguments, const Steps& steps) 
 }
 
 // Unless every row's logits are wanted, the last layer drops the other rows.
-bool feed(llama_context* context, std::vector<int32_t> tokens, [[maybe_unused]] int32_t position) {
+bool feed(llama_context* context, const Step& step, std::vector<int32_t>& lengths) {
+  std::vector<int32_t> positions(step.tokens.size());
+  for (size_t row = 0; row < positions.size(); ++row)
+    positions[row] = lengths[static_cast<size_t>(step.sequences[row])]++;
 #ifdef LOCKSTEP_LLAMA_HAS_BATCH_EXT
   const std::unique_ptr<llama_batch_ext, void (*)(llama_batch_ext*)> batch(
       llama_batch_ext_init(context), llama_batch_ext_free);
-  for (const int32_t token : tokens) {
-    const int32_t row = llama_batch_ext_add_token(batch.get(), 0, token);
-    if (row < 0 || !llama_batch_ext_set_pos(batch.get(), row, &position) ||
+  for (size_t i = 0; i < positions.size(); ++i) {
+    const int32_t row = llama_batch_ext_add_token(batch.get(), step.sequences[i], step.tokens[i]);
+    if (row < 0 || !llama_batch_ext_set_pos(batch.get(), row, &positions[i]) ||
         !llama_batch_ext_set_output_logits(batch.get(), row, true))
       return false;
-    ++position;
   }
   return llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0;
 #else
-  std::vector<int8_t> wants_logits(tokens.size(), 1);
-  llama_batch batch = llama_batch_get_one(tokens.data(), static_cast<int32_t>(tokens.size()));
+  Step own = step;  // llama.cpp takes no constant arrays
+  std::vector<int8_t> wants_logits(positions.size(), 1);
+  std::vector<int32_t> counts(positions.size(), 1);
+  std::vector<int32_t*> sequences(positions.size());
+  for (size_t row = 0; row < positions.size(); ++row) sequences[row] = &own.sequences[row];
+  llama_batch batch =
+      llama_batch_get_one(own.tokens.data(), static_cast<int32_t>(positions.size()));
+  batch.pos = positions.data();
+  batch.n_seq_id = counts.data();
+  batch.seq_id = sequences.data();
   batch.logits = wants_logits.data();
   return llama_decode(context, batch) == 0;
 #endif
+}
+
+void change_cache(llama_memory_t cache, const Step& step, std::vector<int32_t>& lengths) {
+  for (std::span fork(step.forks); !fork.empty(); fork = fork.subspan(3)) {
+    llama_memory_seq_cp(cache, fork[1], fork[0], 0, fork[2]);
+    lengths.at(static_cast<size_t>(fork[0])) = fork[2];
+  }
+  for (std::span rewind(step.rewinds); !rewind.empty(); rewind = rewind.subspan(2)) {
+    lengths.at(static_cast<size_t>(rewind[0])) = rewind[1];
+    if (!llama_memory_seq_rm(cache, rewind[0], rewind[1], -1))
+      throw std::runtime_error("llama.cpp cannot take tokens back from this model's cache");
+  }
 }
 
 }  // namespace
@@ -130,17 +157,21 @@ std::vector<float> Session::run(const Steps& fed, Recorder& recorder) {
   llama_memory_clear(llama_get_memory(context_.get()), true);
   recorder_ = &recorder;
   std::vector<float> last_rows;
-  int32_t position = 0;
-  for (const std::vector<int32_t>& tokens : fed) {
-    recorder.start_step(tokens);
-    const bool has_run = feed(context_.get(), tokens, position);
+  std::vector<int32_t> lengths(count_sequences(fed));
+  for (const Step& step : fed) {
+    change_cache(llama_get_memory(context_.get()), step, lengths);
+    recorder.start_step(step.tokens);
+    recorder.write_integers("sequences",
+                            lengths.size() > 1 ? step.sequences : std::vector<int32_t>());
+    recorder.write_integers("fork", step.forks);
+    recorder.write_integers("rewind", step.rewinds);
+    const bool has_run = feed(context_.get(), step, lengths);
     if (failure_) std::rethrow_exception(failure_);
     const float* first = has_run ? llama_get_logits(context_.get()) : nullptr;
     if (first == nullptr) throw std::runtime_error("llama.cpp gives no logits for these tokens");
-    const std::span logits(first, tokens.size() * vocab);
+    const std::span logits(first, step.tokens.size() * vocab);
     recorder.finish_step(logits);
     std::ranges::copy(logits.last(vocab), std::back_inserter(last_rows));
-    position += static_cast<int32_t>(tokens.size());
   }
   recorder_ = nullptr;
   return last_rows;

@@ -3,8 +3,8 @@
 #include <exception>
 #include <memory>
 
-#include "harness/capture/llama_cpp/arguments.hpp"
 #include "harness/capture/llama_cpp/recorder.hpp"
+#include "harness/capture/llama_cpp/steps.hpp"
 
 namespace lockstep {
 

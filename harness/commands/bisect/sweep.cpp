@@ -125,11 +125,14 @@ void Sweep::run(const AnyModel& model, const std::string& name, RunSpec spec,
   sweep_.models.push_back(name);
   sweep_.sizes.insert(plan.sizes.begin(), plan.sizes.end());
   notes_.insert(plan.notes.begin(), plan.notes.end());
+  std::vector<Job> jobs = plan.jobs;
+  if (spec.external && spec.external->takes_batches) {
+    for (const Job& job : plan.jobs) jobs.push_back(job.among_others(model.vocab()));
+  }
   const ScratchFolder scratch;
   Progress progress(fmt::format("sweeping model {}", sweep_.models.size()));
-  for (const Job& job : plan.jobs) {
-    progress.update(static_cast<double>(&job - plan.jobs.data()) /
-                    static_cast<double>(plan.jobs.size()));
+  for (const Job& job : jobs) {
+    progress.update(static_cast<double>(&job - jobs.data()) / static_cast<double>(jobs.size()));
     const bool has_diverged = !shown_.findings.empty();
     // Only the first failure is explained.
     options.names_causes =
@@ -138,17 +141,22 @@ void Sweep::run(const AnyModel& model, const std::string& name, RunSpec spec,
         concerning(fmt::format("in steps of {}", reports::step_sizes(job.steps)), [&] {
           const auto wants = [&](Site site) { return options.filter.records(site, job.rows()); };
           const auto trace = capture(model, spec, job, {scratch.path() / candidate_file, wants});
-          reports::Verdict judged = check(*trace, model, options, job.tokens);
+          reports::Verdict judged =
+              check(*trace, model, options, job.is_plain() ? job.tokens : std::vector<Token>());
           judged.candidate = describe_backend(*trace);
           return judged;
         });
     ++sweep_.runs;
     sweep_.rows += verdict.judged_rows.value_or(0);
     const bool fails = !verdict.findings.empty();
-    if (fails) add_failures(verdict, job, name, sweep_.failures);
+    if (fails && job.is_plain()) add_failures(verdict, job, name, sweep_.failures);
+    if (fails && !job.is_plain())
+      notes_.insert(fmt::format("three sequences together diverge in steps of {}",
+                                reports::step_sizes(job.steps)));
     if (has_diverged) continue;
     if (warnings_.empty()) warnings_.insert(verdict.warnings.begin(), verdict.warnings.end());
-    shown_ = fails ? bisect_with(shrink_steps, model, spec, job, options) : std::move(verdict);
+    shown_ = fails && job.is_plain() ? bisect_with(shrink_steps, model, spec, job, options)
+                                     : std::move(verdict);
     shown_.model = name;
     if (fails && shown_.findings.empty())
       throw Error("a divergence in steps of {} did not happen again; try `invariants`",

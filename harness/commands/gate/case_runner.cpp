@@ -27,6 +27,7 @@ RunSpec spec_of(const Case& one, const fs::path& folder) {
   if (!one.command) return spec;
   spec.external = {*one.command};
   spec.external->folder = folder;
+  spec.external->takes_batches = one.takes_batches;
   spec.external->pairing = {.may_fit = false, .map = one.map};
   spec.external->must_keep_steps = !one.input.steps.empty();
   if (one.timeout) spec.external->time_limit = std::chrono::seconds(*one.timeout);

@@ -170,6 +170,7 @@ class Reader {
     shared.judging.filter = read_filter(table);
     shared.golden = read_golden(table.node("golden"));
     shared.replays = table.get<bool>("replay").value_or(true);
+    shared.takes_batches = table.get<bool>("batches").value_or(false);
     shared.max_kl = table.get<double>("max_kl");
     shared.max_mean_kl = table.get<double>("max_mean_kl");
     shared.min_top1 = table.get<double>("min_top1");

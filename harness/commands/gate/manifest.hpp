@@ -52,6 +52,7 @@ struct Case {
   JudgeOptions judging;                      // states its precision and cache
   std::optional<Golden> golden;
   bool replays = true;
+  bool takes_batches = false;
   std::optional<double> max_kl;
   std::optional<double> max_mean_kl;
   std::optional<double> min_top1;

@@ -1,5 +1,7 @@
 """A forward call on a rectangle of ids: a sequence in each line, with padding anywhere."""
 
+from collections.abc import Sequence
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ class Batch:
         self.keys: list[int] = []  # by line
         self.is_real: Any = np.ones((1, 1), bool)  # of this step's ids
         self._sources: list[int] | None = None
+        self._axes: dict[str, int] = {}  # by tensor: the one along the ids
+        self._padded_keys = 0  # in each line, if some of them are padding
 
     @property
     def is_plain(self) -> bool:
@@ -35,21 +39,43 @@ class Batch:
         """`cached` counts the padding too. The mask is 0 at padding, and may cover the cache."""
         lines, width = tokens.shape
         mask = np.ones((lines, cached + width), bool) if mask is None else np.asarray(mask) != 0
-        self.is_real = mask[:, mask.shape[1] - width :]
-        past = mask[:, : mask.shape[1] - width]
+        past, is_real = np.split(mask, [mask.shape[1] - width], axis=1)
         before = past.sum(1) if past.shape[1] == cached else np.full(lines, cached)
-        sources = self._assign_keys(lines, is_fresh=cached == 0)
-        requests = [
-            Request(key, int(count), int(rows), source)
-            for key, count, rows, source in zip(
-                self.keys, before, self.is_real.sum(1), sources, strict=True
-            )
-        ]
         if positions is None and not mask.all():
             positions = cached + np.arange(width)  # the model then counts the padding too
+        self._padded_keys = 0 if mask.all() else mask.shape[1]
+        sources = self._sources or self.keys
+        if cached == 0 or not sources:
+            self.keys = sources = list(range(lines))
+        self.start_lines(tokens, is_real, before, sources, positions)
+
+    def start_lines(
+        self,
+        tokens: Any,
+        is_real: Any,
+        cached: Any,
+        sources: Sequence[int | None],
+        positions: Any = None,
+    ) -> None:
+        """Each line goes on from so many cached tokens of its source, or is a new sequence."""
+        if len(sources) != len(tokens):
+            raise ValueError(
+                f"the cache held {len(sources)} sequences and now has {len(tokens)}, "
+                "and lockstep.record has not seen which"
+            )
+        # The first line from a sequence goes on as that sequence, and a beam takes a dropped one's.
+        dropped = [] if None in sources else sorted({*self.keys} - {*sources})
+        free = chain(dropped, count(len(self.dump.lengths)))
+        self.keys = [
+            source if source is not None and sources.index(source) == line else next(free)
+            for line, source in enumerate(sources)
+        ]
+        self.is_real, self._sources = is_real, None
+        lines = zip(self.keys, cached, is_real.sum(1), sources, strict=True)
+        requests = [Request(key, int(old), int(new), source) for key, old, new, source in lines]
         if positions is not None:
-            positions = np.broadcast_to(positions, tokens.shape)[self.is_real]
-        self.dump.start_step(tokens[self.is_real], requests, positions)
+            positions = np.broadcast_to(positions, tokens.shape)[is_real]
+        self.dump.start_step(tokens[is_real], requests, positions)
 
     def start_packed_step(self, tokens: Any, positions: Any) -> None:
         """One line, in which a sequence starts at each position 0."""
@@ -59,36 +85,24 @@ class Batch:
         requests = [Request(key, 0, int(rows)) for key, rows in enumerate(sizes)]
         self.dump.start_step(tokens, requests, positions)
 
-    def _assign_keys(self, lines: int, is_fresh: bool) -> list[int]:
-        """Returns each line's source. The first line from a sequence goes on as that sequence."""
-        sources, self._sources = self._sources or self.keys, None
-        if is_fresh or not sources:
-            self.keys = list(range(lines))
-            return self.keys
-        if len(sources) != lines:
-            raise ValueError(
-                f"the cache held {len(sources)} sequences and now has {lines}, "
-                "and lockstep.record has not seen which"
-            )
-        known = len(self.dump.lengths)
-        free = iter([*sorted({*self.keys} - {*sources}), *range(known, known + lines)])
-        self.keys = [
-            source if sources.index(source) == line else next(free)
-            for line, source in enumerate(sources)
-        ]
-        return sources
-
-    def rows_of(self, values: Any) -> Any:
+    def rows_of(self, name: str, values: Any) -> Any:
         """With the step's real rows as its first axis, or None if it has no rows."""
         lines, width = self.is_real.shape
         if values.shape[:1] == (lines * width,) and values.shape[:2] != (lines, width):
             return values[self.is_real.ravel()]
         if values.shape[:1] != (lines,) or width not in values.shape[1:]:
             return None
-        return np.moveaxis(values, values.shape.index(width, 1), 1)[self.is_real]
+        # A step may have as many ids as there are heads, so an earlier one decides.
+        axes = [axis for axis in range(1, values.ndim) if values.shape[axis] == width]
+        axis = self._axes[name] if self._axes.get(name) in axes else axes[0]
+        if len(axes) == 1:
+            self._axes[name] = axis
+        return np.moveaxis(values, axis, 1)[self.is_real]
 
     def keep(self, name: str, values: Any) -> None:
-        rows = values if self.is_plain else self.rows_of(values)
+        if values.ndim == 4 and values.shape[2:] == (self.is_real.shape[1], self._padded_keys):
+            return  # scores, whose columns are no positions
+        rows = values if self.is_plain else self.rows_of(name, values)
         if rows is not None:
             self.dump.keep(name, rows)
 

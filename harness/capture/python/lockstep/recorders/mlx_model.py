@@ -8,7 +8,9 @@ import numpy as np
 from mlx.nn import Module
 from mlx.utils import tree_flatten
 
-from lockstep.dump import Dump, Request, coarsest_precision
+from lockstep.batch import Batch
+from lockstep.dump import Dump, coarsest_precision
+from lockstep.recorders.mlx_batches import MlxBatches, batch_cache_in
 
 _IS_COMPILED = "the model is being compiled; give lockstep.record a module that calls the result"
 
@@ -32,7 +34,8 @@ def _offset_of(cache: Any) -> int | None:
 
 class _Recorder:
     def __init__(self, dump: Dump) -> None:
-        self.dump = dump
+        self.dump, self.batch = dump, Batch(dump)
+        self.batches = MlxBatches(self.batch)
         self.cache: Any = None
         self.taken: list[tuple[str, Any]] | None = None  # None outside a step
 
@@ -40,23 +43,21 @@ class _Recorder:
         tokens: Any = next(iter((*arguments, *named.values())), None)
         cache = named.get("cache", arguments[1] if len(arguments) > 1 else None)
         is_ids = isinstance(tokens, mx.array) and mx.issubdtype(tokens.dtype, mx.integer)
-        if (
-            not is_ids
-            or tokens.size != tokens.shape[-1]
-            or named.get("input_embeddings") is not None
-        ):
-            raise ValueError(
-                "lockstep.record needs a model whose first input is one sequence's ids"
-            )
+        if not is_ids or tokens.ndim > 2 or named.get("input_embeddings") is not None:
+            raise ValueError("lockstep.record needs a model whose first input is its ids")
         try:
-            ids = np.array(tokens).ravel()
+            ids = np.atleast_2d(np.array(tokens))
         except (ValueError, RuntimeError):
             raise ValueError(_IS_COMPILED) from None
-        cached = _offset_of(cache)
-        if cached is None:
-            cached = self.dump.lengths[0] if cache is not None and cache is self.cache else 0
+        of_batch = batch_cache_in(cache) if isinstance(cache, list | tuple) else None
+        if of_batch is not None:
+            self.batches.start_step(ids, of_batch)
+        else:
+            cached = _offset_of(cache)
+            if cached is None:
+                cached = self.dump.lengths[0] if cache is not None and cache is self.cache else 0
+            self.batch.start_step(ids, cached)
         self.cache = cache
-        self.dump.start_step(ids, [Request(0, cached, len(ids))])
         taken: list[tuple[str, Any]] = []
         self.taken = taken
         try:
@@ -66,8 +67,10 @@ class _Recorder:
         logits = _as_array(result[0] if isinstance(result, tuple) else result)
         for name, values in taken:
             with suppress(ValueError, RuntimeError):  # inside a compiled function it has no values
-                self.dump.keep(name, _as_array(values))
-        self.dump.save_logits(logits)
+                self.batch.keep(name, _as_array(values))
+        self.batch.save_logits(logits)
+        if of_batch is not None:
+            self.batches.finish_step(of_batch)
         self.dump.finish_step()
         return result
 

@@ -146,7 +146,7 @@ class TransformersCalls:
         rows = self.dump.rows
         if not self.batch.is_plain:
             is_clear = is_needed or values.shape[1:].count(self.batch.is_real.shape[1]) < 2
-            found = None if values.is_complex() else self.batch.rows_of(as_array(values))
+            found = None if values.is_complex() else self.batch.rows_of(name, as_array(values))
             if found is None or not (is_clear or self.batch.is_real.shape[1] == 1):
                 return
             values, is_needed = torch.from_numpy(found), True
