@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "harness/support/dense_math.hpp"
 
@@ -30,16 +31,24 @@ LOCKSTEP_FOR_EACH_CPU void masked_softmax(double* scores, const double* times_se
 
 }  // namespace
 
-BlockMask::BlockMask(const AttentionShape& shape, const Call& call, RowRange rows)
-    : keys{SIZE_MAX, 0} {
+BlockMask::BlockMask(const AttentionShape& shape, const Call& call, RowRange rows) {
+  RowRange stretch{SIZE_MAX, 0};
   for (size_t row = rows.begin; row < rows.end; ++row) {
     const auto [first, last] =
         std::ranges::minmax(seen.emplace_back(visible_keys(shape, call, row).rows));
-    keys = {std::min(keys.begin, first), std::max(keys.end, last + 1)};
+    stretch = {std::min(stretch.begin, first), std::max(stretch.end, last + 1)};
+  }
+  // In a batch, the keys of other sequences lie between them.
+  std::vector<uint32_t> places(stretch.size());
+  for (const std::vector<size_t>& own : seen) {
+    for (const size_t key : own) places[key - stretch.begin] = 1;
+  }
+  for (size_t i = 0; i < places.size(); ++i) {
+    if (std::exchange(places[i], keys.size()) != 0) keys.push_back(stretch.begin + i);
   }
   times_seen = Matrix(rows, keys.size());
   for (size_t row = rows.begin; row < rows.end; ++row) {
-    for (size_t& key : seen[row - rows.begin]) ++times_seen[row][key -= keys.begin];
+    for (size_t& key : seen[row - rows.begin]) ++times_seen[row][key = places[key - stretch.begin]];
   }
 }
 
@@ -57,18 +66,18 @@ Matrix AttentionBlock::queries(const Matrix& all) const {
 Matrix AttentionBlock::keys(const Matrix& all) const {
   Matrix own({0, mask_.keys.size()}, shape_.head_dim);
   for (size_t key = 0; key < own.rows.end; ++key)
-    std::ranges::copy(shape_.kv_head_of(all[mask_.keys.begin + key], head_), own[key].begin());
+    std::ranges::copy(shape_.kv_head_of(all[mask_.keys[key]], head_), own[key].begin());
   return own;
 }
 
 Matrix AttentionBlock::values(const Matrix& all) const {
   constexpr size_t line = 8;  // keys at a time, so that whole cache lines are written
-  const double* source = shape_.value_head_of(all[mask_.keys.begin], head_).data();
+  const double* source = shape_.value_head_of(all[mask_.keys.front()], head_).data();
   Matrix own({0, shape_.value_dim()}, mask_.keys.size());
   for (size_t first = 0; first < own.cols; first += line) {
     for (size_t i = 0; i < shape_.value_dim(); ++i) {
       for (size_t key = first; key < std::min(first + line, own.cols); ++key)
-        own[i][key] = source[key * all.cols + i];
+        own[i][key] = source[(mask_.keys[key] - mask_.keys.front()) * all.cols + i];
     }
   }
   return own;
@@ -105,8 +114,13 @@ Matrix AttentionBlock::probabilities(Matrix scores) const {
 void for_each_block(const AttentionShape& shape, const Call& call,
                     const std::function<void(const AttentionBlock&)>& task) {
   constexpr size_t block_rows = 96;
-  for (size_t first = call.rows.begin; first < call.rows.end; first += block_rows) {
-    const BlockMask mask(shape, call, {first, std::min(first + block_rows, call.rows.end)});
+  for (RowRange rows{0, call.rows.begin}; rows.end < call.rows.end;) {
+    rows = {rows.end, rows.end + 1};
+    // The rows of another sequence would bring all their own keys.
+    while (rows.end < call.rows.end && rows.size() < block_rows &&
+           call.timeline[rows.end].sequence == call.timeline[rows.begin].sequence)
+      ++rows.end;
+    const BlockMask mask(shape, call, rows);
     call.compute.for_each({0, shape.heads}, [&](size_t head) { task({shape, call, mask, head}); });
   }
 }

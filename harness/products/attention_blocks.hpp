@@ -8,12 +8,12 @@ namespace lockstep {
 using reference::AttentionShape;
 using reference::Call;
 
-// Some consecutive rows, and the stretch of keys that any of them sees. In all the matrices here,
-// keys count from the start of that stretch.
+// Some consecutive rows, and the keys that any of them sees. In all the matrices here, a key is an
+// index into that list.
 struct BlockMask {
   BlockMask(const AttentionShape& shape, const Call& call, RowRange rows);
 
-  RowRange keys;
+  std::vector<size_t> keys;  // their rows, in rising order
   std::vector<std::vector<size_t>> seen;  // by row of the block
   Matrix times_seen;                      // by row and key; a faulty mask may list a key twice
 };

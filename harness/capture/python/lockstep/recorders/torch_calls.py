@@ -32,6 +32,10 @@ def _named_in(values: Any, names: tuple[str, ...]) -> Any:
     return next((one for one in found if one is not None), None)
 
 
+def _is_packed(positions: Any) -> bool:
+    return bool(positions[0] == 0 and np.count_nonzero(positions == 0) > 1)
+
+
 def _tokens_in(cache: Any) -> int | None:
     try:
         return int(cache.get_seq_length())
@@ -171,8 +175,8 @@ class TransformersCalls:
             positions = as_array(positions.reshape(-1, *positions.shape[-2:])[0])
         cached = self._tokens_before(cache)
         self.sampling.before_step(goes_on=cached > 0)
-        starts = 0 if positions is None or positions.flat[0] else np.count_nonzero(positions == 0)
-        if len(ids) == 1 and mask is None and cached == 0 and starts > 1:
+        is_alone = len(ids) == 1 and mask is None and cached == 0
+        if is_alone and positions is not None and _is_packed(positions.ravel()):
             self.batch.start_packed_step(ids[0], positions.ravel())
         else:
             self.batch.start_step(
