@@ -47,7 +47,7 @@ def test_flush_to_zero_can_be_stated(tmp_path):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("flush", "known: attention"),
+        ("flush", "known: activations, attention"),
         ("split_k=many", "split_k"),
         ("split_k=9999", "at most 1024"),
         ("attention=lazy", "eager or fused"),

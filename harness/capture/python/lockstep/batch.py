@@ -95,7 +95,7 @@ class Batch:
         # A step may have as many ids as there are heads, so an earlier one decides.
         axes = [axis for axis in range(1, values.ndim) if values.shape[axis] == width]
         axis = self._axes[name] if self._axes.get(name) in axes else axes[0]
-        if len(axes) == 1:
+        if width > 1:
             self._axes[name] = axis
         return np.moveaxis(values, axis, 1)[self.is_real]
 

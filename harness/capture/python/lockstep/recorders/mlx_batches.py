@@ -10,7 +10,7 @@ from lockstep.batch import Batch
 
 def batch_cache_in(cache: Any) -> Any:
     """The last layer's that holds all the keys of several sequences, or None."""
-    layers = [one for one in cache or () if hasattr(one, "left_padding")]
+    layers = [one for one in cache or () if getattr(one, "left_padding", None) is not None]
     whole = [one for one in layers if type(one).__name__ == "BatchKVCache"]
     if layers and not whole:
         raise ValueError("lockstep.record takes mlx-lm's batches only if a layer sees all tokens")
