@@ -219,8 +219,9 @@ void plant_tied_head(engine::Linear& op, Planting& planting) {
 }
 
 void tied_head(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/, const Clue& clue) {
-  const auto table = std::ranges::find(clue.graph, reference::OpKind::Table,
-                                       [](const reference::Node& node) { return reference::kind_of(node.op); });
+  const auto table =
+      std::ranges::find(clue.graph, reference::OpKind::Table,
+                        [](const reference::Node& node) { return reference::kind_of(node.op); });
   if (table == clue.graph.end()) return;
   const reference::CodedWeight& embedding = *reference::large_weights(table->op);
   if (embedding.rows == op.weight.rows && embedding.cols == op.weight.cols) op.weight = embedding;

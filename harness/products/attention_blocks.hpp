@@ -13,7 +13,7 @@ using reference::Call;
 struct BlockMask {
   BlockMask(const AttentionShape& shape, const Call& call, RowRange rows);
 
-  std::vector<size_t> keys;  // their rows, in rising order
+  std::vector<size_t> keys;               // their rows, in rising order
   std::vector<std::vector<size_t>> seen;  // by row of the block
   Matrix times_seen;                      // by row and key; a faulty mask may list a key twice
 };

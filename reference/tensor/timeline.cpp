@@ -56,7 +56,8 @@ std::optional<size_t> Timeline::start_in_the_middle() const {
     const int64_t due = depths_[row] == 0 ? 0 : int64_t{rows_[previous_[row]].position} + 1;
     if (rows_[row].position == due) continue;
     constexpr int32_t farthest = 1 << 24;  // past any context, so such a position is garbage
-    if (!is_first || depths_[row] > 0 || rows_[row].position < 0 || rows_[row].position > farthest) return std::nullopt;
+    if (!is_first || depths_[row] > 0 || rows_[row].position < 0 || rows_[row].position > farthest)
+      return std::nullopt;
     if (!start) start = row;
   }
   return start;
