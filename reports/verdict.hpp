@@ -38,6 +38,23 @@ struct FittedParameter {
   std::optional<Setting> own;  // what the model says
 };
 
+// Keys at consecutive positions of one sequence.
+struct KeyRun {
+  int32_t sequence = 0;
+  int32_t first = 0;
+  int32_t last = 0;
+  std::optional<int> layer = {};  // if they are another layer's
+  bool is_zeroed = false;         // zeros were read in their place
+};
+
+// The keys that one row should attend to, and those that it did, in the order of the cache.
+struct KeysOfRow {
+  int32_t sequence = 0;
+  int32_t position = 0;
+  std::vector<KeyRun> meant;
+  std::vector<KeyRun> read;
+};
+
 // A fault that accounts for a finding.
 struct Cause {
   std::string name;
@@ -45,6 +62,7 @@ struct Cause {
   std::string evidence;
   std::string advice;
   std::optional<FittedParameter> parameter;
+  std::vector<KeysOfRow> keys = {};  // for wrong-keys: of up to 64 rows, in the order of the run
 };
 
 struct Stretch {
