@@ -8,6 +8,7 @@ add_library(lockstep_reports
   benchmark.cpp
   cache_report.cpp
   fault_list.cpp
+  finding_fields.cpp
   findings.cpp
   gate.cpp
   html.cpp
@@ -18,6 +19,7 @@ add_library(lockstep_reports
   markdown.cpp
   model_comparison.cpp
   outline.cpp
+  site_fields.cpp
   site_map.cpp
   text.cpp
   verdict_fields.cpp

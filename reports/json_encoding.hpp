@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <functional>
 #include <optional>
 #include <ranges>
@@ -98,6 +100,21 @@ template <typename Value>
 Encoding plain(Value& value) {
   return {[&value] { return Json(value); }, [&value](const Parsed& json) { json.get_to(value); },
           plain_schema<Value>};
+}
+
+// A status, by its name.
+template <typename Enum, size_t Count>
+Encoding named(Enum& value, const std::array<const char*, Count>& names) {
+  return {[&] { return Json(names.at(static_cast<size_t>(value))); },
+          [&](const Parsed& json) {
+            const auto found = std::ranges::find(names, json.get<std::string>());
+            if (found == names.end())
+              throw std::runtime_error(fmt::format("{} is not a known status", json.dump()));
+            value = static_cast<Enum>(found - names.begin());
+          },
+          [&] {
+            return Json{{"enum", names}};
+          }};
 }
 
 template <typename Value>

@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include "reports/finding_fields.hpp"
 #include "reports/json.hpp"
 #include "reports/verdict_fields.hpp"
 

@@ -7,7 +7,5 @@
 namespace lockstep::reports::encoding {
 
 Encoding fields_of(Verdict& verdict);
-// The schema defines it once, as "#/$defs/finding".
-Encoding fields_of(Finding& finding);
 
 }  // namespace lockstep::reports::encoding
