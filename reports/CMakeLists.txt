@@ -1,11 +1,17 @@
 # The page's style and script become strings in the program.
 file(READ html/page.css PAGE_CSS)
-file(READ html/page.js PAGE_JS)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/page.css html/page.js)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/page.css)
+# They are joined into one script, which page.js starts.
+foreach(part elements levels axes site_map heat_maps breakdowns keys depth page)
+  file(READ html/${part}.js text)
+  string(APPEND PAGE_JS "${text}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/${part}.js)
+endforeach()
 configure_file(html/assets.cpp.in assets.cpp @ONLY)
 
 add_library(lockstep_reports
   benchmark.cpp
+  breakdown.cpp
   cache_report.cpp
   fault_list.cpp
   finding_fields.cpp

@@ -42,12 +42,37 @@ Encoding fields_of(FittedParameter& parameter) {
   });
 }
 
+Encoding fields_of(KeyRun& run) {
+  const auto check = [&] {
+    if (run.last < run.first) throw std::runtime_error("a run of keys ends before it starts");
+  };
+  return object({
+      {"sequence", plain(run.sequence), Needed},
+      {"first", plain(run.first), Needed},
+      {"last", after_reading(plain(run.last), check), Needed},
+      {"layer", nullable(run.layer)},
+      {"zeroed", plain(run.is_zeroed)},
+  });
+}
+
+Encoding fields_of(KeysOfRow& row) {
+  return object({
+      {"sequence", plain(row.sequence), Needed},
+      {"position", plain(row.position), Needed},
+      {"meant", list(row.meant, fields_of), Needed},
+      {"read", list(row.read, fields_of), Needed},
+  });
+}
+
 Encoding fields_of(Cause& cause) {
+  const char* keys =
+      "For wrong-keys: the keys that some rows should attend to, and those they did.";
   return object({
       {"summary", plain(cause.summary), Needed},
       {"parameter", nullable(cause.parameter, fields_of)},
       {"evidence", plain(cause.evidence), Needed},
       {"advice", plain(cause.advice), Needed},
+      {"keys", described(list(cause.keys, fields_of), keys), Sparse},
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "reports/breakdown.hpp"
 #include "reports/json.hpp"
 #include "reports/levels.hpp"
 #include "reports/outline.hpp"
@@ -14,6 +15,7 @@ namespace {
 
 constexpr size_t most_cells = 2'000'000;  // of heads x tokens maps, in the whole page
 constexpr size_t sites_in_full = 12;      // the first that diverge
+constexpr size_t groups_of_other_sites = 16;
 constexpr size_t most_cases_on_page = 8;
 
 // Keeps the worse of each two neighbouring stretches of rows.
@@ -31,10 +33,25 @@ void halve(SiteDetail& detail) {
   detail.levels = std::move(levels);
 }
 
+// Of these findings the script needs only the place, the rank and the keys.
+std::vector<Finding> findings_with_keys(const Verdict& verdict) {
+  std::vector<Finding> findings;
+  for (const Finding& finding : verdict.findings) {
+    if (!finding.cause || finding.cause->keys.empty() || findings.size() == sites_in_full) continue;
+    Finding& bare = findings.emplace_back();
+    bare.place = finding.place;
+    bare.rank = finding.rank;
+    bare.cause.emplace().keys = finding.cause->keys;
+  }
+  return findings;
+}
+
 // What the script draws from, within a budget.
 std::string data_of(const Verdict& verdict, size_t cells) {
   Verdict data;
   data.sites = verdict.sites;
+  data.findings = findings_with_keys(verdict);
+  data.rows = verdict.rows;
   data.tokens = verdict.tokens;
   data.layer_drift = verdict.layer_drift;
   for (TokenLabel& label : data.tokens) {
@@ -48,6 +65,10 @@ std::string data_of(const Verdict& verdict, size_t cells) {
       continue;
     coarser.push_back(&*site.detail);
     site.detail->pictures.resize(std::min<size_t>(site.detail->pictures.size(), 1));
+    for (Breakdown& breakdown : site.detail->breakdowns)
+      keep_worst(breakdown, groups_of_other_sites);
+    // They are the same at every site.
+    if (in_full > sites_in_full) site.detail->sequences.clear();
     total += site.detail->levels.size();
   }
   for (; total > cells; total /= 2)

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <string_view>
 
-// Heat maps as text: one base64 digit for each cell. reports/html/page.js reads them back.
+// Heat maps as text: one base64 digit for each cell. reports/html/levels.js reads them back.
 namespace lockstep::reports {
 
 inline constexpr std::string_view level_digits =

@@ -8,6 +8,12 @@ namespace {
 
 using enum Presence;
 
+int layer_in_range(const Parsed& json) {
+  constexpr int most_layers = 1 << 12;
+  if (json < 0 || json >= most_layers) throw std::runtime_error("a layer is out of range");
+  return json.get<int>();
+}
+
 void require_whole_levels(const SiteDetail& detail) {
   if (detail.bins == 0 || detail.bins > detail.levels.size() ||
       detail.levels.size() / detail.bins != std::max<size_t>(detail.heads, 1) ||
@@ -19,6 +25,7 @@ void require_whole_levels(const SiteDetail& detail) {
 
 Encoding fields_of(WorstValue& worst) {
   return object({
+      {"sequence", plain(worst.sequence)},
       {"position", plain(worst.position), Needed},
       {"head", plain(worst.head), Needed},
       {"column", plain(worst.column), Needed},
@@ -33,12 +40,35 @@ Encoding fields_of(AttentionPicture& picture) {
       {"head", plain(picture.head), Needed},
       {"rows", plain(picture.rows), Needed},
       {"keys", plain(picture.keys), Needed},
+      {"context", plain(picture.context)},
       {"expected", plain(picture.expected), Needed},
       {"actual", plain(picture.actual), Needed},
   });
 }
 
+Encoding fields_of(GroupResult& group) {
+  const auto check = [&] {
+    if (group.rows == 0 || group.wrong_rows > group.rows)
+      throw std::runtime_error("a group's counts of rows are damaged");
+  };
+  return object({
+      {"id", plain(group.id), Needed},
+      {"rows", plain(group.rows), Needed},
+      {"wrong_rows", after_reading(plain(group.wrong_rows), check), Needed},
+      {"ratio", figure(group.ratio), Needed},
+  });
+}
+
+Encoding fields_of(Breakdown& breakdown) {
+  return object({
+      {"by", plain(breakdown.by), Needed},
+      {"groups", list(breakdown.groups, fields_of), Needed},
+      {"left_out", plain(breakdown.left_out)},
+  });
+}
+
 Encoding fields_of(SiteDetail& detail) {
+  const char* sequences = "The sequence of each of the verdict's tokens, if the run has several.";
   const char* levels =
       "By head and stretch of rows: 0 if not judged, else 16 + ceil(4 log10 ratio).";
   const char* pictures =
@@ -50,16 +80,12 @@ Encoding fields_of(SiteDetail& detail) {
       {"levels", described(after_reading(plain(detail.levels), check), levels), Needed},
       {"worst", list(detail.worst, fields_of), Needed},
       {"attention", described(list(detail.pictures, fields_of), pictures), Needed},
+      {"breakdowns", list(detail.breakdowns, fields_of), Sparse},
+      {"sequences", described(plain(detail.sequences), sequences), Sparse},
   });
 }
 
 }  // namespace
-
-int layer_in_range(const Parsed& json) {
-  constexpr int most_layers = 1 << 12;
-  if (json < 0 || json >= most_layers) throw std::runtime_error("a layer is out of range");
-  return json.get<int>();
-}
 
 Encoding layer_of(Place& place) {
   Encoding layer = if_any(place.layer, plain<int>);

@@ -6,7 +6,6 @@
 // The JSON of a site: its place, its result, and what the HTML report draws for it.
 namespace lockstep::reports::encoding {
 
-int layer_in_range(const Parsed& json);
 Encoding layer_of(Place& place);
 Encoding site_of(Place& place);
 Encoding path_of(Place& place);

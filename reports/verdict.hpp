@@ -130,6 +130,7 @@ struct WorstValue {
   double expected = 0;
   double actual = 0;
   double ratio = 0;
+  int32_t sequence = 0;
 };
 
 // One head's probabilities, as levels by row and key.
@@ -139,6 +140,22 @@ struct AttentionPicture {
   size_t keys = 0;
   std::string expected;
   std::string actual;
+  size_t context = 0;  // how many positions the keys stand for; older verdicts say 0
+};
+
+// The rows of one sequence, those that chose one expert, or one rank's share of every row.
+struct GroupResult {
+  int64_t id = 0;
+  size_t rows = 0;
+  size_t wrong_rows = 0;
+  double ratio = 0;  // the worst
+};
+
+// A site's errors by one kind of group.
+struct Breakdown {
+  std::string by;                   // "sequence", "expert", "rank", or "part" of a sum over ranks
+  std::vector<GroupResult> groups;  // by rising id
+  size_t left_out = 0;              // groups that are no worse than these
 };
 
 // reports/levels.hpp gives the scales.
@@ -148,6 +165,9 @@ struct SiteDetail {
   std::string levels;  // of the ratio, by head and stretch of rows
   std::vector<WorstValue> worst;
   std::vector<AttentionPicture> pictures;
+  // Only for a site with a wrong value, so that a pass does not pay for them.
+  std::vector<Breakdown> breakdowns = {};
+  std::vector<int32_t> sequences = {};  // of each of the verdict's tokens, if the run has several
 };
 
 // The first row of a stretch.

@@ -76,6 +76,17 @@ void DetailCollector::add_attention(size_t row, const AttentionLines& lines) {
   }
 }
 
+std::vector<int32_t> DetailCollector::sequences() const {
+  const size_t rows = timeline_.size();
+  if (std::ranges::adjacent_find(timeline_.rows(), std::not_equal_to(), &RowInfo::sequence) ==
+      timeline_.rows().end())
+    return {};
+  std::vector<int32_t> sequences(detail_.bins);
+  for (size_t bin = 0; bin < detail_.bins; ++bin)
+    sequences[bin] = timeline_[(bin * rows + detail_.bins - 1) / detail_.bins].sequence;
+  return sequences;
+}
+
 reports::SiteDetail DetailCollector::finish() const {
   reports::SiteDetail detail = detail_;
   for (const double ratio : ratios_) detail.levels += reports::level_of_ratio(ratio);
@@ -91,7 +102,7 @@ reports::SiteDetail DetailCollector::finish() const {
     if (!detail.pictures.empty() &&
         (detail.pictures.size() == most_pictures || worst_of(head) <= 1))
       break;
-    reports::AttentionPicture picture{head, picture_rows_, picture_keys_, {}, {}};
+    reports::AttentionPicture picture{head, picture_rows_, picture_keys_, {}, {}, shape_.width};
     const size_t size = picture_rows_ * picture_keys_;
     for (size_t i = head * size; i < (head + 1) * size; ++i) {
       picture.expected += reports::level_of_probability(expected_[i]);

@@ -23,6 +23,8 @@ class DetailCollector {
                       std::span<const double> limits) const;
   void add_attention(size_t row, const AttentionLines& lines);
   reports::SiteDetail finish() const;
+  // Of the first row of each stretch, or none if the run has just one sequence.
+  std::vector<int32_t> sequences() const;
 
  private:
   std::vector<double> draw_side(size_t row, std::span<const double> values,

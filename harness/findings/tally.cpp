@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "harness/findings/groups.hpp"
 #include "harness/numerics/noise.hpp"
+#include "reports/breakdown.hpp"
 
 namespace lockstep {
 
@@ -44,7 +46,8 @@ Tally::Tally(Site site, reference::RowShape shape, const Timeline& timeline)
       detail_(site, shape, timeline),
       gains_(std::max<size_t>(shape.heads, 1)),
       wrong_heads_(gains_.size()),
-      blind_rows_(wrong_heads_.size()) {}
+      blind_rows_(wrong_heads_.size()),
+      row_ratios_(timeline.size()) {}
 
 Tally::JudgedRow Tally::judge_row(size_t row, std::span<const double> expected,
                                   std::span<const double> actual, std::span<const double> limits,
@@ -82,8 +85,8 @@ void Tally::add_row(size_t row, std::span<const Cell> cells) {
   for (size_t head = 0; head < cells.size(); ++head) {
     const Cell& cell = cells[head];
     blind_rows_[head] += cell.blind ? 1 : 0;
-    detail_.add_cell(
-        row, {timeline_[row].position, head, cell.column, cell.expected, cell.actual, cell.ratio});
+    detail_.add_cell(row, {timeline_[row].position, head, cell.column, cell.expected, cell.actual,
+                           cell.ratio, timeline_[row].sequence});
     gains_[head].add(cell.gain);
     squares += cell.squares;
     values += cell.values;
@@ -95,6 +98,7 @@ void Tally::add_row(size_t row, std::span<const Cell> cells) {
   }
   const auto worst = std::ranges::max_element(cells, {}, &Cell::ratio);
   worst_ = std::max(worst_, worst->ratio);
+  row_ratios_[row] = worst->ratio;
   pattern_.add_row(row, worst->ratio > 1);
   const Failure here{row, static_cast<size_t>(worst - cells.begin()), *worst};
   const double rms_ratio =
@@ -129,6 +133,15 @@ reports::Finding Tally::describe(const Failure& failure, std::string_view method
   return finding;
 }
 
+reports::Breakdown Tally::by_sequence() const {
+  GroupTally groups;
+  for (const RowRange run : rows_.runs()) {
+    for (size_t row = run.begin; row < run.end; ++row)
+      groups.add(timeline_[row].sequence, row_ratios_[row]);
+  }
+  return groups.finish("sequence");
+}
+
 SiteJudgement Tally::finish(std::string_view method) {
   using reports::SiteStatus;
   SiteJudgement judgement{site_, {place_of(site_), SiteStatus::Agrees, worst_}, {}};
@@ -145,6 +158,8 @@ SiteJudgement Tally::finish(std::string_view method) {
     judgement.finding = describe(*first_, method);
     judgement.finding->pattern = pattern_.finish();
     judgement.finding_row = first_->row;
+    reports::add_breakdown(*judgement.result.detail, by_sequence());
+    judgement.result.detail->sequences = detail_.sequences();
     return judgement;
   }
   if (2 * std::ranges::max(blind_rows_) > rows_.size())

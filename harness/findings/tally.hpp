@@ -55,6 +55,8 @@ class Tally {
   // Beside cells, for the pictures of attention.
   void add_attention(size_t row, std::span<const double> expected, std::span<const double> actual);
   SiteJudgement finish(std::string_view method);
+  // The worst of each row of the timeline, or 0 if it was not judged.
+  std::span<const double> row_ratios() const { return row_ratios_; }
 
  private:
   struct Failure {
@@ -64,6 +66,7 @@ class Tally {
   };
 
   reports::Finding describe(const Failure& failure, std::string_view method) const;
+  reports::Breakdown by_sequence() const;
 
   Site site_;
   reference::RowShape shape_;
@@ -79,6 +82,7 @@ class Tally {
   std::vector<GainFit> gains_;  // by head
   std::vector<bool> wrong_heads_;
   std::vector<size_t> blind_rows_;  // by head
+  std::vector<double> row_ratios_;
   RowSet rows_;
   size_t wrong_rows_ = 0;
   bool fails_on_finite_inputs_ = false;

@@ -2,8 +2,12 @@
 
 #include <set>
 
+#include "harness/findings/groups.hpp"
+
 namespace lockstep {
 namespace {
+
+constexpr size_t no_expert = INT32_MAX;  // stands for a recorded id that is no index
 
 // The choice by which experts multiplied on the way from the recorded sites, if there is just one.
 std::optional<size_t> choice_behind(const ReplayPlan& plan, size_t index) {
@@ -26,26 +30,43 @@ struct Usage {
 
 }  // namespace
 
-std::vector<size_t> experts_to_blame(const ReplayPlan& plan, size_t index,
-                                     const Recomputer& recomputer, const RowSet& judged,
-                                     const std::vector<bool>& is_wrong) {
-  // An expert with a small weight in a row may be wrong there unseen.
-  constexpr double least_wrong_share = 0.6;
-  constexpr double greatest_chance = 0.01;
+RowsByExpert rows_by_expert(const ReplayPlan& plan, size_t index, const Recomputer& recomputer,
+                            const RowSet& judged) {
   const auto choice = choice_behind(plan, index);
   if (!choice) return {};
-  std::map<size_t, Usage> usage;
+  RowsByExpert chosen;
   for (const RowRange run : judged.runs()) {
     const Matrix ids = recomputer.values_of(*choice, run);
     for (size_t row = run.begin; row < run.end; ++row) {
-      for (const double id : ids[row]) {
-        Usage& own = usage[reference::place_of(id, INT32_MAX)];
-        ++own.rows;
-        if (is_wrong[row]) own.wrong_rows.insert(row);
-      }
+      for (const double id : ids[row]) chosen[reference::place_of(id, no_expert)].push_back(row);
     }
   }
-  const auto wrong = static_cast<size_t>(std::ranges::count(is_wrong, true));
+  return chosen;
+}
+
+reports::Breakdown by_expert(const RowsByExpert& chosen, std::span<const double> row_ratios) {
+  GroupTally groups;
+  for (const auto& [expert, rows] : chosen) {
+    if (expert == no_expert) continue;
+    for (const size_t row : rows) groups.add(static_cast<int64_t>(expert), row_ratios[row]);
+  }
+  return groups.finish("expert");
+}
+
+std::vector<size_t> experts_to_blame(const RowsByExpert& chosen, const RowSet& judged,
+                                     std::span<const double> row_ratios) {
+  // An expert with a small weight in a row may be wrong there unseen.
+  constexpr double least_wrong_share = 0.6;
+  constexpr double greatest_chance = 0.01;
+  std::map<size_t, Usage> usage;
+  for (const auto& [expert, rows] : chosen) {
+    usage[expert].rows = rows.size();
+    for (const size_t row : rows) {
+      if (row_ratios[row] > 1) usage[expert].wrong_rows.insert(row);
+    }
+  }
+  const auto wrong = static_cast<size_t>(
+      std::ranges::count_if(row_ratios, [](double ratio) { return ratio > 1; }));
   const auto used = static_cast<double>(usage.size());
   std::erase_if(usage, [&](const auto& one) {
     const auto& [wrong_rows, rows] = one.second;

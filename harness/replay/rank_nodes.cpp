@@ -1,7 +1,7 @@
 #include "harness/replay/rank_nodes.hpp"
 
 #include "engine/model/error.hpp"
-#include "harness/trace/ranks.hpp"
+#include "reports/breakdown.hpp"
 
 namespace lockstep {
 namespace {
@@ -148,6 +148,54 @@ class RankNodes {
   Graph result_;
 };
 
+// What the ranks hold of one of the model's sites.
+struct RankResults {
+  reports::Breakdown values{"rank", {}};  // their shares or copies
+  reports::Breakdown parts{"part", {}};
+};
+
+Site whole_site_of(Site site) {
+  const auto own = SiteOfRank::of(site);
+  return own ? own->whole : site;
+}
+
+// Moves a site's results by rank to `results`.
+void take_results(SiteJudgement& judgement, const std::vector<Shares::Share>& shares,
+                  RankResults& results) {
+  const auto own = SiteOfRank::of(judgement.site);
+  auto& groups = (own && own->is_partial_sum ? results.parts : results.values).groups;
+  std::vector<reports::Breakdown>& breakdowns = judgement.result.detail->breakdowns;
+  const auto of_shares = std::ranges::find(breakdowns, results.values.by, &reports::Breakdown::by);
+  if (of_shares != breakdowns.end()) {
+    groups.insert(groups.end(), of_shares->groups.begin(), of_shares->groups.end());
+    breakdowns.erase(of_shares);
+  } else if (shares.size() == 1) {
+    groups.push_back({static_cast<int64_t>(shares[0].rank), judgement.rows.size(),
+                      judgement.finding ? judgement.finding->wrong_rows : 0,
+                      judgement.result.ratio});
+  }
+}
+
+// Each copy and each part is a site of its own, so a wrong one is shown beside the others.
+void compare_ranks(const Shares& shares, std::vector<SiteJudgement>& judgements) {
+  std::map<Site, RankResults> results;  // by the model's site, if some rank is wrong there
+  for (const SiteJudgement& judgement : judgements) {
+    if (judgement.finding) results.try_emplace(whole_site_of(judgement.site));
+  }
+  for (SiteJudgement& judgement : judgements) {
+    const auto own = results.find(whole_site_of(judgement.site));
+    if (own != results.end() && judgement.result.judged() &&
+        shares.by_site.contains(judgement.site))
+      take_results(judgement, shares.by_site.at(judgement.site), own->second);
+  }
+  for (SiteJudgement& judgement : judgements) {
+    if (!judgement.finding) continue;
+    const RankResults& own = results.at(whole_site_of(judgement.site));
+    reports::add_breakdown(*judgement.result.detail, own.values);
+    reports::add_breakdown(*judgement.result.detail, own.parts);
+  }
+}
+
 }  // namespace
 
 Graph with_nodes_of_ranks(Graph graph, const Trace& trace) {
@@ -156,10 +204,22 @@ Graph with_nodes_of_ranks(Graph graph, const Trace& trace) {
                     [&] { return RankNodes(graph, trace).build(); });
 }
 
+std::vector<Shares::Share> shares_of(const ReplayPlan& plan, size_t index) {
+  std::vector<Shares::Share> shares =
+      Shares::parse(plan.trace->info.shares).by_site[plan.graph[index].site];
+  const size_t cols = plan.shape_of(index).cols();
+  for (Shares::Share& share : shares) share.columns.end = std::min(share.columns.end, cols);
+  std::erase_if(
+      shares, [](const Shares::Share& share) { return share.columns.begin >= share.columns.end; });
+  return shares;
+}
+
 void name_ranks(const ReplayPlan& plan, std::vector<SiteJudgement>& judgements) {
   const Shares shares = Shares::parse(plan.trace->info.shares);
+  if (shares.ranks == 0) return;
+  compare_ranks(shares, judgements);
   for (SiteJudgement& judgement : judgements) {
-    if (!judgement.finding || shares.ranks == 0) continue;
+    if (!judgement.finding) continue;
     reports::Finding& finding = *judgement.finding;
     const size_t width = plan.shape_of(plan.index_of(judgement.site)).width;
     finding.rank = shares.rank_at(judgement.site, finding.head * width + finding.column);

@@ -1,10 +1,13 @@
 #include "harness/replay/replay.hpp"
 
+#include "harness/findings/groups.hpp"
 #include "harness/products/library.hpp"
 #include "harness/replay/choice_search.hpp"
 #include "harness/replay/expert_blame.hpp"
+#include "harness/replay/rank_nodes.hpp"
 #include "harness/replay/recomputer.hpp"
 #include "harness/support/progress.hpp"
+#include "reports/breakdown.hpp"
 
 namespace lockstep {
 namespace {
@@ -15,43 +18,85 @@ bool multiplies_matrices(const reference::Node& node) {
   return kind == reference::OpKind::Product || kind == reference::OpKind::Attention;
 }
 
-SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
-                         const Recomputer& recomputer) {
+using RowValues = std::span<const double>;
+
+// Several threads call `judge(row, expected, actual, noise)`. Then `add` gets each result in order.
+template <typename Judge, typename Add>
+void replay_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
+                 const Recomputer& recomputer, const Judge& judge, const Add& add) {
   const reference::Node& node = plan.graph[index];
-  const RowShape shape = plan.shape_of(index);
+  const size_t cols = plan.shape_of(index).cols();
   // For other ops a thread takes a few rows at a time, which stay in its cache until judged.
   ChoiceSearch search(plan, index, recomputer);
   const bool is_whole = multiplies_matrices(node) || !search.is_empty() ||
                         reference::kind_of(node.op) == reference::OpKind::Sequence;
   const size_t piece_size = is_whole ? RowSet::large_part : RowSet::small_part;
-  std::vector<bool> is_wrong(plan.timeline.size());
-  Tally tally(node.site, shape, plan.timeline);
-  for (const RowRange part : rows.parts(shape.cols())) {
-    std::vector<Tally::JudgedRow> judged(part.size());
-    const std::vector<RowRange> pieces = RowSet(part).parts(shape.cols(), piece_size);
+  for (const RowRange part : rows.parts(cols)) {
+    std::vector<std::invoke_result_t<Judge, size_t, RowValues, RowValues, RowValues>> judged(
+        part.size());
+    const std::vector<RowRange> pieces = RowSet(part).parts(cols, piece_size);
     recomputer.compute.for_each({0, pieces.size()}, [&](size_t piece) {
       const Matrix actual = plan.read(index, pieces[piece]);
       Replayed replayed = recomputer.replay(index, actual);
       search.mend(replayed, actual);
       recomputer.compute.for_each(actual.rows, [&](size_t row) {
-        judged[row - part.begin] = tally.judge_row(row, replayed.values.exact[row], actual[row],
-                                                   replayed.noise[row], noise_limit);
+        judged[row - part.begin] =
+            judge(row, replayed.values.exact[row], actual[row], replayed.noise[row]);
       });
     });
-    for (const Tally::JudgedRow& row : judged) {
-      tally.add_row(row);
-      is_wrong[row.row] = std::ranges::max(row.cells, {}, &Cell::ratio).ratio > 1;
-    }
+    for (const auto& row : judged) add(row);
   }
+}
+
+// A share need not be whole heads, so the rows are replayed again, which only a wrong site pays
+// for.
+reports::Breakdown by_share(const ReplayPlan& plan, size_t index, const RowSet& rows,
+                            const Recomputer& recomputer) {
+  const std::vector<Shares::Share> shares = shares_of(plan, index);
+  if (shares.size() < 2) return {};
+  GroupTally groups;
+  replay_rows(
+      plan, index, rows, recomputer,
+      [&](size_t, RowValues expected, RowValues actual, RowValues noise) {
+        std::vector<double> ratios;
+        for (const Shares::Share& share : shares) {
+          const auto of = [&](RowValues row) {
+            return row.subspan(share.columns.begin, share.columns.size());
+          };
+          ratios.push_back(
+              compare_elements(of(expected), of(actual), of(noise), noise_limit).ratio);
+        }
+        return ratios;
+      },
+      [&](const std::vector<double>& ratios) {
+        for (size_t i = 0; i < shares.size(); ++i)
+          groups.add(static_cast<int64_t>(shares[i].rank), ratios[i]);
+      });
+  return groups.finish("rank");
+}
+
+SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
+                         const Recomputer& recomputer) {
+  const reference::Node& node = plan.graph[index];
+  Tally tally(node.site, plan.shape_of(index), plan.timeline);
+  replay_rows(
+      plan, index, rows, recomputer,
+      [&](size_t row, RowValues expected, RowValues actual, RowValues noise) {
+        return tally.judge_row(row, expected, actual, noise, noise_limit);
+      },
+      [&](const Tally::JudgedRow& row) { tally.add_row(row); });
   SiteJudgement judgement = tally.finish("replay");
   const bool is_choice = reference::kind_of(node.op) == reference::OpKind::Choice;
   if (is_choice) judgement.result.sensitivity.reset();  // an id has no relative error
   if (auto& finding = judgement.finding) {
     finding->is_choice = is_choice;
-    finding->experts = experts_to_blame(plan, index, recomputer, rows, is_wrong);
+    const RowsByExpert chosen = rows_by_expert(plan, index, recomputer, rows);
+    finding->experts = experts_to_blame(chosen, rows, tally.row_ratios());
     if (const size_t id = reference::place_of(finding->actual, INT32_MAX);
         finding->is_choice && finding->actual >= 0 && id < INT32_MAX)
       finding->experts = {id};
+    reports::add_breakdown(*judgement.result.detail, by_expert(chosen, tally.row_ratios()));
+    reports::add_breakdown(*judgement.result.detail, by_share(plan, index, rows, recomputer));
   }
   return judgement;
 }
