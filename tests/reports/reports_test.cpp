@@ -6,6 +6,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "reports/breakdown.hpp"
 #include "reports/json.hpp"
 #include "reports/text.hpp"
 #include "reports/wording.hpp"
@@ -48,6 +49,15 @@ TEST(Text, OpensWithTheVerdictAndHasColourOnlyOnRequest) {
   EXPECT_TRUE(text.starts_with("DIVERGED at layer 3, attn_context, heads 1-3, 6 (of 8)\n")) << text;
   EXPECT_FALSE(holds(text, "\x1b"));
   EXPECT_TRUE(holds(render_text(diverged_on(""), true), "\x1b[1;31mDIVERGED"));
+}
+
+TEST(Breakdown, KeepsTheWorstGroupsInTheOrderOfTheirIds) {
+  Breakdown experts{"expert", {{0, 9, 0, 0.5}, {1, 9, 3, 2}, {2, 9, 3, 50}, {3, 2, 2, 4}}};
+  keep_worst(experts, 2);
+  ASSERT_EQ(experts.groups.size(), 2);
+  EXPECT_EQ(experts.groups[0].id, 2);
+  EXPECT_EQ(experts.groups[1].id, 3);
+  EXPECT_EQ(experts.left_out, 2);
 }
 
 TEST(Json, HoldsBrokenTextAndValuesThatAreNotFinite) {

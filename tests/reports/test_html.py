@@ -1,44 +1,11 @@
 """Drives the page in headless Chromium."""
 
-import shutil
-
 import pytest
 
 from tests.support.program import listed, make_model, run
 
 webdriver = pytest.importorskip("selenium.webdriver")
 Keys = webdriver.Keys
-Service = pytest.importorskip("selenium.webdriver.chrome.service").Service
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for argument in (
-        "--headless",
-        "--no-sandbox",
-        "--disable-dev-shm-usage",
-        "--disable-background-networking",
-    ):
-        options.add_argument(argument)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options=options, service=Service(shutil.which("chromedriver"))) as driver:
-        driver.set_network_conditions(offline=True, latency=0, throughput=0)
-        yield driver
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    def open_report(*command):
-        run(*command, "--html", tmp_path / "report.html")
-        browser.get((tmp_path / "report.html").as_uri())
-        return lambda selector: browser.find_elements("css selector", selector)
-
-    yield open_report
-    assert browser.get_log("browser") == []  # no error, and nothing that the page's policy blocked
 
 
 def test_it_opens_on_the_cause_and_the_failing_site(visit):
