@@ -15,6 +15,9 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/describer_sources.cpp PR
   SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(lockstep_harness
+  changes/in_keys.cpp
+  changes/in_sums.cpp
+  changes/key_sums.cpp
   compare/compare.cpp
   compare/drift.cpp
   compare/pairing.cpp
@@ -96,15 +99,12 @@ add_library(lockstep_harness_cold OBJECT
   commands/provenance.cpp
   commands/repro.cpp
   commands/verify.cpp
-  diagnosis/causes.cpp
-  diagnosis/diagnoser.cpp
-  diagnosis/inquiry.cpp
-  diagnosis/scene.cpp
   faults/faults.cpp
   faults/in_attention.cpp
   faults/in_cache.cpp
   faults/in_feeding.cpp
   faults/in_formats.cpp
+  faults/in_general.cpp
   faults/in_precision.cpp
   faults/in_products.cpp
   faults/in_quantising.cpp
@@ -140,9 +140,36 @@ add_library(lockstep_harness_cold OBJECT
   trace/continued.cpp
   trace/ranks.cpp
   trace/trace.cpp)
-target_compile_options(lockstep_harness_cold PRIVATE ${LOCKSTEP_COLD_CODE})
-target_sources(lockstep_harness PRIVATE $<TARGET_OBJECTS:lockstep_harness_cold>)
-foreach(part lockstep_harness lockstep_harness_cold)
+add_library(lockstep_explaining OBJECT
+  changes/change.cpp
+  changes/functions.cpp
+  changes/in_inputs.cpp
+  changes/in_order.cpp
+  changes/in_result.cpp
+  changes/in_rounding.cpp
+  changes/in_settings.cpp
+  changes/in_state.cpp
+  changes/in_steps.cpp
+  changes/in_weights.cpp
+  changes/key_rule.cpp
+  changes/listed.cpp
+  changes/program_edit.cpp
+  changes/row_moves.cpp
+  changes/token_tracking.cpp
+  diagnosis/budget.cpp
+  diagnosis/causes.cpp
+  diagnosis/diagnoser.cpp
+  diagnosis/hypothesis.cpp
+  diagnosis/inquiry.cpp
+  diagnosis/ranking.cpp
+  diagnosis/scene.cpp
+  diagnosis/scope.cpp
+  diagnosis/search.cpp)
+foreach(part lockstep_harness_cold lockstep_explaining)
+  target_compile_options(${part} PRIVATE ${LOCKSTEP_COLD_CODE})
+  target_sources(lockstep_harness PRIVATE $<TARGET_OBJECTS:${part}>)
+endforeach()
+foreach(part lockstep_harness lockstep_harness_cold lockstep_explaining)
   target_link_libraries(${part}
     PUBLIC lockstep_avx lockstep_cublas lockstep_cuda lockstep_import lockstep_products lockstep_reports
     PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash
@@ -178,7 +205,7 @@ add_executable(lockstep)
 target_link_libraries(lockstep PRIVATE lockstep_cli)
 
 target_compile_options(lockstep_cli PRIVATE ${LOCKSTEP_COLD_CODE})
-lockstep_compile_as_one(lockstep_cli lockstep_harness lockstep_harness_cold)
+lockstep_compile_as_one(lockstep_cli lockstep_harness lockstep_harness_cold lockstep_explaining)
 foreach(part lockstep_cli lockstep_harness_cold)
   target_compile_definitions(${part} PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 endforeach()

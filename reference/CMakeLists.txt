@@ -10,12 +10,14 @@ add_library(lockstep_reference
   codecs/table_values.cpp
   families/rope_frequencies.cpp
   graph/session.cpp
+  ops/as_program.cpp
   ops/op.cpp
   ops/products.cpp
   ops/programs.cpp
   programs/machine.cpp
   programs/primitives.cpp
   programs/program.cpp
+  programs/sketch.cpp
   tensor/timeline.cpp)
 target_link_libraries(lockstep_reference PUBLIC lockstep_model PRIVATE OpenMP::OpenMP_CXX)
 target_compile_options(lockstep_reference PRIVATE ${LOCKSTEP_HOT_CODE})
@@ -42,7 +44,6 @@ add_library(lockstep_import
   import/ggml/importer.cpp
   import/ggml/listing.cpp
   import/ggml/row_rules.cpp
-  import/ggml/sketch.cpp
   import/ggml/state_rules.cpp
   import/ggml/weighted_rules.cpp
   import/node_reader.cpp

@@ -36,7 +36,8 @@ BELOW: dict[str, list[str]] = {
     "harness/replay": ["harness/findings"],
     "harness/compare": ["harness/findings"],
     "harness/faults": ["harness/replay", "harness/conversion"],
-    "harness/diagnosis": ["harness/faults"],
+    "harness/changes": ["harness/faults"],
+    "harness/diagnosis": ["harness/changes"],
     "harness/testing": ["harness/replay", "reference/families"],
     "harness/synth": ["harness/trace", "reference/ops", "engine"],
     "harness/run": [

@@ -41,7 +41,9 @@ OUTSIDE_LAYERS = ("tokens", "positions", "embed", "logits")
 ONLY_NAMED = (
     "routed-scale topk-unnormalised topk-normalised router-bias-in-weights shared-expert-dropped "
     "scale-dropped scale-inverted scale-wrong-axis zero-point-wrong packing-order "
-    "group-index-ignored adapter-scale quantised partial-sum sampled-impossible token-not-fed"
+    "group-index-ignored adapter-scale quantised partial-sum sampled-impossible token-not-fed "
+    "wrong-constant wrong-function op-skipped wrong-weight wrong-input wrong-keys permuted "
+    "not-written"
 ).split()
 
 # By fault: the sites at which it may first show, and its model. Each has its default VALUE.

@@ -123,7 +123,8 @@ void suggest_option(Verdict& verdict, const Trace& trace, QkOrder order_used,
     return;
   }
   // Wider limits would also pass any small fault, so one that has been proved gets no such advice.
-  if (first.cause && first.cause->name != "precision-lower") return;
+  if (first.cause && first.cause->name != "precision-lower" && first.cause->name != "quantised")
+    return;
   for (const Suggestion& suggestion : other_numerics(verdict, trace, options, site)) {
     if (suggest(suggestion)) return;
   }

@@ -1,13 +1,10 @@
 #include "harness/diagnosis/causes.hpp"
 
-#include "engine/model/named.hpp"
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace lockstep {
 namespace {
-
-const Fault& fault_named(std::string_view name) {
-  return require_named(fault_table(), name, "fault");
-}
 
 // The ids that a sequence was fed, up to its first rewind after `position`.
 std::vector<Token> ids_of(const Timeline& timeline, const reports::Finding& finding) {
@@ -30,27 +27,27 @@ bool agree(std::span<const Token> a, size_t in_a, std::span<const Token> b, size
 }  // namespace
 
 reports::Cause cause_of(const Fault& fault, std::string evidence, const Guess& guess,
-                        std::optional<double> own) {
-  reports::Cause cause{
-      std::string(fault.name),
-      fmt::format("the engine {}", fault.description),
-      std::move(evidence),
-      fault.advice_for != nullptr ? fault.advice_for(guess) : std::string(fault.advice),
-      {}};
-  std::vector<std::string> details;
-  if (const auto& parameter = fault.parameter) {
+                        std::optional<double> own, std::vector<std::string> details) {
+  const bool has_value = !std::isnan(guess.value);
+  reports::Cause cause{std::string(fault.name),
+                       fmt::format("the engine {}", fault.description),
+                       std::move(evidence),
+                       has_value && fault.advice_for != nullptr ? fault.advice_for(guess)
+                                                                : std::string(fault.advice),
+                       {}};
+  if (const auto& parameter = fault.parameter; parameter && has_value) {
     const auto setting = [&](double value) {
       const bool is_number = parameter->kind != Parameter::Kind::Choice;
       return reports::Setting{parameter->text_of(value), is_number};
     };
     cause.parameter = {std::string(parameter->name), setting(guess.value),
                        own ? std::optional(setting(*own)) : std::nullopt};
-    details.push_back(
+    // A general cause must first say what the value is of.
+    details.insert(
+        details.begin() + (fault.is_general && !details.empty() ? 1 : 0),
         fmt::format("{} {}{}", parameter->name, parameter->text_of(guess.value),
                     own ? fmt::format(", the model says {}", parameter->text_of(*own)) : ""));
   }
-  if (!fault.variants.empty()) details.emplace_back(fault.variants.at(guess.variant));
-  if (fault.detail_of != nullptr) details.push_back(fault.detail_of(guess));
   std::erase(details, "");
   if (!details.empty()) cause.summary += fmt::format(" ({})", fmt::join(details, "; "));
   return cause;

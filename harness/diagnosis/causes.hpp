@@ -8,7 +8,7 @@ namespace lockstep {
 
 // `own` is the model's value of the fault's parameter.
 reports::Cause cause_of(const Fault& fault, std::string evidence, const Guess& guess = {},
-                        std::optional<double> own = {});
+                        std::optional<double> own = {}, std::vector<std::string> details = {});
 
 // Each of these names the cause of a finding at `tokens` or `positions`, if the integers show it.
 void explain_tokens(reports::Finding& finding, const Timeline& expected, const Timeline& actual,

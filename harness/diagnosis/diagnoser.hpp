@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// Recomputes each suspect op of a replay under every fault that it could have, and gives a cause to
+// Recomputes each suspect op of a replay under the changes that it could have, and gives a cause to
 // each finding, or to a row of large RMS, that exactly one fault explains. A wrong name is worse
 // than none. It changes no site's status.
 void name_causes(const ReplayPlan& plan, const Model* model,

@@ -16,6 +16,8 @@ struct Threshold {
 constexpr Threshold to_promise{10, 0.4};
 constexpr Threshold to_prove{100, 0.2};
 
+constexpr double least_share_of_unit = 1e-3;
+
 bool follows_shift(const Evidence& evidence, Threshold threshold) {
   return evidence.shift_squared > threshold.least_shift_squared &&
          std::abs(evidence.error_along_shift / evidence.shift_squared - 1) < threshold.share_within;
@@ -23,26 +25,24 @@ bool follows_shift(const Evidence& evidence, Threshold threshold) {
 
 }  // namespace
 
-double common_unit(const Scene& scene, size_t index) {
-  const double noise = scene.clean().noise.values[index];
-  const double actual = scene.actual().values[index];
-  if (noise == not_judged || !std::isfinite(noise + scene.clean().values.exact.values[index]))
-    return not_judged;
-  return noise + (std::isfinite(actual) ? scene.roundoff() * std::abs(actual) : 0);
-}
-
-void Evidence::add(const Scene& scene, const Matrix& predicted, const Matrix* noise) {
+void Evidence::add(const Scene& scene, const Cells& cells, const Matrix& predicted,
+                   const Matrix* noise) {
   const Matrix& actual = scene.actual();
   const Replayed& clean = scene.clean();
-  for (size_t start = 0; start < actual.values.size(); start += actual.cols, ++rows) {
+  for (size_t row = actual.rows.begin; row < actual.rows.end; ++row) {
     const double before = remainder_squared;
     const size_t counted = values;
-    for (size_t i = start; i < start + actual.cols; ++i) {
-      const double common = common_unit(scene, i);
+    for (size_t column = 0; column < actual.cols; ++column) {
+      const size_t i = (row - actual.rows.begin) * actual.cols + column;
+      const double common = scene.common_units().values[i];
       const double unit = noise != nullptr ? noise->values[i] : common;
       if (common == not_judged || unit == not_judged) continue;
       const double exact = clean.values.exact.values[i];
       const double error = actual.values[i] - exact;
+      if (!cells.has_row(row) || !cells.has_column(scene.first_column() + column)) {
+        misfit_elsewhere += std::pow(in_units(error, common), 2);
+        continue;
+      }
       const double shift = predicted.values[i] - exact;
       ++values;
       worst_error =
@@ -53,18 +53,22 @@ void Evidence::add(const Scene& scene, const Matrix& predicted, const Matrix* no
         continue;
       }
       const double remainder = error_ratio(predicted.values[i], actual.values[i], unit);
-      shift_squared += std::pow(shift / unit, 2);
-      error_along_shift += error / unit * shift / unit;
+      // A fault that gives exactly 0 has no noise of its own.
+      const double scaled_shift = in_units(shift, std::max(unit, least_share_of_unit * common));
+      shift_squared += scaled_shift * scaled_shift;
+      error_along_shift +=
+          in_units(error, std::max(unit, least_share_of_unit * common)) * scaled_shift;
       remainder_squared += remainder * remainder;
       worst_remainder = std::max(worst_remainder, remainder);
-      misfit += std::pow((error - shift) / common, 2);
-      const long double scaled_error = error / common;
-      const long double signal = exact / common;
+      misfit += std::pow(in_units(error - shift, common), 2);
+      const long double scaled_error = in_units(error, common);
+      const long double signal = in_units(exact, common);
       error_squared += scaled_error * scaled_error;
       error_along_signal += scaled_error * signal;
       signal_squared += signal * signal;
     }
     if (values == counted) continue;
+    ++rows;
     largest_row_rms = std::max(largest_row_rms, std::sqrt((remainder_squared - before) /
                                                           static_cast<double>(values - counted)));
   }
@@ -76,11 +80,27 @@ bool Evidence::is_promising() const {
   return foretold > 0 || follows_shift(*this, to_promise);
 }
 
+bool Evidence::leaves_noise() const {
+  return !contradicted && worst_remainder <= noise_limit &&
+         remainder_squared <= row_rms_limit * row_rms_limit * static_cast<double>(values);
+}
+
 bool Evidence::proves(const Guess& guess) const {
-  const bool leaves_noise =
-      !contradicted && worst_remainder <= noise_limit &&
-      remainder_squared <= row_rms_limit * row_rms_limit * static_cast<double>(values);
-  return leaves_noise && (guess.only_noisier || foretold > 0 || follows_shift(*this, to_prove));
+  return leaves_noise() && (guess.only_noisier || foretold > 0 || follows_shift(*this, to_prove));
+}
+
+// By chance, the error follows a shift of length L to a share of s with odds below e^(-s²L²/2).
+bool Evidence::confirms(size_t tried) const {
+  constexpr double odds_against = 1000;
+  const double least_share = 1 - to_prove.share_within;
+  const double least =
+      2 * std::log(odds_against * static_cast<double>(tried)) / (least_share * least_share);
+  return !contradicted && (foretold > 0 || follows_shift(*this, {least, to_prove.share_within}));
+}
+
+bool Evidence::is_sharp() const {
+  constexpr double most_left = 0.02;  // of the squared error
+  return foretold > 0 || misfit <= most_left * error_squared;
 }
 
 double Evidence::misfit_of_factor() const {

@@ -7,13 +7,21 @@ namespace lockstep {
 // How a scene's values bear on a fault's prediction of them. The error is what the trace differs by
 // from the model; the shift is what the fault says it should differ by.
 struct Evidence {
-  // Without the prediction's own noise, everything is measured in the scene's common units.
-  void add(const Scene& scene, const Matrix& predicted, const Matrix* noise = nullptr);
+  // Outside `cells`, the fault is taken to change nothing. Without the prediction's own noise,
+  // everything is measured in the scene's common units.
+  void add(const Scene& scene, const Cells& cells, const Matrix& predicted,
+           const Matrix* noise = nullptr);
 
   // Worth the cost of working out the noise under the fault.
   bool is_promising() const;
+  bool leaves_noise() const;
   // The shift stands out, the error follows it, and what remains is noise.
   bool proves(const Guess& guess) const;
+  // Of values that were not used to choose: so well that none of `tried` hypotheses would by
+  // chance.
+  bool confirms(size_t tried) const;
+  // The fault accounts for nearly all of a large error, which a mere likeness would not.
+  bool is_sharp() const;
   // What a constant factor on the model's values would leave unexplained, in common units.
   double misfit_of_factor() const;
 
@@ -23,6 +31,7 @@ struct Evidence {
   double remainder_squared = 0;
   // In common units, which rank one prediction against another.
   double misfit = 0;
+  double misfit_elsewhere = 0;  // outside the cells
   long double error_squared = 0;
   long double error_along_signal = 0;
   long double signal_squared = 0;
@@ -36,9 +45,8 @@ struct Evidence {
   bool contradicted = false;
 };
 
-// The unit in which all hypotheses about a scene measure value `index`, so that they can be ranked:
-// the model's noise, plus the rounding of the recorded value, which a fault may have made huge.
-double common_unit(const Scene& scene, size_t index);
+// A value that is exact has a unit of 0.
+inline double in_units(double gap, double unit) { return gap == 0 ? 0 : gap / unit; }
 
 // Whether a misfit is too near the best one to be told from it. A misfit is a sum of squared
 // noises, which scatters by some percent over many values and by some tens over few.

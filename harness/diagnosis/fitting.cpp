@@ -7,28 +7,31 @@
 #include "harness/diagnosis/evidence.hpp"
 
 namespace lockstep {
-namespace {
 
-struct Point {
-  double value = 0;
-  std::vector<double> remainder;  // in common units
-  double misfit = INFINITY;
-};
+Fit::Fit(const Scene& scene, const Cells& cells, Hypothesis hypothesis)
+    : scene_(scene),
+      units_(scene.only_in(cells, scene.common_units())),
+      hypothesis_(std::move(hypothesis)) {
+  best_.value = hypothesis_.change.starts.front();
+}
 
-Point try_value(const Scene& scene, Hypothesis& hypothesis, double value) {
-  hypothesis.guess.value = value;
-  Point point{value, scene.values_under(hypothesis).values, 0};
+Fit::Point Fit::at(double value) {
+  ++evaluations_;
+  hypothesis_.change.guess.value = value;
+  Point point{value, scene_.values_under(hypothesis_).values, 0};
   for (size_t i = 0; i < point.remainder.size(); ++i) {
-    const double unit = common_unit(scene, i);
-    const double remainder = (scene.actual().values[i] - point.remainder[i]) / unit;
-    point.remainder[i] = unit == not_judged ? 0 : remainder;
-    point.misfit += point.remainder[i] * point.remainder[i];
+    const double actual = scene_.actual().values[i];
+    double& remainder = point.remainder[i];
+    const bool says_nothing =
+        units_.values[i] == not_judged || (!std::isfinite(actual) && !std::isfinite(remainder));
+    remainder = says_nothing ? 0 : in_units(actual - remainder, units_.values[i]);
+    point.misfit += remainder * remainder;
   }
   return point;
 }
 
 // The least-squares value on the line through two points, on a scale of logarithms.
-double secant(const Point& best, const Point& other) {
+double Fit::secant(const Point& best, const Point& other) {
   double along = 0;
   double length = 0;
   for (size_t i = 0; i < best.remainder.size(); ++i) {
@@ -40,41 +43,40 @@ double secant(const Point& best, const Point& other) {
   return best.value * std::exp(std::clamp(step, -1.0, 1.0));
 }
 
-}  // namespace
-
-double fit_parameter(const Scene& scene, Hypothesis hypothesis, const std::vector<double>& starts) {
-  Point best;
+void Fit::search_from(const std::vector<double>& starts) {
   for (const double start : starts) {
-    if (!(start > 0)) continue;
-    Point point = try_value(scene, hypothesis, start);
-    if (point.misfit < best.misfit) best = std::move(point);
+    if (Point point = at(start); point.misfit < best_.misfit) best_ = std::move(point);
   }
-  if (!std::isfinite(best.misfit)) return starts.front();
+  if (!std::isfinite(best_.misfit)) return;
 
   // An absurd value, such as an epsilon that silences a norm, would mimic other faults.
-  const double highest = 8 * std::ranges::max(starts);
+  const auto size = [](double value) { return std::abs(value); };
+  const double largest = 2 * size(std::ranges::max(hypothesis_.change.starts, {}, size));
   constexpr int most_steps = 12;
-  Point other = try_value(scene, hypothesis, best.value * 1.01);
+  Point other = at(best_.value * 1.01);
   for (int step = 0, idle = 0; step < most_steps && idle < 2; ++step) {
-    const double next = std::min(secant(best, other), highest);
-    if (!std::isfinite(next) || next == best.value) break;
-    other = try_value(scene, hypothesis, next);
+    const double next = std::clamp(secant(best_, other), -largest, largest);
+    if (!std::isfinite(next) || next == best_.value) break;
+    other = at(next);
     constexpr double progress = 0.98;  // two steps that gain less than this end the search
-    idle = other.misfit < progress * best.misfit ? 0 : idle + 1;
-    if (other.misfit < best.misfit) std::swap(best, other);
+    idle = other.misfit < progress * best_.misfit ? 0 : idle + 1;
+    if (other.misfit < best_.misfit) std::swap(best_, other);
   }
+}
 
-  if (hypothesis.fault->parameter->kind == Parameter::Kind::Count) return std::round(best.value);
-  const bool is_hopeless = best.misfit > 100 * static_cast<double>(best.remainder.size());
-  for (int digits = 1; digits < 8 && !is_hopeless; ++digits) {
-    const double rounded = std::stod(fmt::format("{:.{}g}", best.value, digits));
+double Fit::value(bool is_final) {
+  if (hypothesis_.fault().parameter.value().kind == Parameter::Kind::Count)
+    return std::round(best_.value);
+  const bool is_hopeless = !(best_.misfit <= 100 * static_cast<double>(best_.remainder.size()));
+  // A fitted value is only known to within the noise, and three standard errors add 3 squared.
+  const double as_good = 1.01 * best_.misfit + 3 * 3;
+  for (int digits = 1; digits < 8 && is_final && !is_hopeless; ++digits) {
+    const double rounded = std::stod(fmt::format("{:.{}g}", best_.value, digits));
     // An engine's own f32 arithmetic shifts the last digits.
-    if (std::abs(rounded / best.value - 1) < 2e-6 && digits < 4) return rounded;
-    // A fitted value is only known to within the noise, and three standard errors add 3 squared.
-    const double as_good = 1.01 * best.misfit + 3 * 3;
-    if (try_value(scene, hypothesis, rounded).misfit < as_good) return rounded;
+    if (std::abs(rounded / best_.value - 1) < 2e-6 && digits < 4) return rounded;
+    if (at(rounded).misfit < as_good) return rounded;
   }
-  return best.value;
+  return best_.value;
 }
 
 }  // namespace lockstep

@@ -4,8 +4,33 @@
 
 namespace lockstep {
 
-// The positive value of the hypothesis's parameter that best explains the scene, searched for from
-// the best of `starts`, and given in as few digits as explain it as well.
-double fit_parameter(const Scene& scene, Hypothesis hypothesis, const std::vector<double>& starts);
+// Fits a hypothesis's value to some cells of a scene.
+class Fit {
+ public:
+  Fit(const Scene& scene, const Cells& cells, Hypothesis hypothesis);
+
+  // Searches from the best of `starts`. The value keeps that one's sign, and stays within the range
+  // of the hypothesis's own starts.
+  void search_from(const std::vector<double>& starts);
+  // The best value so far, or with `is_final` the one of fewest digits that explains as well.
+  double value(bool is_final);
+  size_t evaluations() const { return evaluations_; }
+
+ private:
+  struct Point {
+    double value = 0;
+    std::vector<double> remainder;  // in common units
+    double misfit = INFINITY;
+  };
+
+  Point at(double value);
+  static double secant(const Point& best, const Point& other);
+
+  const Scene& scene_;
+  Matrix units_;
+  Hypothesis hypothesis_;
+  Point best_;
+  size_t evaluations_ = 0;
+};
 
 }  // namespace lockstep

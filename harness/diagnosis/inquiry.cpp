@@ -1,22 +1,19 @@
 #include "harness/diagnosis/inquiry.hpp"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
+#include <numeric>
 
-#include "harness/diagnosis/causes.hpp"
 #include "harness/diagnosis/fitting.hpp"
-#include "harness/support/progress.hpp"
-#include "reports/wording.hpp"
+#include "harness/findings/cell.hpp"
 
 namespace lockstep {
 namespace {
 
-// These bound the cost of a diagnosis, which docs/causes.md describes.
+// docs/causes.md describes these bounds.
 constexpr size_t probe_rows = 32;
 constexpr size_t probe_outputs = 96;
 constexpr size_t proof_rows = 128;
 constexpr size_t most_proof_scenes = 6;
-constexpr size_t dearest_span = size_t{1} << 23;
+constexpr size_t most_values_in_a_scene = size_t{1} << 20;
 
 // At most `size` of `all`, from `first` on if there are enough.
 RowRange window(RowRange all, size_t first, size_t size) {
@@ -28,140 +25,257 @@ RowRange run_with(const RowSet& rows, size_t row) {
   return *std::ranges::upper_bound(rows.runs(), row, {}, &RowRange::end);
 }
 
+size_t rows_that_fit(const ReplayPlan& plan, size_t index, size_t most) {
+  return std::min(most, RowSet::rows_per_part(plan.shape_of(index).cols(), most_values_in_a_scene));
+}
+
+// Of each value, in units of the noise.
+Matrix squared_errors(const Scene& scene, const Cells& cells) {
+  constexpr double largest = 1e6;  // so that one NaN does not outweigh everything
+  Matrix errors = scene.only_in(cells, scene.clean().noise);
+  for (size_t i = 0; i < errors.values.size(); ++i) {
+    const double exact = scene.clean().values.exact.values[i];
+    double& value = errors.values[i];
+    const bool is_judged = value != not_judged && std::isfinite(exact);
+    value =
+        is_judged
+            ? std::pow(std::min(largest, error_ratio(exact, scene.actual().values[i], value)), 2)
+            : 0;
+  }
+  return errors;
+}
+
+double sum_of(std::span<const double> values) { return std::reduce(values.begin(), values.end()); }
+
+// Among thousands of changes, some will resemble a faint fault. So a general cause may not make the
+// noise much larger, and must leave no more of it than a correct engine usually does.
+bool meets_the_general_bar(const Evidence& evidence) {
+  const auto values = static_cast<double>(evidence.values);
+  return evidence.is_sharp() ||
+         (evidence.misfit <= 4 * values && evidence.remainder_squared <= values);
+}
+
 }  // namespace
 
 Inquiry::Inquiry(const ReplayPlan& plan, const Model* model, size_t index, size_t row,
-                 size_t column)
+                 const reports::Finding& finding)
     : plan_(plan),
       model_(model),
       index_(index),
       row_(row),
-      probe_(plan, model, index, window(run_with(plan.rows_to_judge(index), row), row, probe_rows),
-             outputs_near(column)) {}
+      is_pooled_(finding.is_pooled),
+      scope_(scope_of(finding, plan.timeline)),
+      wide_(plan, model, index,
+            window(run_with(plan.rows_to_judge(index), row), row,
+                   rows_that_fit(plan, index, probe_rows))) {
+  split_the_evidence();
+  screened_ = chosen_ & cells_of(scope_);
+  wide_.let_clues_use(screened_);
+  choose_small_scenes();
+}
 
-std::optional<Proof> Inquiry::prove(const Hypothesis& hypothesis) {
-  throw_if_interrupted();
-  Evidence first;
-  first.add(probe_, probe_.values_under(hypothesis));
-  if (!hypothesis.guess.only_noisier && !first.is_promising()) return {};
-  if (scenes_.empty()) choose_scenes();
-  Proof proof{hypothesis, {}};
-  for (const Scene& scene : scenes_) {
-    const Replayed predicted = scene.replay_under(hypothesis);
-    proof.evidence.add(scene, predicted.values.exact, &predicted.noise);
-    if (proof.evidence.contradicted || proof.evidence.worst_remainder > noise_limit) return {};
+// With only one wrong row, its columns are split instead.
+void Inquiry::split_the_evidence() {
+  const Matrix errors = squared_errors(wide_, {});
+  std::multimap<double, size_t, std::greater<>> wrong_rows;  // by squared error
+  for (size_t row = errors.rows.begin; row < errors.rows.end; ++row) {
+    const double sum = sum_of(errors[row]);
+    if (row == row_ || std::ranges::max(errors[row]) > noise_limit * noise_limit ||
+        sum > row_rms_limit * row_rms_limit * static_cast<double>(errors.cols))
+      wrong_rows.emplace(sum, row);
   }
-  return proof.evidence.proves(hypothesis.guess) ? std::optional(proof) : std::nullopt;
-}
-
-std::optional<Proof> Inquiry::prove(const Fault& fault) {
-  std::optional<Proof> best;
-  const auto places = places_of(fault);
-  for (const std::vector<SiteKind>& at : places) {
-    for (const Guess& guess : guesses_of({&fault, {}, at})) {
-      if (guess.only_noisier && at != places.front()) continue;
-      const auto proof = prove({&fault, guess, at});
-      if (proof && (!best || proof->evidence.misfit < best->evidence.misfit)) best = proof;
-    }
+  const bool by_rows = wrong_rows.size() > 1;
+  std::vector<bool>& chosen = by_rows ? chosen_.rows : chosen_.columns;
+  chosen.resize(by_rows ? plan_.timeline.size() : errors.cols);
+  if (by_rows) {
+    std::fill_n(chosen.begin() + static_cast<ptrdiff_t>(errors.rows.begin), errors.rows.size(),
+                true);
+    bool is_chosen = false;
+    for (const auto& [sum, row] : wrong_rows) chosen[row] = is_chosen = !is_chosen;
+  } else {
+    const auto worst =
+        static_cast<size_t>(std::ranges::max_element(errors[row_]) - errors[row_].begin());
+    for (size_t i = worst % 2; i < chosen.size(); i += 2) chosen[i] = true;
   }
-  return best;
+  held_out_ = chosen_;
+  held_out_.rows.flip();
+  held_out_.columns.flip();
 }
 
-reports::Cause Inquiry::describe(const Proof& proof) const {
-  const auto& [hypothesis, evidence] = proof;
-  const Fault& fault = *hypothesis.fault;
-  std::vector<std::string_view> sites;
-  for (const size_t suspect : probe_.suspects()) {
-    const reference::Node& node = plan_.graph[suspect];
-    if (!node.role || std::ranges::count(hypothesis.at, *node.role) == 0) continue;
-    const std::string_view name = node.is_site ? node.site.name.text() : info(*node.role).name;
-    if (std::ranges::count(sites, name) == 0) sites.push_back(name);
+// The glance starts at the most wrong row, and goes on until it holds a plain error.
+void Inquiry::choose_small_scenes() {
+  constexpr double plain_error = 5000;  // squared
+  Matrix errors = squared_errors(wide_, screened_);
+  const RowRange all = errors.rows;
+  RowRange rows{all.begin, 0};
+  for (size_t row = all.begin; row < all.end; ++row) {
+    if (sum_of(errors[row]) >= sum_of(errors[rows.begin])) rows = {row, row + 1};
   }
-  const std::string where =
-      probe_.suspects().size() == 1 ? "" : fmt::format(" at {}", fmt::join(sites, ", "));
-  const std::string before = evidence.foretold > 0
-                                 ? fmt::format("{} are not finite", evidence.foretold)
-                                 : fmt::format("they reach {:.3g}", evidence.worst_error);
-  const auto own = fault.parameter ? fault.parameter->own : nullptr;
-  return cause_of(
-      fault,
-      fmt::format("with that fault{}, {} in {} agree within {:.2g} times the noise; without it, {}",
-                  where, reports::counted(evidence.values, "value"),
-                  reports::counted(evidence.rows, "row"), evidence.worst_remainder, before),
-      hypothesis.guess, own != nullptr ? std::optional(own(clue_of(hypothesis))) : std::nullopt);
+  glanced_row_ = rows.begin;
+  std::optional<RowRange> outputs;
+  if (reference::output_weights(plan_.graph[index_].op) != nullptr) {
+    const auto worst = static_cast<size_t>(std::ranges::max_element(errors[rows.begin]) -
+                                           errors[rows.begin].begin());
+    outputs = window({0, errors.cols}, worst - worst % probe_outputs, probe_outputs);
+    errors = errors.columns(*outputs);
+  }
+  while (rows != all && sum_of(errors.slice(rows).values) < plain_error)
+    rows = window(all, rows.begin, rows.size() + 1);
+  glance_.emplace(wide_, rows, outputs);
+  probe_.emplace(wide_, all, outputs);
 }
 
-bool Inquiry::concerns(const Hypothesis& hypothesis) const {
-  return std::ranges::count(places_of(*hypothesis.fault), hypothesis.at) > 0;
+std::optional<double> Inquiry::screen(const Scene& scene, const Hypothesis& hypothesis) const {
+  const Change& change = hypothesis.change;
+  if (change.admits &&
+      !change.admits(wide_.actual(), wide_.only_in(cells_of(scope_), wide_.clean().noise)))
+    return {};
+  if (change.guess.only_noisier) return INFINITY;
+  Evidence evidence;
+  evidence.add(scene, screened_, scene.values_under(hypothesis));
+  // Many changes would give NaN in the same places.
+  const bool rests_on_nan =
+      hypothesis.fault().is_general && evidence.foretold > 0 && evidence.shift_squared < 100;
+  return evidence.is_promising() && !rests_on_nan ? std::optional(evidence.misfit) : std::nullopt;
 }
 
-std::optional<RowRange> Inquiry::outputs_near(size_t column) const {
-  const reference::CodedWeight* weight = reference::output_weights(plan_.graph[index_].op);
-  if (weight == nullptr) return {};
-  return window({0, weight->rows}, column - column % probe_outputs, probe_outputs);
+std::optional<double> Inquiry::try_on_glance(Hypothesis& hypothesis) const {
+  if (hypothesis.is_fitted()) {
+    Fit fit(*glance_, screened_, hypothesis);
+    fit.search_from(hypothesis.change.starts);
+    hypothesis.change.guess.value = fit.value(false);
+  }
+  return screen(*glance_, hypothesis);
 }
 
-void Inquiry::choose_scenes() {
+std::optional<double> Inquiry::try_on_probe(Hypothesis& hypothesis) const {
+  double& value = hypothesis.change.guess.value;
+  if (hypothesis.is_fitted()) {
+    // A faint fault also touches the values that pass, and those make the fit more precise.
+    Evidence everywhere;
+    everywhere.add(*probe_, chosen_, probe_->values_under(hypothesis));
+    const bool is_everywhere = everywhere.misfit <= static_cast<double>(everywhere.values);
+    Fit fit(*probe_, is_everywhere ? chosen_ : screened_, hypothesis);
+    fit.search_from({value});
+    value = fit.value(true);
+  }
+  return screen(*probe_, hypothesis);
+}
+
+double Inquiry::misfit_on_glance(const Hypothesis& hypothesis) const {
+  Evidence evidence;
+  evidence.add(*glance_, screened_, glance_->values_under(hypothesis));
+  return evidence.contradicted ? INFINITY : evidence.misfit;
+}
+
+const Inquiry::Scenes& Inquiry::proof_scenes(Budget& budget) {
+  if (!proof_scenes_.empty()) return proof_scenes_;
+  const auto add = [&](RowRange rows) {
+    if (rows == wide_.actual().rows) return proof_scenes_.push_back(&wide_);
+    proof_scenes_.push_back(&larger_.emplace_back(plan_, model_, index_, rows));
+    budget.spend(larger_.back().work_under(nullptr, true));
+  };
   const RowSet rows = plan_.rows_to_judge(index_);
-  const size_t size = std::min(proof_rows, RowSet::rows_per_part(plan_.shape_of(index_).cols()));
-  const RowRange first = window(run_with(rows, row_),
-                                row_ - std::min(row_ - run_with(rows, row_).begin, size / 4), size);
-  scenes_.emplace_back(plan_, model_, index_, first);
+  const RowRange around = run_with(rows, row_);
+  const size_t size = rows_that_fit(plan_, index_, proof_rows);
+  const RowRange first = window(around, row_ - std::min(row_ - around.begin, size / 4), size);
+  add(first);
   size_t left = size;
   for (const RowRange run : std::vector(rows.runs().rbegin(), rows.runs().rend())) {
-    const bool holds_first = run.begin <= row_ && row_ < run.end;
-    const RowRange rest = window({holds_first ? first.end : run.begin, run.end}, run.end, left);
-    if (rest.size() == 0 || scenes_.size() == most_proof_scenes) continue;
-    scenes_.emplace_back(plan_, model_, index_, rest);
+    const RowRange rest = window({run == around ? first.end : run.begin, run.end}, run.end, left);
+    if (rest.size() == 0 || proof_scenes_.size() == most_proof_scenes) continue;
+    add(rest);
     left -= rest.size();
   }
+  return proof_scenes_;
 }
 
-// In a span, a fault may be in all the ops that it concerns or in just one kind.
-std::vector<std::vector<SiteKind>> Inquiry::places_of(const Fault& fault) const {
-  std::set<SiteKind> kinds;
-  for (const size_t node : probe_.suspects()) {
-    const std::optional<SiteKind> role = plan_.graph[node].role;
-    if (role && std::ranges::count(fault.sites, *role) > 0) kinds.insert(*role);
+std::optional<Proof> Inquiry::prove_on(const Scenes& scenes, const Hypothesis& hypothesis,
+                                       size_t tried) const {
+  const Change& change = hypothesis.change;
+  const Cells all_wrong = cells_of(scope_);
+  std::vector<Replayed> predicted;
+  Evidence narrowest;
+  for (const Scene* scene : scenes) {
+    if (change.admits &&
+        !change.admits(scene->actual(), scene->only_in(all_wrong, scene->clean().noise)))
+      return {};
+    predicted.push_back(scene->replay_under(hypothesis));
+    narrowest.add(*scene, all_wrong, predicted.back().values.exact, &predicted.back().noise);
+    if (narrowest.contradicted || narrowest.worst_remainder > noise_limit) return {};
   }
-  std::vector<std::vector<SiteKind>> places;
-  if (kinds.size() > 1) places.emplace_back(kinds.begin(), kinds.end());
-  for (const SiteKind kind : kinds) places.push_back({kind});
-  if (probe_.suspects().size() > 1)
-    std::erase_if(places, [&](const auto& at) { return probe_.cost(at) > dearest_span; });
-  return places;
-}
+  const auto evidence_in = [&](const Cells& cells) {
+    Evidence evidence;
+    for (size_t i = 0; i < scenes.size(); ++i)
+      evidence.add(*scenes[i], cells, predicted[i].values.exact, &predicted[i].noise);
+    return evidence;
+  };
 
-Clue Inquiry::clue_of(const Hypothesis& hypothesis) const {
-  const auto& suspects = probe_.suspects();
-  return probe_.clue(*std::find_if(suspects.rbegin(), suspects.rend(), [&](size_t node) {
-    return plan_.graph[node].role == hypothesis.at.front();
-  }));
-}
-
-std::vector<Guess> Inquiry::guesses_of(const Hypothesis& placed) const {
-  const Fault& fault = *placed.fault;
-  const Clue clue = clue_of(placed);
-  std::vector<Guess> guesses(std::max<size_t>(fault.variants.size(), 1));
-  for (size_t variant = 0; variant < guesses.size(); ++variant) guesses[variant].variant = variant;
-  if (fault.guesses != nullptr) {
-    guesses.clear();
-    for (const SiteKind kind : placed.at) {
-      for (const Guess& guess : fault.guesses(clue_of({&fault, {}, {kind}}))) {
-        if (std::ranges::count(guesses, guess) == 0) guesses.push_back(guess);
+  Proof proof{hypothesis, {}, evidence_in({}), narrowest.is_sharp()};
+  if (!proof.evidence.proves(change.guess)) {
+    // A faint fault fails in only some places by chance.
+    if (!proof.is_sharp || !narrowest.proves(change.guess)) return {};
+    proof.scope = scope_;
+    proof.evidence = narrowest;
+    for (size_t i = 0; i < proof.scope.size();) {
+      Scope wider = proof.scope;
+      wider.erase(wider.begin() + static_cast<ptrdiff_t>(i));
+      if (const Evidence evidence = evidence_in(cells_of(wider)); evidence.proves(change.guess)) {
+        proof.scope = std::move(wider);
+        proof.evidence = evidence;
+      } else {
+        ++i;
       }
     }
   }
-  if (!fault.parameter || !fault.parameter->is_fitted) return guesses;
+  if (change.guess.only_noisier) return proof;
+  if (change.fault->is_general && !proof.is_sharp && !meets_the_general_bar(proof.evidence))
+    return {};
+  // NaN or infinity in just the places that a listed fault says needs no second look.
+  const bool needs_confirming =
+      tried > 1 && (change.fault->is_general || proof.evidence.foretold == 0);
+  if (needs_confirming && !evidence_in(held_out_ & cells_of(proof.scope)).confirms(tried))
+    return {};
+  return proof;
+}
 
-  std::map<size_t, std::vector<double>> starts;  // by variant
-  for (const Guess& guess : guesses) starts[guess.variant].push_back(guess.value);
-  guesses.clear();
-  for (auto& [variant, values] : starts) {
-    if (fault.parameter->own != nullptr) values.push_back(fault.parameter->own(clue));
-    guesses.push_back({fit_parameter(probe_, {&fault, {0, variant}, placed.at}, values), variant});
+double Inquiry::misfit_of(const Hypothesis& hypothesis, const Cells& cells, Budget& budget) {
+  Evidence evidence;
+  for (const Scene* scene : proof_scenes(budget)) {
+    budget.spend(scene->work_under(&hypothesis, false));
+    evidence.add(*scene, cells, scene->values_under(hypothesis));
   }
-  return guesses;
+  return evidence.contradicted ? INFINITY : evidence.misfit + evidence.misfit_elsewhere;
+}
+
+// A value is offered only if the evidence bounds it. One that might be any smaller one is 0.
+bool Inquiry::settle_value(Proof& proof, Budget& budget) {
+  constexpr double far = 3;
+  constexpr double plainly_worse = 5 * 5;  // standard errors, squared
+  const Cells cells = cells_of(proof.scope);
+  double& value = proof.hypothesis.change.guess.value;
+  const auto misfit_at = [&](double other) {
+    Hypothesis moved = proof.hypothesis;
+    moved.change.guess.value = other;
+    return misfit_of(moved, cells, budget);
+  };
+  const double as_good = misfit_at(value) + plainly_worse;
+  const bool is_bounded_below = !(misfit_at(value / far) < as_good);
+  if (is_bounded_below) return !(misfit_at(value * far) < as_good);
+  value = 0;
+  return proof.hypothesis.fault().parameter.value().lowest < 0 && misfit_at(0) < as_good;
+}
+
+std::optional<Proof> Inquiry::prove(const Hypothesis& hypothesis, size_t tried, Budget& budget) {
+  const Scenes& scenes = hypothesis.change.runs_once_a_step ? Scenes{&wide_} : proof_scenes(budget);
+  for (const Scene* scene : scenes) budget.spend(scene->work_under(&hypothesis, true));
+  std::optional<Proof> proof = prove_on(scenes, hypothesis, tried);
+  return proof && hypothesis.is_fitted() && !settle_value(*proof, budget) ? std::nullopt : proof;
+}
+
+std::optional<Proof> Inquiry::prove_on_probe(const Hypothesis& hypothesis) const {
+  std::optional<Proof> proof = prove_on({&wide_}, hypothesis, 1);
+  return proof && proof->is_sharp ? proof : std::nullopt;
 }
 
 }  // namespace lockstep

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "engine/model/named.hpp"
+
 namespace lockstep {
 
 std::string Parameter::text_of(double value) const {
@@ -14,12 +16,16 @@ const std::vector<Fault>& fault_table() {
   static const std::vector<Fault> table = [] {
     std::vector<Fault> all;
     for (const auto part : {in_feeding, in_row_ops, in_products, in_formats, in_rope, in_attention,
-                            in_cache, in_routing, in_precision, in_quantising}) {
+                            in_cache, in_routing, in_precision, in_quantising, in_general}) {
       for (Fault& fault : part()) all.push_back(std::move(fault));
     }
     return all;
   }();
   return table;
+}
+
+const Fault& fault_named(std::string_view name) {
+  return require_named(fault_table(), name, "fault");
 }
 
 std::vector<Guess> faults::geometric(double low, double high, double factor, size_t variant) {

@@ -19,8 +19,11 @@ struct Clue {
   const Matrix& actual;  // some rows of the failing site
   // The right values of those rows if the site is the op's own, and null for an op before it.
   const Matrix* exact;
+  // Of `actual`. It is not_judged where a value may not be used to choose an explanation.
+  const Matrix& noise;
   // The values of an earlier site, for the rows that are being computed.
   std::function<Matrix(Site, RowRange)> read;
+  std::function<Matrix(RowRange)> compute;  // what the op gives without any fault
   bool inputs_are_recorded = false;
 };
 
@@ -65,18 +68,19 @@ struct Fault {
   bool first_site_only = false;  // it is planted at the first of `sites`, unless one is named
   Needs needs = Needs::Nothing;
 
-  // Changes the reference's op likewise. It shares no code with a backend's kernels.
+  // Changes the reference's op likewise. It shares no code with a backend's kernels. A fault
+  // without one is read from the integers, or is a name for one of the changes in harness/changes.
   void (*suppose)(Trial& trial, const Guess& guess, const Clue& clue) = nullptr;
   std::vector<Guess> (*guesses)(const Clue& clue) = nullptr;  // by default, each variant
   std::vector<std::string_view> variants = {};                // in words, if there are several
   bool is_a_factor = false;  // one that the model's settings give, and so no stray one
   std::string (*advice_for)(const Guess& guess) = nullptr;  // in place of `advice`
-  std::string (*detail_of)(const Guess& guess) = nullptr;   // in place of `variants`
   bool is_general = false;  // it gives way to a particular fault that explains as much
 };
 
 // In the order in which they show in a forward pass.
 const std::vector<Fault>& fault_table();
+const Fault& fault_named(std::string_view name);
 
 // The parts of the table, and what they share.
 namespace faults {
@@ -98,6 +102,11 @@ std::vector<Fault> in_cache();
 std::vector<Fault> in_routing();
 std::vector<Fault> in_precision();
 std::vector<Fault> in_quantising();
+std::vector<Fault> in_general();
+
+// Rounds each step's rows by themselves, and returns the ties.
+Matrix round_steps(const reference::Scheme& scheme, const Timeline& timeline, Matrix& values);
+void quantise_input(const reference::Scheme& scheme, size_t input, Trial& trial, const Clue& clue);
 
 // For a fault that changes a setting of one op. A node of its role that has another op is spared.
 template <typename Target, void (*Change)(Target&, Trial&, const Guess&, const Clue&)>

@@ -13,23 +13,9 @@ void plant_scale(engine::Attention& op, Planting& planting) {
   op.scale = static_cast<float>(planting.value);
 }
 
-void scale(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
-  attention_shape(trial.op)->scale = guess.value;
-}
-
 void plant_no_cap(engine::Op& op, Planting& /*planting*/) {
   if (auto* attention = std::get_if<engine::Attention>(&op)) attention->cap = 0;
   if (auto* product = std::get_if<engine::Linear>(&op)) product->cap = 0;
-}
-
-void uncapped(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/,
-              const Clue& /*clue*/) {
-  op.cap = 0;
-}
-
-void no_cap(Trial& trial, const Guess& guess, const Clue& clue) {
-  if (auto* shape = attention_shape(trial.op)) shape->cap = 0;
-  suppose_in<reference::Linear, uncapped>(trial, guess, clue);
 }
 
 void plant_modulo(engine::Attention& op, Planting& planting) {
@@ -60,7 +46,7 @@ void plant_no_mask(engine::Attention& op, Planting& planting) {
 
 void no_mask(Attention& /*op*/, Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
   trial.change_mask([&timeline = trial.timeline](size_t row, std::vector<size_t>& keys) {
-    for (const size_t mate : step_mates(timeline, row)) {
+    for (const size_t mate : timeline.step_mates(row)) {
       if (mate > row) keys.push_back(mate);
     }
   });
@@ -75,13 +61,24 @@ void plant_mask_from_zero(engine::Attention& op, Planting& planting) {
 void mask_from_zero(Attention& op, Trial& trial, const Guess& guess, const Clue& /*clue*/) {
   trial.change_mask([&timeline = trial.timeline, guess, window = op.shape.window](
                         size_t row, std::vector<size_t>& keys) {
-    const std::vector<size_t> mates = step_mates(timeline, row);
+    const std::vector<size_t> mates = timeline.step_mates(row);
     if (guess.variant == 1 && mates.size() == 1) return;
     keys = timeline.history(row);
     keys.resize(keys.size() - timeline.depth(mates.front()));
     if (window > 0 && keys.size() > window)
       keys.erase(keys.begin(), keys.end() - static_cast<ptrdiff_t>(window));
   });
+}
+
+// A lone row then sees one key, as it does under many other faults.
+std::vector<Guess> if_a_chunk_is_cached(const Clue& clue) {
+  const Timeline& timeline = clue.timeline;
+  for (size_t row = 0; row < timeline.size(); ++row) {
+    const auto before = timeline.previous(row);
+    const bool goes_on = before && timeline[*before].step != timeline[row].step;
+    if (goes_on && timeline.step_mates(row).size() > 1) return {{0, 0}, {0, 1}};
+  }
+  return {};
 }
 
 void plant_no_window(engine::Attention& op, Planting& planting) {
@@ -151,21 +148,14 @@ std::vector<Fault> in_attention() {
        .advice = "Look for a scale that is left out, applied twice, or taken from the hidden size.",
        .shows_at = "attention",
        .sites = in_scores,
-       .parameter = {{.name = "scale",
-                      .usual = 1,
-                      .is_fitted = true,
-                      .own =
-                          [](const Clue& clue) { return attention_shape(clue.node.op)->scale; }}},
-       .plant = plant_in<engine::Attention, plant_scale>,
-       .suppose = scale,
-       .guesses = [](const Clue&) { return geometric(0x1p-9, 16, 2); }},
+       .parameter = {{.name = "scale", .usual = 1}},
+       .plant = plant_in<engine::Attention, plant_scale>},
       {.name = "softcap-missing",
        .description = "leaves out the soft cap",
        .advice = "Look at whether the kernel takes a cap at all; many fused ones do not.",
        .shows_at = "attention, logits",
        .sites = {SiteKind::AttnScores, SiteKind::AttnContext, SiteKind::Logits},
-       .plant = plant_no_cap,
-       .suppose = no_cap},
+       .plant = plant_no_cap},
       {.name = "gqa-mapping",
        .description = "gives head h the KV head h mod n, where h / group is meant",
        .advice = "Look at how KV heads are repeated: each in turn, not the whole set.",
@@ -187,6 +177,7 @@ std::vector<Fault> in_attention() {
        .sites = in_scores,
        .plant = plant_in<engine::Attention, plant_mask_from_zero>,
        .suppose = suppose_in<Attention, mask_from_zero>,
+       .guesses = if_a_chunk_is_cached,
        .variants = {"", "single rows are spared"}},
       {.name = "window-ignored",
        .description = "attends past the sliding window",

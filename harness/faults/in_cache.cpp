@@ -18,7 +18,7 @@ void overread(Attention& op, Trial& trial, const Guess& guess, const Clue& /*clu
   const Timeline& timeline = trial.timeline;
   then_by_head(op.shape, trial,
                [&timeline, guess](size_t row, std::span<const double> scores, std::span<double> y) {
-                 if (guess.variant == 0 && step_mates(timeline, row).back() != row) return;
+                 if (guess.variant == 0 && timeline.step_mates(row).back() != row) return;
                  const double filled =
                      guess.variant == 2 ? static_cast<double>(timeline.depth(row) + 1) : 0;
                  double total = 0;
@@ -51,7 +51,7 @@ void stride(Attention& /*op*/, Trial& trial, const Guess& /*guess*/, const Clue&
   std::map<size_t, RowRange> debris;  // by the last row that was written
   size_t end = zeros + 1;
   for (size_t row = trial.rows.begin; row < trial.rows.end; ++row) {
-    const size_t last = step_mates(timeline, row).back();
+    const size_t last = timeline.step_mates(row).back();
     const RowRange own{end, end + timeline.depth(last) / width + 2};
     if (debris.try_emplace(last, own).second) end = own.end;
   }
@@ -66,7 +66,7 @@ void stride(Attention& /*op*/, Trial& trial, const Guess& /*guess*/, const Clue&
     });
   }
   trial.change_mask([&timeline, debris, zeros](size_t row, std::vector<size_t>& keys) {
-    const RowRange own = debris.at(step_mates(timeline, row).back());
+    const RowRange own = debris.at(timeline.step_mates(row).back());
     for (size_t& key : keys)
       key = timeline.depth(key) < own.size() ? own.begin + timeline.depth(key) : zeros;
   });
@@ -90,7 +90,7 @@ void plant_stale(engine::Op& op, Planting& planting) {
 void stale(Attention& /*op*/, Trial& trial, const Guess& guess, const Clue& /*clue*/) {
   trial.change_mask([&timeline = trial.timeline, guess](size_t row, std::vector<size_t>& keys) {
     const size_t hidden = timeline.depth(row) + 1 - keys.size();  // by a window
-    const size_t written = timeline.depth(step_mates(timeline, row).back());
+    const size_t written = timeline.depth(timeline.step_mates(row).back());
     std::map<size_t, size_t> old;  // by slot
     for (size_t key = 0; key <= row; ++key) {
       if (timeline[key].sequence != timeline[row].sequence) continue;
@@ -110,12 +110,6 @@ std::vector<Guess> after_a_rewind(const Clue& clue) {
 }
 
 void plant_keys_as_values(engine::Attention& op, Planting& /*planting*/) { op.values = op.keys; }
-
-void keys_as_values(Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
-  if (trial.inputs[2]->cols != trial.inputs[1]->cols) return;
-  trial.inputs[2] = trial.inputs[1];
-  trial.ties[2] = trial.ties[1];
-}
 
 }  // namespace
 
@@ -159,8 +153,7 @@ std::vector<Fault> in_cache() {
        .advice = "Look at the pointer or offset of the value cache.",
        .shows_at = "attn_context",
        .sites = {SiteKind::AttnContext},
-       .plant = plant_in<engine::Attention, plant_keys_as_values>,
-       .suppose = keys_as_values},
+       .plant = plant_in<engine::Attention, plant_keys_as_values>},
   };
 }
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "harness/faults/faults.hpp"
+#include "harness/faults/key_ranges.hpp"
 #include "harness/numerics/grid.hpp"
 #include "reference/codecs/dequantize.hpp"
 
@@ -49,24 +49,44 @@ void plant_overflow(engine::Op& op, Planting& planting) {
   }
 }
 
+enum Overflowing : size_t { Result, ClampedResult, SumOfSquares, Square, RawScore, SoftCap };
+
 void overflow_in_norm(reference::RmsNorm& op, Trial& trial, const Guess& guess,
                       const Clue& /*clue*/) {
   trial.afterwards = [&trial, &op, guess](Matrix& out) {
-    overflow_squares(*trial.inputs[0], op.gain.cols, guess.variant == 2, out);
+    overflow_squares(*trial.inputs[0], op.gain.cols, guess.variant == SumOfSquares, out);
   };
 }
 
+// A softmax gives NaN for an infinite score, and so does tanh(x) as (e^2x - 1) / (e^2x + 1).
+void overflow_in_attention(reference::Attention& op, Trial& trial, const Guess& guess,
+                           const Clue& /*clue*/) {
+  const double cap = op.shape.cap;
+  const double highest = guess.variant == RawScore
+                             ? reference::soft_cap(f16_overflow * op.shape.scale, cap)
+                             : cap * std::tanh(std::log(f16_overflow) / 2);
+  then_by_head(op.shape, trial,
+               [highest](size_t /*row*/, std::span<const double> scores, std::span<double> y) {
+                 if (std::ranges::max(scores) >= highest) std::ranges::fill(y, NAN);
+               });
+}
+
 void overflow(Trial& trial, const Guess& guess, const Clue& clue) {
-  if (guess.variant >= 2)
+  if (guess.variant >= RawScore)
+    return suppose_in<reference::Attention, overflow_in_attention>(trial, guess, clue);
+  if (guess.variant >= SumOfSquares)
     return suppose_in<reference::RmsNorm, overflow_in_norm>(trial, guess, clue);
   trial.afterwards = [guess](Matrix& out) {
-    overflow_result(out, guess.variant == 0 ? INFINITY : 65504);
+    overflow_result(out, guess.variant == Result ? INFINITY : 65504);
   };
 }
 
 std::vector<Guess> what_overflows(const Clue& clue) {
-  if (std::ranges::count(norms, clue.node.role) > 0) return {{0, 2}, {0, 3}};
-  return {{0, 0}, {0, 1}};
+  if (std::ranges::count(norms, clue.node.role) > 0) return {{0, SumOfSquares}, {0, Square}};
+  std::vector<Guess> guesses{{0, Result}, {0, ClampedResult}};
+  if (clue.node.role == SiteKind::AttnContext)
+    guesses.push_back({0, reference::attention_shape(clue.node.op)->cap == 0 ? RawScore : SoftCap});
+  return guesses;
 }
 
 struct Coarse {
@@ -120,7 +140,10 @@ void round_input(Trial& trial, size_t input, Grid grid) {
 void coarse(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
   const Coarse& type = coarse_types.at(static_cast<size_t>(guess.value));
   if (guess.variant == Results) {
-    trial.result_roundoff = type.roundoff;
+    trial.more_noise = [&type](Matrix noise) {
+      for (double& value : noise.values) value = type.roundoff * std::abs(value);
+      return noise;
+    };
     if (type.grid != Grid::Fp8) trial.numerics.precision = parse_precision(type.name);
     trial.numerics.eager_attention = true;
   }
@@ -188,7 +211,8 @@ std::vector<Fault> in_precision() {
        .suppose = overflow,
        .guesses = what_overflows,
        .variants = {"the result becomes infinite", "the result is clamped",
-                    "the sum of squares overflows", "a square overflows"}},
+                    "the sum of squares overflows", "a square overflows",
+                    "a score overflows before it is scaled", "exp() overflows in the soft cap"}},
       {.name = "precision-lower",
        .description = "is right for a coarser precision than it is held to",
        .advice = "If that is meant, say so with --precision, --kv or --profile.",

@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "harness/faults/faults.hpp"
@@ -38,10 +36,6 @@ void suppose_misread(Trial& trial, const Guess& guess, const Clue& /*clue*/) {
   trial.misread = [weight, guess](RowRange rows) { return Read(weight, rows, guess.value); };
 }
 
-const reference::Linear& product_of(const Clue& clue) {
-  return std::get<reference::Linear>(clue.node.op);
-}
-
 std::vector<Guess> once_if(bool applies) { return std::vector<Guess>(applies ? 1 : 0); }
 
 Matrix transposed(const Weight& weight, RowRange rows, double /*value*/) {
@@ -66,27 +60,6 @@ Matrix without_tail(const Weight& weight, RowRange rows, double count) {
     std::ranges::fill(read[row].last(count > 0 ? std::min(skipped, weight.cols) : of_outputs), 0);
   }
   return read;
-}
-
-std::vector<Guess> tails(const Clue& clue) {
-  const size_t cols = product_of(clue).weight.cols;
-  std::set<size_t> counts;
-  for (size_t width = 2; width <= 512; width *= 2) counts.insert(cols % width);
-  for (size_t count = 1; count <= (clue.exact != nullptr ? 32 : 4); ++count) counts.insert(count);
-  if (clue.exact != nullptr) counts.insert({64, 128, 256});
-  std::vector<Guess> guesses;
-  for (const size_t count : counts) {
-    if (count > 0 && 2 * count <= cols) guesses.push_back({static_cast<double>(count)});
-  }
-  if (clue.exact == nullptr) return guesses;
-  const auto row = clue.actual[clue.actual.rows.begin];
-  const std::vector<double> bias = product_of(clue).biases();
-  size_t unwritten = 0;
-  for (size_t i = row.size(); i-- > 0 && (row[i] == 0 || std::abs(row[i] / bias[i] - 1) < 0.01);)
-    ++unwritten;
-  if (unwritten > 0 && 2 * unwritten <= row.size())
-    guesses.push_back({-static_cast<double>(unwritten), 1});
-  return guesses;
 }
 
 // Byte j of a stretch holds values j and j + half, and is taken for 2j and 2j + 1.
@@ -147,84 +120,10 @@ void plant_other_layer(engine::Linear& op, Planting& planting) {
   op.weight = tensor_of(op_at(planting.graph, {site.name, layer}));
 }
 
-void other_layer(reference::Linear& op, Trial& trial, const Guess& guess, const Clue& clue) {
-  op.weight = *reference::output_weights(
-      op_at(clue.graph, {trial.site.name, static_cast<int>(guess.value)}));
-}
-
-std::vector<Guess> other_layers(const Clue& clue) {
-  const reference::CodedWeight& own = product_of(clue).weight;
-  std::vector<Guess> guesses;
-  for (const reference::Node& node : clue.graph) {
-    const reference::CodedWeight* other = reference::output_weights(node.op);
-    if (node.site.name == clue.node.site.name && other != nullptr && other->rows == own.rows &&
-        other->cols == own.cols)
-      guesses.push_back({static_cast<double>(node.site.layer)});
-  }
-  std::erase_if(guesses, [&](const Guess& guess) {
-    const double distance = std::abs(guess.value - clue.node.site.layer);
-    return distance == 0 || (clue.exact == nullptr && distance > 1 && guess.value > 0);
-  });
-  return guesses;
-}
-
-// A guess's value is the number of equal shares, and its variant says which of them are summed:
-// one alone, and then all but one.
-std::pair<RowRange, bool> share_of(const Guess& guess, size_t inputs) {
-  const auto count = static_cast<size_t>(guess.value);
-  const size_t index = guess.variant % count;
-  return {{inputs * index / count, inputs * (index + 1) / count}, guess.variant >= count};
-}
-
-void sum_in_part(reference::Linear& op, Trial& /*trial*/, const Guess& guess,
-                 const Clue& /*clue*/) {
-  const auto [share, is_left_out] = share_of(guess, op.weight.cols);
-  op.weight = reference::computed(
-      op.weight.rows, op.weight.cols,
-      [all = op.weight, range = share, drops_it = is_left_out](RowRange rows) {
-        Matrix values = all.decode(rows);
-        for (size_t i = 0; i < values.values.size(); ++i) {
-          const bool is_within = i % all.cols >= range.begin && i % all.cols < range.end;
-          if (is_within == drops_it) values.values[i] = 0;
-        }
-        return values;
-      });
-}
-
-std::vector<Guess> shares_of_a_sum(const Clue& clue) {
-  std::vector<Guess> guesses;
-  for (const size_t count :
-       clue.exact != nullptr ? std::vector<size_t>{2, 3, 4, 8} : std::vector<size_t>{2}) {
-    for (size_t variant = 0; variant < (count == 2 ? 2 : 2 * count); ++variant)
-      guesses.push_back({static_cast<double>(count), variant});
-  }
-  return guesses;
-}
-
-std::string share_in_words(const Guess& guess) {
-  const auto count = static_cast<size_t>(guess.value);
-  return fmt::format("{} share {} of {} equal ones", guess.variant < count ? "only" : "all but",
-                     guess.variant % count + 1, count);
-}
-
 void plant_no_bias(engine::Linear& op, Planting& /*planting*/) { op.bias = {}; }
-
-void no_bias(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/,
-             const Clue& /*clue*/) {
-  op.bias = {};
-}
 
 void plant_tied_head(engine::Linear& op, Planting& planting) {
   if (planting.site.name == S::Logits) op.weight = planting.model.weight({Role::Embedding});
-}
-
-void tied_head(reference::Linear& op, Trial& /*trial*/, const Guess& /*guess*/, const Clue& clue) {
-  const auto table =
-      std::ranges::find(clue.graph, reference::OpKind::Table,
-                        [](const reference::Node& node) { return reference::kind_of(node.op); });
-  if (table == clue.graph.end()) return;
-  const reference::CodedWeight& embedding = *reference::large_weights(table->op);
-  if (embedding.rows == op.weight.rows && embedding.cols == op.weight.cols) op.weight = embedding;
 }
 
 }  // namespace
@@ -246,14 +145,9 @@ std::vector<Fault> in_products() {
        .advice = "Look at the layer's offset into the weights, and for names sorted as text.",
        .shows_at = "a projection",
        .sites = in_layers,
-       .parameter = {{.name = "layer",
-                      .kind = Parameter::Kind::Count,
-                      .lowest = 0,
-                      .own = [](const Clue& clue) -> double { return clue.node.site.layer; }}},
+       .parameter = {{.name = "layer", .kind = Parameter::Kind::Count, .lowest = 0}},
        .plant = plant_in<engine::Linear, plant_other_layer>,
-       .first_site_only = true,
-       .suppose = suppose_in<reference::Linear, other_layer>,
-       .guesses = other_layers},
+       .first_site_only = true},
       {.name = "tail-skipped",
        .description = "skips the tail of a product",
        .advice =
@@ -262,29 +156,13 @@ std::vector<Fault> in_products() {
        .sites = projections,
        .parameter = {{"count", Parameter::Kind::Count, 4}},
        .plant = plant_misread<without_tail>,
-       .first_site_only = true,
-       .suppose = suppose_misread<without_tail>,
-       .guesses = tails,
-       .variants = {"the last inputs are dropped", "the last outputs are never written"}},
-      {.name = "partial-sum",
-       .description = "sums a product over only some of its inputs",
-       .advice =
-           "Look for a missing all-reduce, or for parts of a split sum that overwrite each other.",
-       .shows_at = "a projection",
-       .sites = projections,
-       .needs = Needs::OtherEngine,
-       .suppose = suppose_in<reference::Linear, sum_in_part>,
-       .guesses = shares_of_a_sum,
-       .detail_of = share_in_words,
-       .is_general = true},
+       .first_site_only = true},
       {.name = "bias-dropped",
        .description = "forgets the bias",
        .advice = "Look at whether the loader reads the bias tensors.",
        .shows_at = "a projection",
        .sites = projections,
-       .plant = plant_in<engine::Linear, plant_no_bias>,
-       .suppose = suppose_in<reference::Linear, no_bias>,
-       .guesses = [](const Clue& clue) { return once_if(!product_of(clue).bias.empty()); }},
+       .plant = plant_in<engine::Linear, plant_no_bias>},
       {.name = "dequant-nibble-order",
        .description = "takes a block's nibbles as neighbours, where they are 16 apart",
        .advice = "In a block of 32, byte j holds value j in its low nibble and value j + 16 in its "
@@ -316,8 +194,7 @@ std::vector<Fault> in_products() {
        .advice = "Look at how the loader decides that lm_head.weight or output.weight is absent.",
        .shows_at = "logits",
        .sites = {S::Logits},
-       .plant = plant_in<engine::Linear, plant_tied_head>,
-       .suppose = suppose_in<reference::Linear, tied_head>},
+       .plant = plant_in<engine::Linear, plant_tied_head>},
   };
 }
 

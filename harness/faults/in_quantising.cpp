@@ -45,19 +45,8 @@ const std::optional<Scheme>& inputs_of(const Guess& guess) {
 
 void suppose_quantised(Trial& trial, const Guess& guess, const Clue& clue) {
   trial.weight_scheme = weights_of(guess);
-  const std::optional<Scheme>& scheme = inputs_of(guess);
-  if (!scheme || trial.inputs.empty()) return;
-  const Timeline& timeline = trial.timeline;
-  RowRange rows = trial.rows;
-  if (scheme->joins_rows())
-    rows = {timeline.step_of(rows.begin).begin, timeline.step_of(rows.end - 1).end};
-  Matrix inputs = clue.read(clue.graph[clue.node.inputs[0]].site, rows);
-  Matrix ties(rows, inputs.cols);
-  for (size_t row = rows.begin; row < rows.end; row = timeline.step_of(row).end)
-    reference::round_by(*scheme, {row, std::min(timeline.step_of(row).end, rows.end)}, inputs,
-                        ties);
-  trial.replace(0, std::move(inputs));
-  trial.ties[0] = trial.keep(std::move(ties));
+  if (const auto& scheme = inputs_of(guess); scheme && !trial.inputs.empty())
+    quantise_input(*scheme, 0, trial, clue);
 }
 
 // On a few of the failing rows and outputs.
@@ -121,6 +110,23 @@ std::string options_that_pass(const Guess& guess) {
 }
 
 }  // namespace
+
+Matrix round_steps(const Scheme& scheme, const Timeline& timeline, Matrix& values) {
+  const RowRange rows = values.rows;
+  Matrix ties(rows, values.cols);
+  for (size_t row = rows.begin; row < rows.end; row = timeline.step_of(row).end)
+    reference::round_by(scheme, {row, std::min(timeline.step_of(row).end, rows.end)}, values, ties);
+  return ties;
+}
+
+void quantise_input(const Scheme& scheme, size_t input, Trial& trial, const Clue& clue) {
+  const RowRange own =
+      reference::reads_history(trial.op, input) ? trial.inputs[input]->rows : trial.rows;
+  Matrix values = clue.read(clue.graph[clue.node.inputs[input]].site,
+                            scheme.joins_rows() ? trial.timeline.steps_of(own) : own);
+  trial.ties[input] = trial.keep(round_steps(scheme, trial.timeline, values));
+  trial.replace(input, std::move(values));
+}
 
 std::vector<Fault> in_quantising() {
   std::vector sites = projections;

@@ -102,6 +102,8 @@ std::vector<Guess> likely_shift(const Clue& clue) {
     const auto [a, b] = op.columns(pair);
     std::complex<double> turn;
     for (size_t head = 0; head < clue.actual.values.size(); head += op.head_dim) {
+      if (clue.noise.values[head + a] == not_judged && clue.noise.values[head + b] == not_judged)
+        continue;
       turn += std::complex(clue.actual.values[head + a], clue.actual.values[head + b]) *
               std::complex(clue.exact->values[head + a], -clue.exact->values[head + b]);
     }

@@ -12,16 +12,8 @@ void plant_embed_scale(engine::Embed& op, Planting& planting) {
   op.scale = static_cast<float>(planting.value);
 }
 
-void embed_scale(reference::Embed& op, Trial& /*trial*/, const Guess& guess, const Clue& /*clue*/) {
-  op.scale = guess.value;
-}
-
 void plant_eps(engine::RmsNorm& op, Planting& planting) {
   op.eps = static_cast<float>(planting.value);
-}
-
-void eps(reference::RmsNorm& op, Trial& /*trial*/, const Guess& guess, const Clue& /*clue*/) {
-  op.eps = guess.value;
 }
 
 void plant_gain_offset(engine::RmsNorm& op, Planting& /*planting*/) {
@@ -38,19 +30,8 @@ void plant_skipped_norm(engine::RmsNorm& op, Planting& planting) {
   planting.then_change(op.out, [input = planting.read(op.in)](Matrix& out) { out = input; });
 }
 
-void skipped_norm(Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
-  trial.afterwards = [&trial](Matrix& out) {
-    for (size_t row = out.rows.begin; row < out.rows.end; ++row)
-      std::ranges::copy((*trial.inputs[0])[row], out[row].begin());
-  };
-}
-
 void plant_swapped_gate(engine::GatedActivation& op, Planting& /*planting*/) {
   std::swap(op.gate, op.up);
-}
-
-void swapped_gate(Trial& trial, const Guess& /*guess*/, const Clue& /*clue*/) {
-  std::swap(trial.inputs[0], trial.inputs[1]);
 }
 
 // The choices follow Activation, and end in one that no supported model has.
@@ -73,23 +54,7 @@ void plant_activation(engine::GatedActivation& op, Planting& planting) {
   }
 }
 
-void activation(reference::GatedActivation& op, Trial& trial, const Guess& guess,
-                const Clue& /*clue*/) {
-  if (guess.value != relu) {
-    op.kind = static_cast<Activation>(guess.value);
-    return;
-  }
-  trial.afterwards = [&trial](Matrix& out) {
-    gate_by_relu(*trial.inputs[0], *trial.inputs[1], out);
-  };
-}
-
 void plant_normed_residual(engine::Add& op, Planting& planting) { op.a = planting.normed; }
-
-void normed_residual(Trial& trial, const Guess& /*guess*/, const Clue& clue) {
-  const SiteKind norm = clue.node.role == S::AttnResidual ? S::AttnNorm : S::FfnNorm;
-  trial.replace(0, clue.read({norm, trial.site.layer}, trial.rows));
-}
 
 }  // namespace
 
@@ -101,29 +66,15 @@ std::vector<Fault> in_row_ops() {
            "Gemma scales the embedding by the root of the hidden size; other families do not.",
        .shows_at = "embed",
        .sites = {S::Embed},
-       .parameter = {{.name = "factor",
-                      .usual = 2,
-                      .is_fitted = true,
-                      .own =
-                          [](const Clue& clue) {
-                            return std::get<reference::Embed>(clue.node.op).scale;
-                          }}},
-       .plant = plant_in<engine::Embed, plant_embed_scale>,
-       .suppose = suppose_in<reference::Embed, embed_scale>,
-       .guesses = [](const Clue&) { return geometric(0x1p-8, 0x1p12, 4); }},
+       .parameter = {{.name = "factor", .usual = 2}},
+       .plant = plant_in<engine::Embed, plant_embed_scale>},
       {.name = "norm-eps",
        .description = "normalises with another epsilon",
        .advice = "Look for a default that stands in for the model's rms_norm_eps.",
        .shows_at = "a norm",
        .sites = norms,
-       .parameter =
-           {{.name = "epsilon",
-             .usual = 1e-3,
-             .is_fitted = true,
-             .own = [](const Clue& clue) { return setting_of(clue, &reference::RmsNorm::eps); }}},
-       .plant = plant_in<engine::RmsNorm, plant_eps>,
-       .suppose = suppose_in<reference::RmsNorm, eps>,
-       .guesses = [](const Clue&) { return geometric(1e-12, 1, 10); }},
+       .parameter = {{.name = "epsilon", .usual = 1e-3}},
+       .plant = plant_in<engine::RmsNorm, plant_eps>},
       {.name = "norm-gain-offset",
        .description = "confuses the gain with 1 + gain",
        .advice = "Gemma's safetensors hold gain - 1, and its GGUF files the gain itself.",
@@ -137,15 +88,13 @@ std::vector<Fault> in_row_ops() {
        .advice = "Look at whether the loader reads q_norm and k_norm, which come before RoPE.",
        .shows_at = "q_norm, k_norm",
        .sites = {S::QNorm, S::KNorm},
-       .plant = plant_in<engine::RmsNorm, plant_skipped_norm>,
-       .suppose = skipped_norm},
+       .plant = plant_in<engine::RmsNorm, plant_skipped_norm>},
       {.name = "gate-up-swapped",
        .description = "activates the wrong branch",
        .advice = "Look at the order of the halves of a fused matrix, or of w1 and w3.",
        .shows_at = "ffn_act",
        .sites = {S::FfnAct},
-       .plant = plant_in<engine::GatedActivation, plant_swapped_gate>,
-       .suppose = swapped_gate},
+       .plant = plant_in<engine::GatedActivation, plant_swapped_gate>},
       {.name = "activation-kind",
        .description = "uses another activation",
        .advice = "Look at how hidden_act is read; gelu_pytorch_tanh is not the exact GELU.",
@@ -153,21 +102,14 @@ std::vector<Fault> in_row_ops() {
        .sites = {S::FfnAct},
        .parameter = {{.name = "activation",
                       .kind = Parameter::Kind::Choice,
-                      .choices = {"silu", "gelu", "gelu-tanh", "relu"},
-                      .own =
-                          [](const Clue& clue) {
-                            return setting_of(clue, &reference::GatedActivation::kind);
-                          }}},
-       .plant = plant_in<engine::GatedActivation, plant_activation>,
-       .suppose = suppose_in<reference::GatedActivation, activation>,
-       .guesses = [](const Clue&) { return each_of(4); }},
+                      .choices = {"silu", "gelu", "gelu-tanh", "relu"}}},
+       .plant = plant_in<engine::GatedActivation, plant_activation>},
       {.name = "residual-normed",
        .description = "adds to the normalised input instead of the stream",
        .advice = "Look for a norm that overwrites its input before the residual is taken.",
        .shows_at = "a residual",
        .sites = {S::AttnResidual, S::LayerOut},
-       .plant = plant_in<engine::Add, plant_normed_residual>,
-       .suppose = normed_residual},
+       .plant = plant_in<engine::Add, plant_normed_residual>},
   };
 }
 

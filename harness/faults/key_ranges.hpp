@@ -16,16 +16,6 @@ inline std::vector<engine::KeyRange>& own_ranges(engine::Attention& op, Planting
   return planting.visible;
 }
 
-// The rows of a row's step that belong to its sequence.
-inline std::vector<size_t> step_mates(const Timeline& timeline, size_t row) {
-  std::vector<size_t> mates;
-  const RowRange step = timeline.step_of(row);
-  for (size_t mate = step.begin; mate < step.end; ++mate) {
-    if (timeline[mate].sequence == timeline[row].sequence) mates.push_back(mate);
-  }
-  return mates;
-}
-
 // Calls change(row, scores, y) with each head's scores and result.
 template <typename Change>
 void then_by_head(const reference::AttentionShape& shape, Trial& trial, const Change& change) {

@@ -33,6 +33,29 @@ size_t end_of_epoch(const Timeline& timeline, size_t first, size_t end) {
   return row;
 }
 
+double rms_of(std::span<const double> values) {
+  double sum = 0;
+  for (const double value : values) sum += std::isfinite(value) ? value * value : 0;
+  return std::sqrt(sum / static_cast<double>(values.size()));
+}
+
+// Values near the op's own have its noise, and those far from them are off by the same share.
+Matrix noise_of_other_values(const Matrix& values, const Matrix& own, Matrix noise) {
+  for (size_t row = values.rows.begin; row < values.rows.end; ++row) {
+    const double size = rms_of(values[row]);
+    const double own_size = rms_of(own[row]);
+    if (own_size == 0 || size == 0) continue;
+    const double share = rms_of(noise[row]) / own_size;
+    for (size_t i = 0; i < values.cols; ++i) {
+      const double moved =
+          std::min(std::abs(values[row][i] - own[row][i]), std::hypot(size, values[row][i]));
+      if (double& one = noise[row][i]; one != not_judged && std::isfinite(moved))
+        one = std::hypot(one * std::min(1.0, size / own_size), share * moved);
+    }
+  }
+  return noise;
+}
+
 // The op under one way of rounding.
 class Attempt {
  public:
@@ -53,8 +76,8 @@ class Attempt {
       const RowRange given = op.inputs[i]->exact.rows;
       RowRange needed = is_cached(i) ? given : rows;
       if (how.scheme != nullptr && how.scheme->joins_rows()) {
-        needed = {std::max(given.begin, op.timeline.step_of(needed.begin).begin),
-                  std::min(given.end, op.timeline.step_of(needed.end - 1).end)};
+        const RowRange steps = op.timeline.steps_of(needed);
+        needed = {std::max(given.begin, steps.begin), std::min(given.end, steps.end)};
       }
       SpanValues source{op.inputs[i]->exact.slice(needed), {}};
       for (const Matrix& run : op.inputs[i]->noisy) source.noisy.push_back(run.slice(needed));
@@ -142,12 +165,20 @@ class Attempt {
     replayed.values.exact = trial->evaluate();
     if (!op_.with_noise) return replayed;
     const Matrix& exact = replayed.values.exact;
-    replayed.noise = op_.node.type.dtype == reference::Dtype::Integer
-                         ? Matrix(exact.rows, exact.cols)
-                         : predict_noise(trial->op, trial->call(), exact, trial->numerics,
-                                         rounding_, trial->ties);
-    for (size_t i = 0; trial->result_roundoff > 0 && i < replayed.noise.values.size(); ++i)
-      replayed.noise.values[i] += trial->result_roundoff * std::abs(exact.values[i]);
+    const Matrix& own = trial->instead ? trial->formula() : exact;
+    replayed.noise =
+        op_.node.type.dtype == reference::Dtype::Integer
+            ? Matrix(own.rows, own.cols)
+            : predict_noise(trial->op, trial->call(), own, trial->numerics, rounding_, trial->ties);
+    if (trial->instead)
+      replayed.noise =
+          noise_of_other_values(exact, trial->wanted_of(own), trial->wanted_of(replayed.noise));
+    if (trial->more_noise) {
+      const Matrix more = trial->more_noise(exact);
+      for (size_t i = 0; i < more.values.size(); ++i) {
+        if (replayed.noise.values[i] != not_judged) replayed.noise.values[i] += more.values[i];
+      }
+    }
     for (const size_t index : trial->unsure) replayed.noise.values[index] = not_judged;
     size_t runs = 0;
     for (size_t i = 0; i < rounded_.size(); ++i) runs = std::max(runs, input(i).noisy.size());

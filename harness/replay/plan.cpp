@@ -57,7 +57,7 @@ RowRange ReplayPlan::rows_read(size_t index, size_t input, RowRange rows) const 
   const reference::Node& node = graph[index];
   if (reference::reads_history(node.op, input)) rows.begin = 0;
   if (rows.size() == 0 || !rounds_whole_steps(node, options.numerics)) return rows;
-  const RowRange steps{timeline.step_of(rows.begin).begin, timeline.step_of(rows.end - 1).end};
+  const RowRange steps = timeline.steps_of(rows);
   const size_t source = node.inputs[input];
   return computed_[source] || trusted_rows(source).contains(steps) ? steps : rows;
 }

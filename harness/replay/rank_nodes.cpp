@@ -66,7 +66,7 @@ class RankNodes {
     if (reference::kind_of(node.op) == OpKind::Product) {
       CodedWeight& weight = *reference::output_weights(node.op);
       weight = reference::only_within(weight, {0, weight.rows}, inputs_of(index, part));
-      if (part > 0 || adds_bias_to_the_sum(graph_[index])) reference::drop_bias(node.op);
+      if (part > 0 || adds_bias_to_the_sum(graph_[index])) *reference::bias_of(node.op) = {};
     } else {
       add_share_of_experts(index, part, replacements);
     }

@@ -54,12 +54,26 @@ void Recomputer::hold_as(size_t index, Matrix values) {
   held_[index] = std::make_shared<SpanValues>(SpanValues{std::move(values), {}});
 }
 
+void Recomputer::restore_other_rows(size_t index, const std::vector<bool>& marked,
+                                    const Recomputer& other) {
+  SpanValues values = *held_.at(index);
+  const SpanValues& theirs = *other.held_.at(index);
+  for (size_t row = values.exact.rows.begin; row < values.exact.rows.end; ++row) {
+    if (marked[row]) continue;
+    std::ranges::copy(theirs.exact[row], values.exact[row].begin());
+    for (size_t run = 0; run < values.noisy.size(); ++run)
+      std::ranges::copy(theirs.run(run)[row], values.noisy[run][row].begin());
+  }
+  held_[index] = std::make_shared<SpanValues>(std::move(values));
+}
+
+bool Recomputer::holds(size_t index, RowRange rows) const {
+  return held_.contains(index) && RowSet(held_.at(index)->exact.rows).contains(rows);
+}
+
 Matrix Recomputer::values_of(size_t index, RowRange rows) const {
   if (plan_.trusted_rows(index).contains(rows)) return plan_.read(index, rows);
-  if (held_.contains(index)) {
-    const Matrix& held = held_.at(index)->exact;
-    if (held.rows.begin <= rows.begin && rows.end <= held.rows.end) return held.slice(rows);
-  }
+  if (holds(index, rows)) return held_.at(index)->exact.slice(rows);
   const reference::Node& node = plan_.graph[index];
   Recomputer plain(plan_, false);
   plain.compute = compute;

@@ -14,6 +14,9 @@ class Recomputer {
   // From the trace if it has these rows, or else computed.
   void hold(size_t index, RowRange rows, const Alteration& alteration = {});
   void hold_as(size_t index, Matrix values);
+  // The rows that are not marked get back the values that another recomputer holds.
+  void restore_other_rows(size_t index, const std::vector<bool>& marked, const Recomputer& other);
+  bool holds(size_t index, RowRange rows) const;
   void release(size_t index) { held_.erase(index); }
 
   SpanValues compute_unseen(size_t index, RowRange rows, const Alteration& alteration = {}) const;

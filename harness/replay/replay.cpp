@@ -101,6 +101,26 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
   return judgement;
 }
 
+// A fused attention multiplies the values that a row may not see by 0, so a NaN in a later row of
+// the step reaches earlier ones.
+bool inherits_within_step(const ReplayPlan& plan, size_t index, const SiteJudgement& judgement,
+                          const Recomputer& recomputer) {
+  const reference::Node& node = plan.graph[index];
+  if (!judgement.finding || !judgement.finding->pattern ||
+      judgement.finding->pattern->values != "nan")
+    return false;
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const size_t input = node.inputs[i];
+    if (!(reference::reads_history(node.op, i) || plan.is_computed(input)) ||
+        plan.graph[input].type.has(reference::AxisMark::Key))
+      continue;
+    const Matrix step = recomputer.values_of(input, plan.timeline.step_of(judgement.finding_row));
+    if (std::ranges::any_of(step.values, [](double value) { return !std::isfinite(value); }))
+      return true;
+  }
+  return false;
+}
+
 SiteJudgement judge_node(const ReplayPlan& plan, size_t index, const Recomputer& recomputer) {
   const reference::Node& node = plan.graph[index];
   const RowSet rows = plan.rows_to_judge(index);
@@ -117,6 +137,8 @@ SiteJudgement judge_node(const ReplayPlan& plan, size_t index, const Recomputer&
     if (!judge_rows(plan, index, failing, scalar).finding)
       judgement = judge_rows(plan, index, rows, scalar);
   }
+  if (inherits_within_step(plan, index, judgement, recomputer))
+    judgement.result.status = reports::SiteStatus::Inherits;
   judgement.span_start = plan.span_start(index);
   for (auto* finding : {&judgement.finding, &judgement.largest_rms}) {
     if (!*finding) continue;

@@ -47,17 +47,24 @@ void Trial::change_mask(const std::function<void(size_t, std::vector<size_t>&)>&
 }
 
 Matrix Trial::evaluate() {
+  if (instead) return wanted_of(instead());
+  formula();
+  return std::move(*result_);
+}
+
+const Matrix& Trial::formula() {
+  if (result_) return *result_;
   if (reference::CodedWeight* weight = reference::large_weights(op);
       weight != nullptr && weight_scheme)
     *weight = reference::rounded_by(*weight_scheme, *weight);
   if (reference::CodedWeight* weight = reference::output_weights(op)) {
-    const RowRange wanted = outputs.value_or(RowRange{0, weight->rows});
+    const RowRange wanted = outputs && !needs_every_output ? *outputs : RowRange{0, weight->rows};
     reference::keep_outputs(op, wanted);
     if (misread) *weight = materialize(misread, wanted, weight->cols, weights_);
   }
-  Matrix result = reference::evaluate(op, call());
-  if (afterwards) afterwards(result);
-  return result;
+  result_ = reference::evaluate(op, call());
+  if (afterwards) afterwards(*result_);
+  return *result_;
 }
 
 }  // namespace lockstep

@@ -32,13 +32,18 @@ class Trial {
 
   // For a product: only these outputs are computed, and from these weights if there are any.
   std::optional<RowRange> outputs;
+  bool needs_every_output = false;  // `instead` gives them all, and `outputs` are picked from those
   Misreading misread;
   std::optional<reference::Scheme> weight_scheme;  // by which the engine has quantised its weights
 
   std::function<void(Matrix&)> afterwards;  // changes the result
   std::vector<size_t> unsure;               // values of the result that may be anything
+  // Gives the result in place of the op, and may call formula(). The noise is the op's own, and
+  // grows with the distance from its result.
+  std::function<Matrix()> instead;
 
-  double result_roundoff = 0;  // more noise, as a share of each value
+  // The result is rounded in a way that cannot be predicted. This gives the noise that that adds.
+  std::function<Matrix(const Matrix& result)> more_noise;
 
   const Matrix* keep(Matrix values) { return &owned_.emplace_back(std::move(values)); }
   // Replaces an input, and its ties with it.
@@ -51,12 +56,19 @@ class Trial {
   reference::Call call() const {
     return {moved_ ? *moved_ : timeline, rows, inputs, compute_, mask_.empty() ? nullptr : &mask_};
   }
-  // Leaves `op` as it was evaluated.
+  // Only once.
   Matrix evaluate();
+  // Leaves `op` as it was evaluated.
+  const Matrix& formula();
+  // The columns that are wanted, of a matrix as wide as formula()'s.
+  Matrix wanted_of(const Matrix& values) const {
+    return needs_every_output && outputs ? values.columns(*outputs) : values;
+  }
 
  private:
   reference::Compute compute_;
   std::optional<Timeline> moved_;
+  std::optional<Matrix> result_;
   std::deque<Matrix> owned_;
   std::vector<float> weights_;
   reference::KeyMask mask_;

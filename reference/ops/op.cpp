@@ -89,8 +89,21 @@ CodedWeight* large_weights(Op& op) {
   return const_cast<CodedWeight*>(large_weights(std::as_const(op)));
 }
 
-void drop_bias(Op& op) {
-  if (auto* product = std::get_if<Linear>(&op)) product->bias = {};
+CodedWeight* bias_of(Op& op) {
+  auto* product = std::get_if<Linear>(&op);
+  return product != nullptr ? &product->bias : nullptr;
+}
+
+std::map<std::string_view, double*> scalars_of(Op& op) {
+  std::map<std::string_view, double*> scalars;
+  const auto collect = [&](auto& settings) {
+    if constexpr (requires { settings.scale; }) scalars["scale"] = &settings.scale;
+    if constexpr (requires { settings.cap; }) scalars["cap"] = &settings.cap;
+    if constexpr (requires { settings.eps; }) scalars["epsilon"] = &settings.eps;
+  };
+  std::visit(collect, op);
+  if (AttentionShape* shape = attention_shape(op); reads_cache(op)) collect(*shape);
+  return scalars;
 }
 
 void keep_outputs(Op& op, RowRange outputs) {

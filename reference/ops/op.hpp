@@ -49,7 +49,10 @@ CodedWeight* output_weights(Op& op);
 // The matrices by which it multiplies, also if it picks among them, or the table that it looks in.
 const CodedWeight* large_weights(const Op& op);
 CodedWeight* large_weights(Op& op);
-void drop_bias(Op& op);
+// Null for an op that cannot have one, and empty for one that has none.
+CodedWeight* bias_of(Op& op);
+// The real numbers among the settings of an op that is no program, by name.
+std::map<std::string_view, double*> scalars_of(Op& op);
 // Makes an op that has output weights compute only some outputs.
 void keep_outputs(Op& op, RowRange outputs);
 

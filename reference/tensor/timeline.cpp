@@ -127,6 +127,15 @@ RowRange Timeline::step_of(size_t row) const {
           static_cast<size_t>(step.end() - rows_.begin())};
 }
 
+std::vector<size_t> Timeline::step_mates(size_t row) const {
+  std::vector<size_t> mates;
+  const RowRange step = step_of(row);
+  for (size_t mate = step.begin; mate < step.end; ++mate) {
+    if (rows_[mate].sequence == rows_[row].sequence) mates.push_back(mate);
+  }
+  return mates;
+}
+
 std::vector<size_t> Timeline::history(size_t row) const {
   std::vector<size_t> rows(depths_[row] + 1);
   for (size_t depth = rows.size(); depth-- > 0; row = previous_[row]) rows[depth] = row;

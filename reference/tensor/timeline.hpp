@@ -66,6 +66,11 @@ class Timeline {
   std::vector<size_t> step_sizes() const;
   // The rows of the forward call that computed a row.
   RowRange step_of(size_t row) const;
+  RowRange steps_of(RowRange rows) const {
+    return {step_of(rows.begin).begin, step_of(rows.end - 1).end};
+  }
+  // The rows of a row's step that belong to its sequence.
+  std::vector<size_t> step_mates(size_t row) const;
 
   // How many tokens of its sequence come before a row. In a correct run this is its position.
   size_t depth(size_t row) const { return depths_[row]; }

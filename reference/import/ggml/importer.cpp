@@ -171,8 +171,8 @@ size_t Importer::add(Op op, std::vector<size_t> inputs, const Extents& shape, Dt
 
 size_t Importer::add(Sketch sketch, const Sketch::Tensor& result, Dtype dtype) {
   std::vector<size_t> inputs = sketch.nodes();
-  return add(std::move(sketch).finish(result, dtype, entry().op), std::move(inputs),
-             result.view.shape, dtype);
+  return add(RowProgram{std::move(sketch).finish(result, dtype, Json(entry().op).dump())},
+             std::move(inputs), result.view.shape, dtype);
 }
 
 size_t Importer::given(Given::What what) {

@@ -2,7 +2,8 @@
 
 #include "engine/model/tensor_store.hpp"
 #include "reference/graph/graph.hpp"
-#include "reference/import/ggml/sketch.hpp"
+#include "reference/import/ggml/listing.hpp"
+#include "reference/programs/sketch.hpp"
 
 // Turns ggml's graph for one token into a graph without state. Each of ggml's tensors is then one
 // token's row, and what it reads from a cache is the earlier rows of what it writes there.

@@ -46,21 +46,6 @@ Entry read_entry(const Json& json, const std::vector<Entry>& earlier) {
 
 }  // namespace
 
-bool View::is_dense() const {
-  const View wanted = dense(shape);
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] > 1 && strides[axis] != wanted.strides[axis]) return false;
-  }
-  return true;
-}
-
-View View::narrowed(size_t axis, size_t first, size_t count) const {
-  View part = *this;
-  part.offset += first * strides.at(axis);
-  part.shape[axis] = count;
-  return part;
-}
-
 std::vector<Entry> read_listing(const Json& file) {
   constexpr size_t format_version = 1;
   if (!has_field(file, "format") || file["format"] != format_name)

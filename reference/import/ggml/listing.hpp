@@ -1,30 +1,13 @@
 #pragma once
 
-#include <array>
 #include <bit>
 #include <optional>
 
 #include "engine/model/json_file.hpp"
+#include "reference/tensor/view.hpp"
 
 // ggml's graph for one token, as lockstep-llama lists it. docs/llama-cpp.md describes the file.
 namespace lockstep::reference::ggml {
-
-using Extents = std::array<size_t, 4>;  // the innermost axis first, as ggml has them
-
-struct View {
-  static View dense(const Extents& shape) {
-    return {0, shape, {1, shape[0], shape[0] * shape[1], shape[0] * shape[1] * shape[2]}};
-  }
-
-  size_t size() const { return shape[0] * shape[1] * shape[2] * shape[3]; }
-  bool is_dense() const;
-  // Some of one axis.
-  View narrowed(size_t axis, size_t first, size_t count) const;
-
-  size_t offset = 0;
-  Extents shape = {1, 1, 1, 1};
-  Extents strides = {};
-};
 
 struct Source {
   size_t entry = 0;

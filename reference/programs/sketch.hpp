@@ -1,11 +1,9 @@
 #pragma once
 
-#include <map>
+#include "reference/programs/machine.hpp"
+#include "reference/tensor/view.hpp"
 
-#include "reference/import/ggml/listing.hpp"
-#include "reference/ops/programs.hpp"
-
-namespace lockstep::reference::ggml {
+namespace lockstep::reference {
 
 // Writes a program for one token, a formula at a time.
 class Sketch {
@@ -20,8 +18,11 @@ class Sketch {
   // Of the node that has this index and `size` values.
   Tensor input(size_t node, size_t size, Dtype dtype, const View& view);
   Tensor values(std::vector<double> all, const View& view);
+  Tensor weight(std::shared_ptr<const AssembledWeight> values, const View& view);
   Tensor constant(double value) { return values({value}, {}); }
   Tensor zeros(const Extents& shape);
+  // The type of the results from now on.
+  void compute_in(Dtype dtype) { dtype_ = dtype; }
 
   // Value by value. A shorter axis repeats, as in ggml.
   Tensor map(std::string_view primitive, const std::vector<Tensor>& inputs);
@@ -35,7 +36,7 @@ class Sketch {
   void along_into(std::string_view primitive, const Tensor& out, const std::vector<Tensor>& inputs);
 
   // Throws if a step does not fit its buffers.
-  RowProgram finish(const Tensor& result, Dtype dtype, std::string name) &&;
+  BoundProgram finish(const Tensor& result, Dtype dtype, std::string as_json) &&;
   const std::vector<size_t>& nodes() const { return nodes_; }
 
  private:
@@ -44,6 +45,8 @@ class Sketch {
   std::vector<Buffer> buffers_{1};
   std::vector<ProgramStep> steps_;
   std::vector<size_t> nodes_;
+  std::vector<std::shared_ptr<const AssembledWeight>> weights_;
+  Dtype dtype_ = Dtype::OfEngine;
 };
 
-}  // namespace lockstep::reference::ggml
+}  // namespace lockstep::reference

@@ -1,9 +1,9 @@
-#include "reference/import/ggml/sketch.hpp"
+#include "reference/programs/sketch.hpp"
 
 #include "engine/model/named.hpp"
 #include "reference/tensor/extents.hpp"
 
-namespace lockstep::reference::ggml {
+namespace lockstep::reference {
 namespace {
 
 Extents largest_of(const std::vector<Sketch::Tensor>& tensors) {
@@ -28,9 +28,15 @@ Sketch::Tensor Sketch::values(std::vector<double> all, const View& view) {
   return {buffers_.size() - 1, view};
 }
 
+Sketch::Tensor Sketch::weight(std::shared_ptr<const AssembledWeight> values, const View& view) {
+  buffers_.push_back({.size = values->size(), .weight = weights_.size()});
+  weights_.push_back(std::move(values));
+  return {buffers_.size() - 1, view};
+}
+
 Sketch::Tensor Sketch::zeros(const Extents& shape) {
   constexpr size_t widest_row = size_t{1} << 27;
-  buffers_.push_back({count_of(shape, widest_row)});
+  buffers_.push_back({count_of(shape, widest_row), dtype_});
   return {buffers_.size() - 1, View::dense(shape)};
 }
 
@@ -98,13 +104,12 @@ void Sketch::along_into(std::string_view primitive, const Tensor& out,
   steps_.push_back(std::move(step));
 }
 
-RowProgram Sketch::finish(const Tensor& result, Dtype dtype, std::string name) && {
+BoundProgram Sketch::finish(const Tensor& result, Dtype dtype, std::string as_json) && {
   buffers_[0] = {result.view.size(), dtype};
   if (dtype == Dtype::Integer) buffers_[result.buffer].dtype = dtype;
   copy(result, {0, View::dense(result.view.shape)});
-  return {{std::make_shared<Program>(0, std::move(buffers_), std::move(steps_),
-                                     Json(std::move(name)).dump()),
-           {}}};
+  return {std::make_shared<Program>(0, std::move(buffers_), std::move(steps_), std::move(as_json)),
+          std::move(weights_)};
 }
 
-}  // namespace lockstep::reference::ggml
+}  // namespace lockstep::reference

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <vector>
+
+#include "reference/programs/primitives.hpp"
+
+namespace lockstep::changes {
+
+const reference::Primitive& primitive_named(std::string_view name);
+
+// Those that take the same inputs, and that an engine might have in its place.
+std::vector<const reference::Primitive*> other_functions(const reference::Primitive& primitive);
+
+}  // namespace lockstep::changes

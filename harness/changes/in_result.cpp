@@ -1,0 +1,126 @@
+// An op that is left out, or whose result is scaled, not written, or another row's.
+
+#include <fmt/format.h>
+
+#include "harness/changes/row_moves.hpp"
+#include "harness/numerics/noise.hpp"
+
+namespace lockstep::changes {
+namespace {
+
+using reference::Node;
+
+void add_skips(const Suspect& suspect, Changes& changes) {
+  const Node& node = suspect.node();
+  if (reference::is_exact(node.op)) return;
+  for (size_t input = 0; input < node.inputs.size(); ++input) {
+    const Node& passed = suspect.input(input);
+    if (passed.type.row(suspect.clue.timeline.longest()).cols() != suspect.cols()) continue;
+    const auto suppose = [input](Trial& trial, auto&&...) {
+      change_result(trial,
+                    [&](Matrix& values) { values = trial.inputs[input]->slice(values.rows); });
+    };
+    if (node.role == SiteKind::QNorm || node.role == SiteKind::KNorm) {
+      changes.push_back({&fault_named("qk-norm-skipped"), "", suppose, "skip"});
+    } else {
+      changes.push_back({&fault_named("op-skipped"),
+                         fmt::format("{} is just {}", name_of(node), name_of(passed)), suppose,
+                         fmt::format("skip {} {} of {}", reference::signature_of(node.op).name,
+                                     input, node.inputs.size())});
+    }
+  }
+}
+
+// Unlike change_result(), this serves a product that computes only some outputs.
+void multiply(Trial& trial, double factor) {
+  trial.instead = [&trial, factor] {
+    Matrix values = trial.formula();
+    for (double& value : values.values) value = factor == 0 ? 0 : value * factor;
+    return values;
+  };
+}
+
+void add_factors(const Suspect& suspect, Changes& changes) {
+  const Node& node = suspect.node();
+  const std::string name = name_of(node);
+  const auto by_guess = [](Trial& trial, const Guess& guess, const Clue& /*clue*/) {
+    multiply(trial, guess.value);
+  };
+  if (suspect.is_the_failing_site() || !reference::is_exact(node.op)) {
+    const std::string key(node.site.name.text());
+    changes.push_back({&fault_named("not-written"), name + " is 0",
+                       [](Trial& trial, auto&&...) { multiply(trial, 0); }, key});
+    changes.push_back({&fault_named("wrong-constant"),
+                       "a factor on " + name,
+                       by_guess,
+                       key,
+                       {},
+                       1,
+                       starts_around(1)});
+  }
+  if (reference::is_exact(node.op)) return;
+  // Truncating makes a value 0.7 roundoffs too small on average, each time that it is stored.
+  for (const double times : {0.5, 1.0, 2.0}) {
+    changes.push_back({.fault = &fault_named("precision-lower"),
+                       .what = "",
+                       .suppose = by_guess,
+                       .key = fmt::format("truncated {}", times),
+                       .guess = {1 - 0.7 * times * storage_roundoff(node, suspect.clue.numerics)},
+                       .is_decoy = true});
+  }
+}
+
+// A buffer that nothing wrote to still holds what the layer or the step before left there.
+void add_leftovers(const Suspect& suspect, Changes& changes) {
+  const Node& node = suspect.node();
+  const Site earlier{node.site.name, node.site.layer - 1};
+  const auto& graph = suspect.clue.graph;
+  const auto other = std::ranges::find(graph, earlier, &Node::site);
+  if (other != graph.end() && other->type.row() == node.type.row() &&
+      suspect.is_at_hand(static_cast<size_t>(other - graph.begin()))) {
+    changes.push_back({&fault_named("not-written"), "it is still " + name_of(*other),
+                       [earlier](Trial& trial, const Guess& /*guess*/, const Clue& clue) {
+                         change_result(trial, [earlier, read = clue.read](Matrix& values) {
+                           values = read(earlier, values.rows);
+                         });
+                       },
+                       "layer before"});
+  }
+  const auto of_step_before = [](Trial& trial, const Guess& /*guess*/, const Clue& clue) {
+    change_result(trial, [&trial, read = clue.read](Matrix& values) {
+      for (size_t row = values.rows.begin; row < values.rows.end; ++row) {
+        if (const auto before = trial.timeline.previous(trial.timeline.step_mates(row).front()))
+          std::ranges::copy(read(trial.site, {*before, *before + 1}).values, values[row].begin());
+      }
+    });
+  };
+  changes.push_back({&fault_named("not-written"), "it is left from the step before", of_step_before,
+                     "step before"});
+}
+
+// For any other op, these are the same as moving the rows of its inputs.
+void add_moved_rows(const Suspect& suspect, Changes& changes) {
+  for (const RowMove& move : row_moves(suspect.clue)) {
+    const auto suppose = [move](Trial& trial, const Guess& /*guess*/, const Clue& clue) {
+      change_result(trial, [move, &trial, compute = clue.compute](Matrix& values) {
+        move.apply(trial.timeline, compute, values);
+      });
+    };
+    const std::string what = fmt::format("the result of {}", move.words);
+    changes.push_back({&fault_named("wrong-input"), what, suppose, what});
+  }
+}
+
+}  // namespace
+
+void in_result(const Suspect& suspect, Changes& changes) {
+  const Node& node = suspect.node();
+  if (node.type.dtype == reference::Dtype::Integer) return;
+  add_skips(suspect, changes);
+  add_factors(suspect, changes);
+  if (!suspect.is_the_failing_site() || node.type.has(reference::AxisMark::Key)) return;
+  add_leftovers(suspect, changes);
+  if (reference::reads_cache(node.op)) add_moved_rows(suspect, changes);
+}
+
+}  // namespace lockstep::changes

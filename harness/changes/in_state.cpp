@@ -1,0 +1,198 @@
+// A convolution or a scan that starts a step from a state that is reset, stale or another
+// sequence's.
+
+#include <fmt/format.h>
+
+#include "harness/changes/key_rule.hpp"
+#include "harness/changes/row_moves.hpp"
+#include "harness/changes/token_tracking.hpp"
+#include "reference/ops/as_program.hpp"
+
+namespace lockstep::changes {
+namespace {
+
+using Rows = std::vector<size_t>;
+
+// Which earlier rows a state holds when the step of `first`, its sequence's first row there,
+// begins.
+struct Past {
+  std::string_view words;
+  Rows (*rows_before)(const Timeline& timeline, size_t first);
+  bool is_own = true;  // those are the first rows of its own sequence
+};
+
+Rows right_past(const Timeline& timeline, size_t first) {
+  Rows rows = timeline.history(first);
+  rows.pop_back();
+  return rows;
+}
+
+Rows without_last_step(const Timeline& timeline, size_t first) {
+  const auto before = timeline.previous(first);
+  return before ? right_past(timeline, timeline.step_mates(*before).front()) : Rows();
+}
+
+// Its first steps, up to one that `ends_them` holds for.
+template <typename Ends>
+Rows first_steps(const Timeline& timeline, size_t first, const Ends& ends_them) {
+  Rows rows = right_past(timeline, first);
+  rows.erase(std::ranges::find_if(rows, ends_them), rows.end());
+  return rows;
+}
+
+Rows only_first_step(const Timeline& timeline, size_t first) {
+  const int32_t step = timeline[timeline.history(first).front()].step;
+  return first_steps(timeline, first, [&](size_t row) { return timeline[row].step != step; });
+}
+
+Rows only_prefill(const Timeline& timeline, size_t first) {
+  return first_steps(timeline, first,
+                     [&](size_t row) { return timeline.step_mates(row).size() == 1; });
+}
+
+template <int On>
+Rows of_neighbour(const Timeline& timeline, size_t first) {
+  const std::vector<int32_t> all = sequences_in_step(timeline, first);
+  const ptrdiff_t place = std::ranges::find(all, timeline[first].sequence) - all.begin();
+  const int32_t other = all[static_cast<size_t>((place + On + std::ssize(all)) % std::ssize(all))];
+  return right_past(timeline,
+                    timeline.step_mates(latest_row_of(other, timeline, first).value()).front());
+}
+
+constexpr auto pasts = std::to_array<Past>({
+    {"is reset before each step", [](const Timeline&, size_t) { return Rows(); }},
+    {"is stale: single tokens do not update it", only_prefill},
+    {"is stale: only the first step updates it", only_first_step},
+    {"is stale by one step", without_last_step},
+    {"is that of the sequence before", of_neighbour<-1>, false},
+    {"is that of the sequence after", of_neighbour<1>, false},
+});
+
+// run(rows of one sequence in one step) gives a matrix that has at least the wanted ones of those.
+template <typename Run>
+Matrix by_step(const Trial& trial, const Run& run) {
+  Matrix result;
+  std::set<size_t> done;
+  for (size_t row = trial.rows.begin; row < trial.rows.end; ++row) {
+    if (done.contains(row)) continue;
+    Rows mates = trial.timeline.step_mates(row);
+    std::erase_if(mates, [&](size_t mate) { return mate >= trial.rows.end; });
+    const Matrix part = run(mates);
+    if (result.values.empty()) result = Matrix(trial.rows, part.cols);
+    for (size_t i = 0; i < mates.size(); ++i) {
+      if (mates[i] >= row)
+        std::ranges::copy(part[part.rows.end - mates.size() + i], result[mates[i]].begin());
+      done.insert(mates[i]);
+    }
+  }
+  return result;
+}
+
+// evaluate(call) for these rows of the trial's inputs, as if they were a whole sequence.
+template <typename Evaluate>
+Matrix as_one_sequence(const Trial& trial, Rows rows, const Rows& then, const Evaluate& evaluate) {
+  rows.insert(rows.end(), then.begin(), then.end());
+  Timeline timeline;
+  for (size_t i = 0; i < rows.size(); ++i) timeline.append({.position = static_cast<int32_t>(i)});
+  std::deque<Matrix> inputs;
+  reference::Call call{
+      timeline, {rows.size() - then.size(), rows.size()}, {}, trial.call().compute};
+  for (const Matrix* all : trial.inputs) {
+    Matrix& own = inputs.emplace_back(RowRange{0, rows.size()}, all->cols);
+    for (size_t i = 0; i < rows.size(); ++i) std::ranges::copy((*all)[rows[i]], own[i].begin());
+    call.inputs.push_back(&own);
+  }
+  return evaluate(call);
+}
+
+Change state_change(std::string_view which, const Past& past, const Timeline& timeline,
+                    std::function<Matrix(const Trial&)> run) {
+  Change change{&fault_named("wrong-keys"), fmt::format("{} {}", which, past.words),
+                [run = std::move(run)](Trial& trial, auto&&...) {
+                  trial.instead = [&trial, run] { return run(trial); };
+                }};
+  change.key = change.what;
+  change.runs_once_a_step = true;
+  change.keys_of = [&past, &timeline](size_t row) {
+    reports::KeysOfRow keys{timeline[row].sequence, timeline[row].position, {}, {}};
+    const Rows mates = timeline.step_mates(row);
+    for (const size_t key : past.rows_before(timeline, mates.front()))
+      extend(keys.read, timeline[key]);
+    for (const size_t key : timeline.history(row)) {
+      extend(keys.meant, timeline[key]);
+      if (key >= mates.front()) extend(keys.read, timeline[key]);
+    }
+    return keys;
+  };
+  return change;
+}
+
+void add_whole_state(const Past& past, const Timeline& timeline, Changes& changes) {
+  changes.push_back(state_change("the state", past, timeline, [&past](const Trial& trial) {
+    return by_step(trial, [&](const Rows& mates) {
+      Rows before = past.rows_before(trial.timeline, mates.front());
+      // Another sequence's may be longer than the graph serves.
+      const size_t room = trial.timeline.longest() - mates.size();
+      before.erase(before.begin(),
+                   before.end() - static_cast<ptrdiff_t>(std::min(before.size(), room)));
+      return as_one_sequence(trial, before, mates,
+                             std::bind_front(reference::evaluate, std::cref(trial.op)));
+    });
+  }));
+}
+
+// A program may hold several states, such as a convolution's and a scan's. One of them has lost
+// some tokens if what those tokens put into it is 0.
+void add_one_state(const reference::BoundProgram& bound, size_t step, const Past& past,
+                   const Timeline& timeline, Changes& changes) {
+  const std::string which =
+      fmt::format("the state that {} feeds", bound.program->steps[step].primitive->name);
+  changes.push_back(state_change(which, past, timeline, [bound, step, &past](const Trial& trial) {
+    return by_step(trial, [&](const Rows& mates) {
+      const Rows before = right_past(trial.timeline, mates.front());
+      const RowRange lost{past.rows_before(trial.timeline, mates.front()).size(), before.size()};
+      return as_one_sequence(trial, before, mates, [&](const reference::Call& call) {
+        return run_without_tokens(bound, call, step, lost);
+      });
+    });
+  }));
+  changes.back().key += std::to_string(step);
+}
+
+// What a convolution gave in earlier steps has gone into the scan, so each token keeps its own cut.
+void add_window(const reference::BoundProgram& bound, size_t step, const Timeline& timeline,
+                Changes& changes) {
+  changes.push_back(state_change(
+      "the convolution's state", pasts[0], timeline, [bound, step](const Trial& trial) {
+        return by_step(trial, [&](const Rows& mates) {
+          std::vector<size_t> step_starts;
+          for (const size_t row : trial.timeline.history(mates.back()))
+            step_starts.push_back(trial.timeline.depth(trial.timeline.step_mates(row).front()));
+          return as_one_sequence(trial, right_past(trial.timeline, mates.front()), mates,
+                                 [&](const reference::Call& call) {
+                                   return run_within_steps(bound, call, step, step_starts);
+                                 });
+        });
+      }));
+}
+
+}  // namespace
+
+void in_state(const Suspect& suspect, Changes& changes) {
+  const reference::Op& op = suspect.node().op;
+  const Timeline& timeline = suspect.clue.timeline;
+  if (reference::kind_of(op) != reference::OpKind::Sequence) return;
+  const size_t first = timeline.step_mates(suspect.glanced_row).front();
+  const auto bound = reference::as_program(op, suspect.cols());
+  const StateSteps steps = bound ? steps_that_feed_states(*bound) : StateSteps();
+  for (const size_t step : steps.windows) add_window(*bound, step, timeline, changes);
+  for (const Past& past : pasts) {
+    if (past.rows_before(timeline, first) == right_past(timeline, first)) continue;
+    add_whole_state(past, timeline, changes);
+    for (const size_t step : steps.by_token) {
+      if (past.is_own) add_one_state(*bound, step, past, timeline, changes);
+    }
+  }
+}
+
+}  // namespace lockstep::changes

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "harness/diagnosis/inquiry.hpp"
+
+namespace lockstep {
+
+// Generates the changes that the ops of an inquiry may have, and tests as many as its budget
+// allows.
+class Search {
+ public:
+  Search(Inquiry& inquiry, Budget& budget) : inquiry_(inquiry), budget_(budget) {}
+
+  // Each of these adds to the proofs. A later one costs more, and is needed less often.
+  void try_listed();
+  void try_general();
+  void try_dear();
+  const std::vector<Proof>& proofs() const { return proofs_; }
+
+  // Whether something that is no fault explains the values as well as this proof does.
+  bool has_a_decoy(const Proof& proof);
+  // A fault is usually in every layer, so one that another site has is the likeliest.
+  std::optional<Proof> recall(const Hypothesis& known, bool must_be_sharp);
+
+ private:
+  using Add = std::function<void(const Suspect& suspect, Changes& changes)>;
+
+  Hypotheses generate(const Generator& generator, const Add& add, Budget& budget);
+  void generate_the_cheap_ones();
+  void add_those_in_one_phase(Hypotheses& hypotheses) const;
+  Hypotheses screened(Hypotheses hypotheses, bool on_glance, Budget& budget) const;
+  void test(Hypotheses hypotheses, double share_of_budget);
+
+  Inquiry& inquiry_;
+  Budget& budget_;
+  bool has_generated_ = false;
+  Hypotheses listed_;
+  Hypotheses general_;
+  Hypotheses decoys_;
+  size_t tried_ = 0;
+  std::vector<Proof> proofs_;
+};
+
+}  // namespace lockstep
