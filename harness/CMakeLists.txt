@@ -144,6 +144,7 @@ add_library(lockstep_explaining OBJECT
   changes/change.cpp
   changes/functions.cpp
   changes/in_inputs.cpp
+  changes/in_intermediates.cpp
   changes/in_order.cpp
   changes/in_result.cpp
   changes/in_rounding.cpp
@@ -153,6 +154,7 @@ add_library(lockstep_explaining OBJECT
   changes/in_weights.cpp
   changes/key_rule.cpp
   changes/listed.cpp
+  changes/orders.cpp
   changes/program_edit.cpp
   changes/row_moves.cpp
   changes/token_tracking.cpp

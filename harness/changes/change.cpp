@@ -15,6 +15,7 @@ std::span<const Generator> generators() {
                                                         {in_sums},
                                                         {in_order},
                                                         {in_rounding},
+                                                        {in_intermediates},
                                                         {in_keys, true},
                                                         {in_state, true},
                                                         {in_hidden_ranges, true}});

@@ -38,6 +38,7 @@ struct Suspect {
   const Clue& clue;
   // Whether a node's values can be had for little work.
   std::function<bool(size_t node)> is_at_hand;
+  size_t first_wrong_row;
   size_t glanced_row;  // one that is very wrong
   // The squared error that is left in that row under a change, in units of the noise. It is
   // infinite once the search has no time left.
@@ -74,6 +75,7 @@ void in_rounding(const Suspect& suspect, Changes& changes);
 void in_sums(const Suspect& suspect, Changes& changes);
 void in_keys(const Suspect& suspect, Changes& changes);
 void in_state(const Suspect& suspect, Changes& changes);
+void in_intermediates(const Suspect& suspect, Changes& changes);
 void in_hidden_ranges(const Suspect& suspect, Changes& changes);
 
 // "layers.2.attn_norm", or for a value that no trace holds, "an unnamed value in layer 2".

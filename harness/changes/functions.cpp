@@ -43,6 +43,10 @@ const Primitive& primitive_named(std::string_view name) {
   return require_named(reference::primitives(), name, "primitive");
 }
 
+std::vector<const Primitive*> functions_of_one_value() {
+  return other_functions(primitive_named("softmax"));
+}
+
 std::vector<const Primitive*> other_functions(const Primitive& primitive) {
   std::vector<const Primitive*> others;
   // A softmax, too, gives a value for each of its inputs.
@@ -53,7 +57,7 @@ std::vector<const Primitive*> other_functions(const Primitive& primitive) {
       if (name != primitive.name) others.push_back(&primitive_named(name));
     }
     for (const Primitive& other : activations) {
-      if (other.lengths == primitive.lengths) others.push_back(&other);
+      if (&family == &families.front()) others.push_back(&other);
     }
   }
   return others;

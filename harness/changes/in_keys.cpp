@@ -97,6 +97,10 @@ std::vector<KeyRule> rules_for(const KeySource& source, const SlotsOfRow& slots,
     for (size_t end = 0; end < RangeEnd::kinds; ++end)
       rules.push_back({source, end_at(first, range.begin), end_at(end, range.end)});
   }
+  for (size_t i = 0, count = rules.size(); i < count; ++i) {
+    rules.push_back(KeyRule(rules[i]));
+    rules.back().is_only_in_cache = true;
+  }
   return rules;
 }
 
@@ -105,8 +109,7 @@ double refine(KeyRule& rule, const std::vector<KeySums>& rows) {
   constexpr ptrdiff_t reach = 16;
   const auto misfit_of = [&] {
     double misfit = 0;
-    for (const KeySums& sums : rows)
-      misfit += sums.misfit(sums.slots().range_of(rule.first, rule.end));
+    for (const KeySums& sums : rows) misfit += sums.misfit(sums.slots().range_of(rule));
     return misfit;
   };
   double best = misfit_of();
@@ -134,6 +137,7 @@ void keep_best(std::vector<Found>& found, size_t count) {
 }
 
 void search_recorded(const Suspect& suspect, Changes& changes) {
+  constexpr size_t most_rules = 128;
   const Clue& clue = suspect.clue;
   const std::vector<size_t> rows = wrong_rows(clue);
   if (rows.empty()) return;
@@ -162,7 +166,7 @@ void search_recorded(const Suspect& suspect, Changes& changes) {
     }
   }
   for (const auto& [misfit, rule] : rules) {
-    if (misfit < 2 * rules.begin()->first + 50)
+    if (changes.size() < most_rules && misfit < 2 * rules.begin()->first + 50)
       changes.push_back(rule.as_change(clue, rows.back()));
   }
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "harness/changes/functions.hpp"
 #include "harness/changes/row_moves.hpp"
 #include "harness/numerics/noise.hpp"
 
@@ -28,6 +29,25 @@ void add_skips(const Suspect& suspect, Changes& changes) {
                          fmt::format("skip {} {} of {}", reference::signature_of(node.op).name,
                                      input, node.inputs.size())});
     }
+  }
+}
+
+// A model may spell an activation out in several steps.
+void add_functions(const Suspect& suspect, Changes& changes) {
+  const Node& node = suspect.node();
+  if (!reference::has_steps(node.op) || reference::is_exact(node.op) || node.inputs.size() != 1 ||
+      suspect.input(0).type.row().cols() != suspect.cols())
+    return;
+  for (const reference::Primitive* function : functions_of_one_value()) {
+    const auto suppose = [function](Trial& trial, auto&&...) {
+      change_result(trial, [function, &trial](Matrix& values) {
+        values = trial.inputs[0]->slice(values.rows);
+        for (double& value : values.values) value = function->of_values(value, 0, 0);
+      });
+    };
+    changes.push_back({&fault_named("wrong-function"),
+                       fmt::format("{} is {}", name_of(node), function->name), suppose,
+                       std::string(function->name)});
   }
 }
 
@@ -117,6 +137,7 @@ void in_result(const Suspect& suspect, Changes& changes) {
   const Node& node = suspect.node();
   if (node.type.dtype == reference::Dtype::Integer) return;
   add_skips(suspect, changes);
+  add_functions(suspect, changes);
   add_factors(suspect, changes);
   if (!suspect.is_the_failing_site() || node.type.has(reference::AxisMark::Key)) return;
   add_leftovers(suspect, changes);

@@ -16,9 +16,9 @@ using Rows = std::vector<size_t>;
 // Which earlier rows a state holds when the step of `first`, its sequence's first row there,
 // begins.
 struct Past {
-  std::string_view words;
-  Rows (*rows_before)(const Timeline& timeline, size_t first);
-  bool is_own = true;  // those are the first rows of its own sequence
+  std::string words;
+  std::function<Rows(const Timeline& timeline, size_t first)> rows_before;
+  bool is_own = true;  // those are its own sequence's, less one stretch
 };
 
 Rows right_past(const Timeline& timeline, size_t first) {
@@ -32,22 +32,16 @@ Rows without_last_step(const Timeline& timeline, size_t first) {
   return before ? right_past(timeline, timeline.step_mates(*before).front()) : Rows();
 }
 
-// Its first steps, up to one that `ends_them` holds for.
-template <typename Ends>
-Rows first_steps(const Timeline& timeline, size_t first, const Ends& ends_them) {
-  Rows rows = right_past(timeline, first);
-  rows.erase(std::ranges::find_if(rows, ends_them), rows.end());
-  return rows;
-}
-
-Rows only_first_step(const Timeline& timeline, size_t first) {
-  const int32_t step = timeline[timeline.history(first).front()].step;
-  return first_steps(timeline, first, [&](size_t row) { return timeline[row].step != step; });
-}
-
-Rows only_prefill(const Timeline& timeline, size_t first) {
-  return first_steps(timeline, first,
-                     [&](size_t row) { return timeline.step_mates(row).size() == 1; });
+// The state lacks the tokens at these depths, in every step that starts past `from`.
+Past without_tokens(std::string words, RowRange lost, size_t from) {
+  return {std::move(words), [lost, from](const Timeline& timeline, size_t first) {
+            Rows rows = right_past(timeline, first);
+            const auto is_lost = [&](size_t row) {
+              return timeline.depth(row) >= lost.begin && timeline.depth(row) < lost.end;
+            };
+            if (timeline.depth(first) >= from) std::erase_if(rows, is_lost);
+            return rows;
+          }};
 }
 
 template <int On>
@@ -59,14 +53,30 @@ Rows of_neighbour(const Timeline& timeline, size_t first) {
                     timeline.step_mates(latest_row_of(other, timeline, first).value()).front());
 }
 
-constexpr auto pasts = std::to_array<Past>({
-    {"is reset before each step", [](const Timeline&, size_t) { return Rows(); }},
-    {"is stale: single tokens do not update it", only_prefill},
-    {"is stale: only the first step updates it", only_first_step},
-    {"is stale by one step", without_last_step},
-    {"is that of the sequence before", of_neighbour<-1>, false},
-    {"is that of the sequence after", of_neighbour<1>, false},
-});
+// `first` starts the first step that is wrong.
+std::vector<Past> pasts_for(const Timeline& timeline, size_t first) {
+  const size_t depth = timeline.depth(first);
+  const size_t step_before = without_last_step(timeline, first).size();
+  const std::string lost = in_words({step_before, std::max(depth, step_before + 1)});
+  return {
+      {"is reset before each step", [](const Timeline&, size_t) { return Rows(); }},
+      without_tokens(fmt::format("is reset before position {}", depth), {0, depth}, depth),
+      without_tokens(fmt::format("is stale: it stays as it was before position {}", step_before),
+                     {step_before, SIZE_MAX}, depth),
+      without_tokens(fmt::format("is stale: position {} did not update it", lost),
+                     {step_before, depth}, depth),
+      {"is stale by one step", without_last_step},
+      {"is that of the sequence before", of_neighbour<-1>, false},
+      {"is that of the sequence after", of_neighbour<1>, false}};
+}
+
+// The depths that a state of its own sequence lacks.
+RowRange lost_from(const Past& past, const Timeline& timeline, size_t first) {
+  const Rows right = right_past(timeline, first);
+  const Rows held = past.rows_before(timeline, first);
+  const auto begin = static_cast<size_t>(std::ranges::mismatch(right, held).in1 - right.begin());
+  return {begin, begin + right.size() - held.size()};
+}
 
 // run(rows of one sequence in one step) gives a matrix that has at least the wanted ones of those.
 template <typename Run>
@@ -113,7 +123,7 @@ Change state_change(std::string_view which, const Past& past, const Timeline& ti
                 }};
   change.key = change.what;
   change.runs_once_a_step = true;
-  change.keys_of = [&past, &timeline](size_t row) {
+  change.keys_of = [past, &timeline](size_t row) {
     reports::KeysOfRow keys{timeline[row].sequence, timeline[row].position, {}, {}};
     const Rows mates = timeline.step_mates(row);
     for (const size_t key : past.rows_before(timeline, mates.front()))
@@ -128,7 +138,7 @@ Change state_change(std::string_view which, const Past& past, const Timeline& ti
 }
 
 void add_whole_state(const Past& past, const Timeline& timeline, Changes& changes) {
-  changes.push_back(state_change("the state", past, timeline, [&past](const Trial& trial) {
+  changes.push_back(state_change("the state", past, timeline, [past](const Trial& trial) {
     return by_step(trial, [&](const Rows& mates) {
       Rows before = past.rows_before(trial.timeline, mates.front());
       // Another sequence's may be longer than the graph serves.
@@ -147,10 +157,10 @@ void add_one_state(const reference::BoundProgram& bound, size_t step, const Past
                    const Timeline& timeline, Changes& changes) {
   const std::string which =
       fmt::format("the state that {} feeds", bound.program->steps[step].primitive->name);
-  changes.push_back(state_change(which, past, timeline, [bound, step, &past](const Trial& trial) {
+  changes.push_back(state_change(which, past, timeline, [bound, step, past](const Trial& trial) {
     return by_step(trial, [&](const Rows& mates) {
       const Rows before = right_past(trial.timeline, mates.front());
-      const RowRange lost{past.rows_before(trial.timeline, mates.front()).size(), before.size()};
+      const RowRange lost = lost_from(past, trial.timeline, mates.front());
       return as_one_sequence(trial, before, mates, [&](const reference::Call& call) {
         return run_without_tokens(bound, call, step, lost);
       });
@@ -160,14 +170,17 @@ void add_one_state(const reference::BoundProgram& bound, size_t step, const Past
 }
 
 // What a convolution gave in earlier steps has gone into the scan, so each token keeps its own cut.
-void add_window(const reference::BoundProgram& bound, size_t step, const Timeline& timeline,
-                Changes& changes) {
+void add_window(const reference::BoundProgram& bound, size_t step, const Past& past,
+                const Timeline& timeline, Changes& changes) {
   changes.push_back(state_change(
-      "the convolution's state", pasts[0], timeline, [bound, step](const Trial& trial) {
+      "the convolution's state", past, timeline, [bound, step, past](const Trial& trial) {
         return by_step(trial, [&](const Rows& mates) {
           std::vector<size_t> step_starts;
-          for (const size_t row : trial.timeline.history(mates.back()))
-            step_starts.push_back(trial.timeline.depth(trial.timeline.step_mates(row).front()));
+          for (const size_t row : trial.timeline.history(mates.back())) {
+            const RowRange lost =
+                lost_from(past, trial.timeline, trial.timeline.step_mates(row).front());
+            step_starts.push_back(lost.begin == 0 ? lost.end : 0);
+          }
           return as_one_sequence(trial, right_past(trial.timeline, mates.front()), mates,
                                  [&](const reference::Call& call) {
                                    return run_within_steps(bound, call, step, step_starts);
@@ -182,12 +195,15 @@ void in_state(const Suspect& suspect, Changes& changes) {
   const reference::Op& op = suspect.node().op;
   const Timeline& timeline = suspect.clue.timeline;
   if (reference::kind_of(op) != reference::OpKind::Sequence) return;
-  const size_t first = timeline.step_mates(suspect.glanced_row).front();
+  const size_t first = timeline.step_mates(suspect.first_wrong_row).front();
   const auto bound = reference::as_program(op, suspect.cols());
   const StateSteps steps = bound ? steps_that_feed_states(*bound) : StateSteps();
-  for (const size_t step : steps.windows) add_window(*bound, step, timeline, changes);
-  for (const Past& past : pasts) {
+  for (const Past& past : pasts_for(timeline, first)) {
     if (past.rows_before(timeline, first) == right_past(timeline, first)) continue;
+    for (const size_t step : steps.windows) {
+      if (past.rows_before(timeline, first).empty())
+        add_window(*bound, step, past, timeline, changes);
+    }
     add_whole_state(past, timeline, changes);
     for (const size_t step : steps.by_token) {
       if (past.is_own) add_one_state(*bound, step, past, timeline, changes);

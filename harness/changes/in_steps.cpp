@@ -4,6 +4,7 @@
 
 #include "harness/changes/functions.hpp"
 #include "harness/changes/program_edit.hpp"
+#include "reference/tensor/extents.hpp"
 
 namespace lockstep::changes {
 namespace {
@@ -37,7 +38,7 @@ class StepChanges {
   void add_all() {
     for (at_ = 0; at_ < program_.steps.size(); ++at_) {
       lead_up_ = std::hash<std::string>()(fmt::format("{} {}", lead_up_, name()));
-      if (is_arithmetic()) {
+      if (is_arithmetic(program_, step())) {
         add_skips();
         add_functions();
         add_ranges();
@@ -56,20 +57,14 @@ class StepChanges {
   const ProgramStep& step() const { return program_.steps[at_]; }
   std::string_view name() const { return step().primitive->name; }
 
-  // The other steps move values about, or work out masks and indices.
-  bool is_arithmetic() const {
-    using enum Dependence;
-    const Dependence dependence = step().primitive->dependence;
-    return std::ranges::count(std::array{Smooth, Cancelling, Sum, RunningSum, Dot, Softmax},
-                              dependence) > 0 &&
-           program_.buffers[step().views[0].buffer].dtype != reference::Dtype::Integer;
-  }
-
   // The buffer that this one is a copy of.
   size_t origin_of(size_t buffer) const {
     for (size_t copies = 0; copies < at_ && writers_[buffer]; ++copies) {
       const ProgramStep& writer = program_.steps[*writers_[buffer]];
-      if (writer.primitive->dependence != Dependence::Copied) break;
+      const size_t written = reference::count_of(writer.shape) * writer.views[0].length;
+      if (writer.primitive->dependence != Dependence::Copied ||
+          written < program_.buffers[buffer].size)
+        break;
       buffer = writer.views[1].buffer;
     }
     return buffer;

@@ -92,6 +92,14 @@ void add_small_weights(const Suspect& suspect, std::span<const Node* const> othe
   if (!own || own->weights.empty()) return;
   for (const Node* other : others) {
     const auto theirs = reference::as_program(other->op, other->type.row().cols());
+    const auto size_of = [](const auto& weight) { return weight->size(); };
+    if (theirs && other != &suspect.node() && own->weights.size() > 1 &&
+        std::ranges::equal(own->weights, theirs->weights, {}, size_of, size_of)) {
+      changes.push_back({&fault_named("wrong-weight"), "the weights of " + name_of(*other),
+                         edited(*own, [all = theirs->weights](ProgramEdit& copy, double) {
+                           copy.weights = all;
+                         })});
+    }
     for (size_t j = 0; theirs && j < theirs->weights.size(); ++j) {
       const auto& weight = theirs->weights[j];
       for (size_t i = 0; i < own->weights.size(); ++i) {

@@ -17,7 +17,7 @@ struct KeyRead {
 
 std::vector<KeyRead> keys_read(const KeyRule& rule, const Clue& clue, size_t row) {
   const SlotsOfRow slots(clue, rule.source, row);
-  const RowRange range = slots.range_of(rule.first, rule.end);
+  const RowRange range = slots.range_of(rule);
   std::vector<KeyRead> read;
   for (size_t slot = 0; slot < slots.size(); ++slot) {
     const bool is_within = slot >= range.begin && slot < range.end;
@@ -90,7 +90,7 @@ std::string positions_in_words(const std::vector<reports::KeyRun>& runs) {
 std::string rule_in_words(const KeyRule& rule, const Clue& clue, size_t row) {
   const KeySource& source = rule.source;
   const SlotsOfRow slots(clue, source, row);
-  const RowRange range = slots.range_of(rule.first, rule.end);
+  const RowRange range = slots.range_of(rule);
   std::vector<reports::KeyRun> meant;
   std::vector<reports::KeyRun> others;
   for (size_t slot = range.begin; slot < range.end; ++slot) {
@@ -115,6 +115,7 @@ std::string rule_in_words(const KeyRule& rule, const Clue& clue, size_t row) {
       words = fmt::format("the {} of {} in place of {}", parts, from, positions_in_words(meant));
       break;
   }
+  if (rule.is_only_in_cache) words += ", once they are cached";
   const bool is_fixed =
       rule.first.from == RangeEnd::From::Start && rule.end.from == RangeEnd::From::Start;
   return is_fixed ? words : fmt::format("at position {}, {}", clue.timeline[row].position, words);
@@ -137,17 +138,22 @@ SlotsOfRow::SlotsOfRow(const Clue& clue, const KeySource& source, size_t row) : 
   const reference::Call call{timeline, {}, {}};
   visible_ = {visible_keys(*reference::attention_shape(clue.node.op), call, row).first_column,
               timeline.depth(row) + 1};
-  places_ = {0, static_cast<ptrdiff_t>(timeline.depth(row)),
-             static_cast<ptrdiff_t>(timeline.depth(mates.front())), std::ssize(own_),
-             std::ssize(own_) / 2};
+  places_ = {0,
+             static_cast<ptrdiff_t>(timeline.depth(row)),
+             static_cast<ptrdiff_t>(timeline.depth(mates.front())),
+             std::ssize(own_),
+             std::ssize(own_) / 2,
+             std::ssize(own_) / 4,
+             std::ssize(own_) * 3 / 4};
 }
 
-RowRange SlotsOfRow::range_of(RangeEnd first, RangeEnd end) const {
+RowRange SlotsOfRow::range_of(const KeyRule& rule) const {
+  const ptrdiff_t last =
+      rule.is_only_in_cache ? place_of(RangeEnd::From::StepStart) : static_cast<ptrdiff_t>(size_);
   const auto slot_at = [&](RangeEnd one) {
-    return static_cast<size_t>(
-        std::clamp(place_of(one.from) + one.offset, ptrdiff_t{0}, static_cast<ptrdiff_t>(size_)));
+    return static_cast<size_t>(std::clamp(place_of(one.from) + one.offset, ptrdiff_t{0}, last));
   };
-  return {slot_at(first), std::max(slot_at(first), slot_at(end))};
+  return {slot_at(rule.first), std::max(slot_at(rule.first), slot_at(rule.end))};
 }
 
 std::optional<size_t> SlotsOfRow::meant(size_t slot) const {
@@ -170,10 +176,10 @@ Change KeyRule::as_change(const Clue& clue, size_t example) const {
                 [rule = *this](Trial& trial, const Guess& /*guess*/, const Clue& own) {
                   suppose_rule(rule, trial, own);
                 },
-                fmt::format("{} {} {} {} {} {} {} {} {} {}", static_cast<int>(source.kind),
+                fmt::format("{} {} {} {} {} {} {} {} {} {} {}", static_cast<int>(source.kind),
                             source.keys, source.values, source.shift, source.sequences_on,
                             source.layer != nullptr, static_cast<int>(first.from), first.offset,
-                            static_cast<int>(end.from), end.offset)};
+                            static_cast<int>(end.from), end.offset, is_only_in_cache)};
   change.keys_of = [rule = *this, clue](size_t row) { return picture_of(rule, clue, row); };
   if (source.layer == nullptr)
     change.for_another_op = [rule = *this](const Clue& other) {

@@ -25,12 +25,22 @@ struct KeySource {
 
 // An end of a range of slots, as an offset from a place that may move with the row.
 struct RangeEnd {
-  enum class From { Start, OwnSlot, StepStart, StepEnd, HalfOfCache };
-  static constexpr size_t kinds = 5;
+  enum class From {
+    Start,
+    OwnSlot,
+    StepStart,
+    StepEnd,
+    Half,
+    Quarter,
+    ThreeQuarters
+  };  // of the cache
+  static constexpr size_t kinds = 7;
 
   From from = From::Start;
   ptrdiff_t offset = 0;
 };
+
+struct KeyRule;
 
 // The cache of one row's sequence, and where a source puts other keys into it.
 class SlotsOfRow {
@@ -39,7 +49,7 @@ class SlotsOfRow {
 
   size_t size() const { return size_; }
   ptrdiff_t place_of(RangeEnd::From from) const { return places_[static_cast<size_t>(from)]; }
-  RowRange range_of(RangeEnd first, RangeEnd end) const;
+  RowRange range_of(const KeyRule& rule) const;
 
   // The row whose key is meant to be read there, if any.
   std::optional<size_t> meant(size_t slot) const;
@@ -61,6 +71,7 @@ struct KeyRule {
   KeySource source;
   RangeEnd first;
   RangeEnd end;
+  bool is_only_in_cache = false;  // the keys of a row's own step are read as they should be
 
   // `example` is a wrong row, by which it is put into words.
   Change as_change(const Clue& clue, size_t example) const;

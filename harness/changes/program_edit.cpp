@@ -16,16 +16,24 @@ void ProgramEdit::scale(size_t buffer, size_t before_step, double factor) {
                {&primitive_named("mul"), {}, {whole, whole, constant(factor, whole)}});
 }
 
+bool is_arithmetic(const reference::Program& program, const reference::ProgramStep& step) {
+  using enum reference::Dependence;
+  const std::array kinds{Smooth, Cancelling, Sum, RunningSum, Dot, Softmax};
+  return std::ranges::count(kinds, step.primitive->dependence) > 0 &&
+         program.buffers[step.views[0].buffer].dtype != reference::Dtype::Integer;
+}
+
+bool takes_positions(const reference::Program& program, const Trial& trial) {
+  return std::ranges::count(program.buffers, trial.inputs.size(), &reference::Buffer::input) > 0;
+}
+
 Suppose edited(const reference::BoundProgram& bound,
                std::function<void(ProgramEdit& copy, double value)> edit) {
   return [bound, edit = std::move(edit)](Trial& trial, const Guess& guess, const Clue& /*clue*/) {
     const reference::Program& program = *bound.program;
     ProgramEdit copy{program.buffers, program.steps, bound.weights};
     edit(copy, guess.value);
-    const auto takes_positions = [&](const reference::Buffer& buffer) {
-      return buffer.input == trial.inputs.size();
-    };
-    if (std::ranges::any_of(program.buffers, takes_positions)) {
+    if (takes_positions(program, trial)) {
       const reference::Given positions{reference::Given::What::Positions};
       trial.inputs.push_back(trial.keep(positions.formula(trial.call())));
     }

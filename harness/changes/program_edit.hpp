@@ -17,6 +17,11 @@ struct ProgramEdit {
   void scale(size_t buffer, size_t before_step, double factor);
 };
 
+// The other steps move values about, or work out masks and indices.
+bool is_arithmetic(const reference::Program& program, const reference::ProgramStep& step);
+// As one more input than the trial's op has.
+bool takes_positions(const reference::Program& program, const Trial& trial);
+
 // Supposes that the op is `bound` after edit(copy, the guess's value).
 Suppose edited(const reference::BoundProgram& bound,
                std::function<void(ProgramEdit& copy, double value)> edit);

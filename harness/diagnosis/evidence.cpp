@@ -86,8 +86,10 @@ bool Evidence::leaves_noise() const {
 }
 
 bool Evidence::proves(const Guess& guess) const {
-  return leaves_noise() && (guess.only_noisier || foretold > 0 || follows_shift(*this, to_prove));
+  return leaves_noise() && (guess.only_noisier || foretold > 0 || follows_a_plain_shift());
 }
+
+bool Evidence::follows_a_plain_shift() const { return follows_shift(*this, to_prove); }
 
 // By chance, the error follows a shift of length L to a share of s with odds below e^(-s²L²/2).
 bool Evidence::confirms(size_t tried) const {

@@ -15,6 +15,7 @@ struct Evidence {
   // Worth the cost of working out the noise under the fault.
   bool is_promising() const;
   bool leaves_noise() const;
+  bool follows_a_plain_shift() const;
   // The shift stands out, the error follows it, and what remains is noise.
   bool proves(const Guess& guess) const;
   // Of values that were not used to choose: so well that none of `tried` hypotheses would by

@@ -133,10 +133,7 @@ std::optional<double> Inquiry::screen(const Scene& scene, const Hypothesis& hypo
   if (change.guess.only_noisier) return INFINITY;
   Evidence evidence;
   evidence.add(scene, screened_, scene.values_under(hypothesis));
-  // Many changes would give NaN in the same places.
-  const bool rests_on_nan =
-      hypothesis.fault().is_general && evidence.foretold > 0 && evidence.shift_squared < 100;
-  return evidence.is_promising() && !rests_on_nan ? std::optional(evidence.misfit) : std::nullopt;
+  return evidence.is_promising() ? std::optional(evidence.misfit) : std::nullopt;
 }
 
 std::optional<double> Inquiry::try_on_glance(Hypothesis& hypothesis) const {
@@ -231,6 +228,8 @@ std::optional<Proof> Inquiry::prove_on(const Scenes& scenes, const Hypothesis& h
   if (change.guess.only_noisier) return proof;
   if (change.fault->is_general && !proof.is_sharp && !meets_the_general_bar(proof.evidence))
     return {};
+  // Many changes would give NaN in the same places.
+  if (change.fault->is_general && !proof.evidence.follows_a_plain_shift()) return {};
   // NaN or infinity in just the places that a listed fault says needs no second look.
   const bool needs_confirming =
       tried > 1 && (change.fault->is_general || proof.evidence.foretold == 0);

@@ -28,6 +28,7 @@ class Inquiry {
   const Scene& probe() const { return *probe_; }
   const Scope& scope() const { return scope_; }
   bool is_pooled() const { return is_pooled_; }
+  size_t first_wrong_row() const { return row_; }
   size_t glanced_row() const { return glanced_row_; }  // the most wrong
 
   // These fit the hypothesis's value, if it has one, and return its misfit if it is promising. Any

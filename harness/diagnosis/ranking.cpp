@@ -12,7 +12,7 @@ namespace {
 // One change often has several true descriptions: to leave an op out is to give the next one
 // another input. An earlier one of these says more.
 constexpr auto by_plainness = std::to_array<std::string_view>(
-    {"not-written", "op-skipped", "partial-sum", "wrong-weight", "wrong-function", "permuted",
+    {"op-skipped", "partial-sum", "not-written", "wrong-weight", "wrong-function", "permuted",
      "wrong-keys", "wrong-input", "quantised", "wrong-constant"});
 
 // The lower the better. Many a listed fault changes just one row or head as a general one does, so
@@ -28,8 +28,11 @@ auto standing_of(const Proof& proof) {
 
 auto plainness_of(const Proof& proof) {
   const Change& change = proof.hypothesis.change;
+  // Zeros in only some places were more likely never written than left out by the code.
+  const bool is_first = change.fault->name == "not-written" && !proof.scope.empty();
   // A constant that the model has is likelier to be wrong than a factor is to be added.
-  return std::tuple(std::ranges::find(by_plainness, change.fault->name) - by_plainness.begin(),
+  return std::tuple(!is_first,
+                    std::ranges::find(by_plainness, change.fault->name) - by_plainness.begin(),
                     proof.scope.size(), change.fault->is_general && change.own == 1);
 }
 

@@ -60,8 +60,8 @@ Hypotheses Search::generate(const Generator& generator, const Add& add, Budget& 
     };
     Changes changes;
     unless_it_fails([&] {
-      add({clue, [&](size_t other) { return scene.is_at_hand(other); }, inquiry_.glanced_row(),
-           misfit_under, charge},
+      add({clue, [&](size_t other) { return scene.is_at_hand(other); }, inquiry_.first_wrong_row(),
+           inquiry_.glanced_row(), misfit_under, charge},
           changes);
       return true;
     });

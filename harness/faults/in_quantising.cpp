@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "harness/faults/faults.hpp"
+#include "harness/trace/row_set.hpp"
 #include "reference/codecs/scheme_rounding.hpp"
 
 // An engine that quantises its weights or inputs, though nobody has said so.
@@ -122,8 +123,11 @@ Matrix round_steps(const Scheme& scheme, const Timeline& timeline, Matrix& value
 void quantise_input(const Scheme& scheme, size_t input, Trial& trial, const Clue& clue) {
   const RowRange own =
       reference::reads_history(trial.op, input) ? trial.inputs[input]->rows : trial.rows;
-  Matrix values = clue.read(clue.graph[clue.node.inputs[input]].site,
-                            scheme.joins_rows() ? trial.timeline.steps_of(own) : own);
+  const RowRange rows = scheme.joins_rows() ? trial.timeline.steps_of(own) : own;
+  // A noisy run has inputs of its own, some of which land on other levels.
+  Matrix values = RowSet(trial.inputs[input]->rows).contains(rows)
+                      ? trial.inputs[input]->slice(rows)
+                      : clue.read(clue.graph[clue.node.inputs[input]].site, rows);
   trial.ties[input] = trial.keep(round_steps(scheme, trial.timeline, values));
   trial.replace(input, std::move(values));
 }
