@@ -143,6 +143,7 @@ add_library(lockstep_harness_cold OBJECT
 add_library(lockstep_explaining OBJECT
   changes/change.cpp
   changes/functions.cpp
+  changes/in_attention.cpp
   changes/in_inputs.cpp
   changes/in_intermediates.cpp
   changes/in_order.cpp

@@ -234,35 +234,40 @@ def measure(seeds: list[int], models: Path) -> Counter[tuple[str, str, str, str]
     return counts
 
 
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
+
+
 def render(counts: Counter[tuple[str, str, str, str]]) -> str:
-    columns = [(method, precision) for method in METHODS for precision in PRECISIONS]
-    rows = [["fault", *(f"{method}, {precision}" for method, precision in columns)]]
-    rows.append(["---"] * len(rows[0]))
+    """The totals, and then each fault that some run missed."""
 
-    def cell(column: tuple[str, str], fault: str) -> str:
-        planted, placed, named = (
-            counts[(*column, fault, key)] for key in ("planted", "placed", "named")
+    def total(method: str, outcome: str) -> str:
+        return " / ".join(
+            str(sum(counts[method, precision, fault, outcome] for fault in ("", *PLANS)))
+            for precision in PRECISIONS
         )
-        return "all" if named == planted else f"{placed} / {named}"
 
-    def total(column: tuple[str, str], outcome: str) -> int:
-        return sum(counts[(*column, fault, outcome)] for fault in ("", *PLANS))
+    def shortfalls(method: str, fault: str) -> str:
+        found = []
+        for precision in PRECISIONS:
+            planted, placed, named = (
+                counts[method, precision, fault, key] for key in ("planted", "placed", "named")
+            )
+            if method == "golden" and placed < planted:  # which names no cause in an op
+                found.append(f"{precision} {placed}")
+            elif method != "golden" and named < planted:
+                found.append(f"{precision} {placed}, {named}")
+        return "; ".join(found)
 
-    rows += [[f"`{fault}`", *(cell(column, fault) for column in columns)] for fault in PLANS]
-    for outcome, among in (
-        ("placed", "planted"),
-        ("named", "planted"),
-        ("misnamed", "planted"),
-        ("false alarm", "clean"),
-    ):
-        shares = [(total(column, outcome), total(column, among)) for column in columns]
-        rows.append(
-            [
-                f"**{outcome}**",
-                *(f"{n} of {of}" + (f" ({n / of:.0%})" if n else "") for n, of in shares),
-            ]
-        )
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    outcomes = ["planted", "placed", "named", "misnamed", "clean", "false alarm"]
+    totals = [[method, *(total(method, outcome) for outcome in outcomes)] for method in METHODS]
+    missed = [[f"`{fault}`", *(shortfalls(method, fault) for method in METHODS)] for fault in PLANS]
+    return "\n\n".join(
+        [
+            _table([" / ".join(PRECISIONS), *outcomes], totals),
+            _table(["placed, named", *METHODS], [row for row in missed if any(row[1:])]),
+        ]
+    )
 
 
 def main() -> None:

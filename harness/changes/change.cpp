@@ -8,6 +8,8 @@ std::span<const Generator> generators() {
   using namespace changes;
   static constexpr auto all = std::to_array<Generator>({{listed},
                                                         {in_settings},
+                                                        {in_attention},
+                                                        {in_state},
                                                         {in_steps},
                                                         {in_weights},
                                                         {in_inputs},
@@ -17,7 +19,7 @@ std::span<const Generator> generators() {
                                                         {in_rounding},
                                                         {in_intermediates},
                                                         {in_keys, true},
-                                                        {in_state, true},
+
                                                         {in_hidden_ranges, true}});
   return all;
 }
@@ -43,7 +45,7 @@ std::string in_words(RowRange range) {
 std::vector<double> starts_around(double own) {
   std::vector<double> starts;
   for (const double factor :
-       {-2.0, -1.0, -0.5, 1.0 / 256, 1.0 / 16, 0.25, 0.6, 1.5, 4.0, 16.0, 256.0})
+       {-2.0, -1.0, -0.5, 1.0 / 256, 1.0 / 16, 0.25, 0.6, 1.0, 1.5, 4.0, 16.0, 256.0})
     starts.push_back(own * factor);
   // An epsilon may be off by many powers of ten.
   while (std::abs(starts.back()) < 1) starts.push_back(starts.back() * 16);

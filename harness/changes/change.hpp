@@ -26,6 +26,9 @@ struct Change {
   std::function<reports::KeysOfRow(size_t row)> keys_of = {};
   // Of a change that was dear to find: the same for an op in a later layer, if it can have it.
   std::function<std::optional<Change>(const Clue& clue)> for_another_op = {};
+  // How likely it is beside a change to a whole op. The likelier ones are tried first, and are
+  // preferred where several give the same values.
+  double odds = 1;
   bool runs_once_a_step = false;  // and so costs that many times the op
   // It is no fault, and is there only to keep one that resembles it from being named.
   bool is_decoy = false;
@@ -66,6 +69,7 @@ namespace changes {
 
 void listed(const Suspect& suspect, Changes& changes);
 void in_settings(const Suspect& suspect, Changes& changes);
+void in_attention(const Suspect& suspect, Changes& changes);
 void in_steps(const Suspect& suspect, Changes& changes);
 void in_weights(const Suspect& suspect, Changes& changes);
 void in_inputs(const Suspect& suspect, Changes& changes);
@@ -84,6 +88,8 @@ std::string name_of(const reference::Node& node);
 std::string in_words(RowRange range);
 // From which a scalar that the model gives as `own` is fitted.
 std::vector<double> starts_around(double own);
+
+Change factor_on(const reference::Node& node);
 
 // Gives change(values) in place of an input, of which it gets only the rows that the op reads.
 void change_input(Trial& trial, size_t input, const std::function<void(Matrix&)>& change);

@@ -77,9 +77,11 @@ void add_changes_of(const Operand& operand, const std::string& name, const Suspe
     changes.push_back({&fault_named(fault), fmt::format("{} {}", name, what),
                        with_changed(operand, std::move(change)),
                        fmt::format("{} {} {}", operand.step, operand.view, what)});
+    changes.back().odds = fault == "not-written" ? 0.4 : 0.05;
   };
   add("not-written", "is 0",
       [](Matrix& values, const auto&) { std::ranges::fill(values.values, 0); });
+  if (!is_arithmetic(*operand.bound.program, operand.bound.program->steps[operand.step])) return;
   for (const RowMove& move : row_moves(suspect.clue)) {
     add("wrong-input", fmt::format("is from {}", move.words),
         [move, &timeline = suspect.clue.timeline](Matrix& values, const auto& of_rows) {
@@ -102,8 +104,10 @@ void in_intermediates(const Suspect& suspect, Changes& changes) {
   const reference::Program& program = *bound->program;
   for (size_t index = 0; index < program.steps.size(); ++index) {
     const reference::ProgramStep& step = program.steps[index];
-    for (size_t view = 1; view < step.views.size() && is_arithmetic(program, step); ++view) {
-      if (program.is_constant(step.views[view].buffer)) continue;
+    for (size_t view = 1; view < step.views.size(); ++view) {
+      const size_t buffer = step.views[view].buffer;
+      if (program.is_constant(buffer) || program.buffers[buffer].dtype == reference::Dtype::Integer)
+        continue;
       const std::string_view which = step.views.size() == 2 ? "" : view == 1 ? "first " : "second ";
       add_changes_of({*bound, index, view},
                      fmt::format("the {}operand of {} in step {} of {}", which,

@@ -60,6 +60,8 @@ std::vector<KeySource> sources_for(const Suspect& suspect, size_t row) {
     sources.push_back({.kind = Kind::Added, .sequences_on = on});
     add({.kind = Kind::Replaced, .sequences_on = on});
   }
+  for (const Shuffle& shuffle : is_quick ? shuffles() : shuffles().first(0))
+    add({.kind = Kind::Replaced, .shuffle = &shuffle});
   const std::set<ptrdiff_t> shifts =
       is_quick ? shifts_within(timeline.longest(), 128) : std::set<ptrdiff_t>{-1, 1};
   std::vector<ptrdiff_t> by_size(shifts.begin(), shifts.end());

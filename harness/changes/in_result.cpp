@@ -63,27 +63,18 @@ void multiply(Trial& trial, double factor) {
 void add_factors(const Suspect& suspect, Changes& changes) {
   const Node& node = suspect.node();
   const std::string name = name_of(node);
-  const auto by_guess = [](Trial& trial, const Guess& guess, const Clue& /*clue*/) {
-    multiply(trial, guess.value);
-  };
   if (suspect.is_the_failing_site() || !reference::is_exact(node.op)) {
     const std::string key(node.site.name.text());
     changes.push_back({&fault_named("not-written"), name + " is 0",
                        [](Trial& trial, auto&&...) { multiply(trial, 0); }, key});
-    changes.push_back({&fault_named("wrong-constant"),
-                       "a factor on " + name,
-                       by_guess,
-                       key,
-                       {},
-                       1,
-                       starts_around(1)});
+    changes.push_back(factor_on(node));
   }
   if (reference::is_exact(node.op)) return;
   // Truncating makes a value 0.7 roundoffs too small on average, each time that it is stored.
   for (const double times : {0.5, 1.0, 2.0}) {
     changes.push_back({.fault = &fault_named("precision-lower"),
                        .what = "",
-                       .suppose = by_guess,
+                       .suppose = factor_on(node).suppose,
                        .key = fmt::format("truncated {}", times),
                        .guess = {1 - 0.7 * times * storage_roundoff(node, suspect.clue.numerics)},
                        .is_decoy = true});
@@ -133,6 +124,19 @@ void add_moved_rows(const Suspect& suspect, Changes& changes) {
 
 }  // namespace
 
+Change factor_on(const Node& node) {
+  const auto by_guess = [](Trial& trial, const Guess& guess, const Clue& /*clue*/) {
+    multiply(trial, guess.value);
+  };
+  return {&fault_named("wrong-constant"),
+          "a factor on " + name_of(node),
+          by_guess,
+          std::string(node.site.name.text()),
+          {},
+          1,
+          starts_around(1)};
+}
+
 void in_result(const Suspect& suspect, Changes& changes) {
   const Node& node = suspect.node();
   if (node.type.dtype == reference::Dtype::Integer) return;
@@ -141,7 +145,8 @@ void in_result(const Suspect& suspect, Changes& changes) {
   add_factors(suspect, changes);
   if (!suspect.is_the_failing_site() || node.type.has(reference::AxisMark::Key)) return;
   add_leftovers(suspect, changes);
-  if (reference::reads_cache(node.op)) add_moved_rows(suspect, changes);
+  if (reference::reads_cache(node.op) || node.site.layout() == SiteLayout::RotaryHeads)
+    add_moved_rows(suspect, changes);
 }
 
 }  // namespace lockstep::changes

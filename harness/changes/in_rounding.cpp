@@ -3,7 +3,8 @@
 
 #include <fmt/format.h>
 
-#include "harness/changes/change.hpp"
+#include "harness/changes/key_rule.hpp"
+#include "harness/changes/orders.hpp"
 #include "harness/numerics/noise.hpp"
 #include "reference/codecs/scheme_rounding.hpp"
 
@@ -17,25 +18,31 @@ constexpr auto usual_schemes = std::to_array<std::string_view>(
      "fp8:token", "fp8:tensor", "int4:token", "int4:tensor", "int4:32"});
 
 // With those that give each head a scale.
-std::vector<Scheme> schemes_for(const reference::Node& node) {
+std::vector<Scheme> schemes_for(const reference::Node& node, const reference::Graph& graph) {
+  const size_t width = head_width(node, graph);
   std::vector<Scheme> schemes;
   for (const std::string_view text : usual_schemes) {
     schemes.push_back(reference::parse_scheme(text));
-    if (node.type.row().heads == 0 || !text.ends_with(":token")) continue;
+    if (width == node.type.row().cols() || !text.ends_with(":token")) continue;
     schemes.push_back(schemes.back());
-    schemes.back().block_cols = node.type.row().width;
+    schemes.back().block_cols = width;
   }
   return schemes;
 }
 
-void add_for_input(const Suspect& suspect, size_t input, const Scheme& scheme, Changes& changes) {
+void add_for_inputs(const Suspect& suspect, RowRange inputs, const Scheme& scheme,
+                    Changes& changes) {
   const auto suppose = [=](Trial& trial, const Guess& /*guess*/, const Clue& clue) {
-    faults::quantise_input(scheme, input, trial, clue);
+    for (size_t input = inputs.begin; input < inputs.end; ++input)
+      faults::quantise_input(scheme, input, trial, clue);
   };
+  const reference::Node& first = suspect.input(inputs.begin);
+  const std::string subject =
+      inputs.size() == 1 ? name_of(first) + " is" : "the keys and values are";
   changes.push_back(
-      {&fault_named("quantised"),
-       fmt::format("{} is rounded to {}", name_of(suspect.input(input)), scheme.text("token")),
-       suppose, fmt::format("{} {}", suspect.input(input).site.name.text(), scheme.text("token"))});
+      {&fault_named("quantised"), fmt::format("{} rounded to {}", subject, scheme.text("token")),
+       suppose,
+       fmt::format("{} {} {}", inputs.size(), first.site.name.text(), scheme.text("token"))});
 }
 
 // How far each value moves when it is rounded, and how far any value could.
@@ -102,12 +109,15 @@ void in_rounding(const Suspect& suspect, Changes& changes) {
            one.type.has(reference::AxisMark::Token) && !one.type.has(reference::AxisMark::Key);
   };
   if (suspect.is_the_failing_site() && is_real(node)) {
-    for (const Scheme& scheme : schemes_for(node)) add_for_result(suspect, scheme, changes);
+    for (const Scheme& scheme : schemes_for(node, suspect.clue.graph))
+      add_for_result(suspect, scheme, changes);
   }
   for (size_t input = 0; input < node.inputs.size(); ++input) {
     if (!is_real(suspect.input(input))) continue;
-    for (const Scheme& scheme : schemes_for(suspect.input(input)))
-      add_for_input(suspect, input, scheme, changes);
+    for (const Scheme& scheme : schemes_for(suspect.input(input), suspect.clue.graph)) {
+      add_for_inputs(suspect, {input, input + 1}, scheme, changes);
+      if (input == 1 && has_keys_and_values(node)) add_for_inputs(suspect, {1, 3}, scheme, changes);
+    }
   }
 }
 

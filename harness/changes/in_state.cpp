@@ -59,12 +59,16 @@ std::vector<Past> pasts_for(const Timeline& timeline, size_t first) {
   const size_t step_before = without_last_step(timeline, first).size();
   const std::string lost = in_words({step_before, std::max(depth, step_before + 1)});
   return {
-      {"is reset before each step", [](const Timeline&, size_t) { return Rows(); }},
+
       without_tokens(fmt::format("is reset before position {}", depth), {0, depth}, depth),
       without_tokens(fmt::format("is stale: it stays as it was before position {}", step_before),
                      {step_before, SIZE_MAX}, depth),
       without_tokens(fmt::format("is stale: position {} did not update it", lost),
                      {step_before, depth}, depth),
+      {fmt::format("is reset before each step from position {} on", depth),
+       [depth](const Timeline& run, size_t row) {
+         return run.depth(row) >= depth ? Rows() : right_past(run, row);
+       }},
       {"is stale by one step", without_last_step},
       {"is that of the sequence before", of_neighbour<-1>, false},
       {"is that of the sequence after", of_neighbour<1>, false}};
@@ -100,7 +104,7 @@ Matrix by_step(const Trial& trial, const Run& run) {
 
 // evaluate(call) for these rows of the trial's inputs, as if they were a whole sequence.
 template <typename Evaluate>
-Matrix as_one_sequence(const Trial& trial, Rows rows, const Rows& then, const Evaluate& evaluate) {
+auto as_one_sequence(const Trial& trial, Rows rows, const Rows& then, const Evaluate& evaluate) {
   rows.insert(rows.end(), then.begin(), then.end());
   Timeline timeline;
   for (size_t i = 0; i < rows.size(); ++i) timeline.append({.position = static_cast<int32_t>(i)});
@@ -169,21 +173,37 @@ void add_one_state(const reference::BoundProgram& bound, size_t step, const Past
   changes.back().key += std::to_string(step);
 }
 
-// What a convolution gave in earlier steps has gone into the scan, so each token keeps its own cut.
+// What a convolution gave in earlier steps has gone into the scan. So each step's own results are
+// worked out from its wrong past, and then put into a run over the right one.
 void add_window(const reference::BoundProgram& bound, size_t step, const Past& past,
                 const Timeline& timeline, Changes& changes) {
-  changes.push_back(state_change(
-      "the convolution's state", past, timeline, [bound, step, past](const Trial& trial) {
+  const reference::BoundProgram start = steps_up_to(bound, step);
+  changes.push_back(
+      state_change("the convolution's state", past, timeline, [=](const Trial& trial) {
+        const Timeline& run = trial.timeline;
+        std::map<size_t, std::vector<double>> by_row;
+        const auto work_out = [&](const Rows& mates) {
+          Rows before = past.rows_before(run, mates.front());
+          if (by_row.contains(mates.back()) || before == right_past(run, mates.front())) return;
+          before.erase(before.begin(), before.end() - static_cast<ptrdiff_t>(
+                                                          std::min(before.size(), widest_window)));
+          const ByToken results = as_one_sequence(
+              trial, before, mates,
+              [&](const reference::Call& call) { return results_of(start, call, step); });
+          for (size_t i = 0; i < mates.size(); ++i)
+            by_row[mates[i]] = results.at(before.size() + i);
+        };
         return by_step(trial, [&](const Rows& mates) {
-          std::vector<size_t> step_starts;
-          for (const size_t row : trial.timeline.history(mates.back())) {
-            const RowRange lost =
-                lost_from(past, trial.timeline, trial.timeline.step_mates(row).front());
-            step_starts.push_back(lost.begin == 0 ? lost.end : 0);
+          ByToken replaced;
+          for (const size_t row : run.history(mates.back())) {
+            Rows own = run.step_mates(row);
+            std::erase_if(own, [&](size_t mate) { return mate > mates.back(); });
+            work_out(own);
+            replaced.push_back(by_row.contains(row) ? by_row[row] : std::vector<double>());
           }
-          return as_one_sequence(trial, right_past(trial.timeline, mates.front()), mates,
+          return as_one_sequence(trial, right_past(run, mates.front()), mates,
                                  [&](const reference::Call& call) {
-                                   return run_within_steps(bound, call, step, step_starts);
+                                   return run_with_results(bound, call, step, replaced);
                                  });
         });
       }));
@@ -200,10 +220,7 @@ void in_state(const Suspect& suspect, Changes& changes) {
   const StateSteps steps = bound ? steps_that_feed_states(*bound) : StateSteps();
   for (const Past& past : pasts_for(timeline, first)) {
     if (past.rows_before(timeline, first) == right_past(timeline, first)) continue;
-    for (const size_t step : steps.windows) {
-      if (past.rows_before(timeline, first).empty())
-        add_window(*bound, step, past, timeline, changes);
-    }
+    for (const size_t step : steps.windows) add_window(*bound, step, past, timeline, changes);
     add_whole_state(past, timeline, changes);
     for (const size_t step : steps.by_token) {
       if (past.is_own) add_one_state(*bound, step, past, timeline, changes);

@@ -93,9 +93,15 @@ class StepChanges {
     const auto at_step = [at = at_, edit = std::move(edit)](ProgramEdit& copy, double value) {
       edit(copy, copy.steps[at], value);
     };
-    return changes_.emplace_back(Change{&fault_named(fault), std::move(what),
-                                        edited(bound_, at_step),
-                                        fmt::format("{} {}", lead_up_, tag)});
+    Change& change =
+        changes_.emplace_back(Change{&fault_named(fault), std::move(what), edited(bound_, at_step),
+                                     fmt::format("{} {}", lead_up_, tag)});
+    // A step can be given many other functions and operands, each of which is the less likely.
+    change.odds = fault == "wrong-function"   ? 0.2
+                  : fault == "wrong-input"    ? 0.1
+                  : fault == "wrong-constant" ? 1
+                                              : 0.5;
+    return change;
   }
 
   void add_skips() {
@@ -144,7 +150,7 @@ class StepChanges {
   static std::set<std::pair<size_t, size_t>> parts_of(size_t length) {
     std::set<std::pair<size_t, size_t>> parts;
     for (const size_t lost :
-         {size_t{1}, length / 8, length / 4, length / 2, length * 3 / 4, length - 1}) {
+         {size_t{1}, length / 16, length / 8, length / 4, length / 2, length * 3 / 4, length - 1}) {
       if (lost > 0 && lost < length) parts.insert({{0, length - lost}, {lost, length}});
     }
     return parts;
@@ -210,6 +216,26 @@ class StepChanges {
     change.own = scalar.value_or(1);
     change.starts = starts_around(*change.own);
     change.guess = {};
+    if (is_epsilon && next_use() == "rsqrt") add_epsilon_outside_the_root(operand, *scalar);
+  }
+
+  // 1 / (sqrt(x) + e) is rsqrt((sqrt(x) + e)^2).
+  void add_epsilon_outside_the_root(size_t operand, double own) {
+    Change& change =
+        add("norm-eps", "it is added outside the root", "outside",
+            [operand, at = at_](ProgramEdit& copy, ProgramStep& step, double value) {
+              const BufferView sum = step.views[0];
+              const ProgramStep root{
+                  &primitive_named("sqrt"), step.shape, {sum, step.views[3 - operand]}};
+              const ProgramStep square{&primitive_named("mul"), step.shape, {sum, sum, sum}};
+              step.views = {sum, sum, copy.constant(value, sum)};
+              copy.steps.insert(copy.steps.begin() + static_cast<ptrdiff_t>(at) + 1, square);
+              copy.steps.insert(copy.steps.begin() + static_cast<ptrdiff_t>(at), root);
+            });
+    change.own = own;
+    change.starts = starts_around(own);
+    change.guess = {};
+    change.odds /= 2;
   }
 
   // In its place, a value of the same shape that another step reads.

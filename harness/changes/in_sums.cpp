@@ -163,6 +163,18 @@ void in_hidden_ranges(const Suspect& suspect, Changes& changes) {
     const size_t inputs = reference::large_weights(node.op)->cols;
     add_best(inputs, [&](RowRange range) { return partial_sum(range, false, inputs); });
   }
+  if (const reference::AttentionShape* shape = reference::attention_shape(node.op);
+      shape != nullptr && node.inputs.size() > 1) {
+    add_best(shape->head_dim, [width = shape->head_dim](RowRange range) {
+      const std::string what =
+          fmt::format("a score sums all but columns {} of {}", in_words(range), width);
+      return Change{&fault_named("partial-sum"), what,
+                    [range, width](Trial& trial, auto&&...) {
+                      change_input(trial, 0, std::bind_front(zero_columns, range, width));
+                    },
+                    what};
+    });
+  }
   if (suspect.is_the_failing_site() || reference::is_exact(node.op) ||
       node.type.dtype == reference::Dtype::Integer)
     return;

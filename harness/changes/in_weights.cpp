@@ -79,6 +79,17 @@ void add_biases(const Suspect& suspect, std::span<const Node* const> others, Cha
                      1,
                      starts_around(1)});
   for (const Node* other : others) {
+    const auto program = reference::as_program(other->op, other->type.row().cols());
+    for (size_t i = 0; program && i < program->weights.size(); ++i) {
+      const reference::AssembledWeight& small = *program->weights[i];
+      if (small.size() != own.cols) continue;
+      Matrix values({0, 1}, own.cols);
+      small.read(0, 1, values.values);
+      changes.push_back(
+          {&fault_named("wrong-weight"),
+           fmt::format("{} of {} as the bias", small.first_tensor(), name_of(*other)),
+           with_bias(reference::computed(1, own.cols, [values](RowRange) { return values; }))});
+    }
     const CodedWeight bias = bias_in(other->op);
     if (other != &suspect.node() && !bias.empty() && bias.cols == own.cols)
       changes.push_back(

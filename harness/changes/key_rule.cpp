@@ -103,6 +103,7 @@ std::string rule_in_words(const KeyRule& rule, const Clue& clue, size_t row) {
   std::string from = positions_in_words(others);
   if (source.sequences_on > 0 && !others.empty())
     from += fmt::format(" of sequence {}", others[0].sequence);
+  if (source.shuffle != nullptr) from = fmt::format("the cache's slots {}", source.shuffle->words);
   if (source.layer != nullptr) from += fmt::format(" of layer {}", source.layer->site.layer);
   std::string words;
   switch (source.kind) {
@@ -166,20 +167,24 @@ std::optional<size_t> SlotsOfRow::other(size_t slot) const {
                                                                  : std::nullopt;
   }
   if (source_.kind == Kind::Missing || !meant(slot)) return std::nullopt;
+  if (source_.shuffle != nullptr) return others_[source_.shuffle->source_of(slot, others_.size())];
   const ptrdiff_t count = std::ssize(others_);
   return others_[static_cast<size_t>(
       ((static_cast<ptrdiff_t>(slot) + source_.shift) % count + count) % count)];
 }
 
 Change KeyRule::as_change(const Clue& clue, size_t example) const {
-  Change change{&fault_named("wrong-keys"), rule_in_words(*this, clue, example),
-                [rule = *this](Trial& trial, const Guess& /*guess*/, const Clue& own) {
-                  suppose_rule(rule, trial, own);
-                },
-                fmt::format("{} {} {} {} {} {} {} {} {} {} {}", static_cast<int>(source.kind),
-                            source.keys, source.values, source.shift, source.sequences_on,
-                            source.layer != nullptr, static_cast<int>(first.from), first.offset,
-                            static_cast<int>(end.from), end.offset, is_only_in_cache)};
+  Change change{
+      &fault_named("wrong-keys"), rule_in_words(*this, clue, example),
+      [rule = *this](Trial& trial, const Guess& /*guess*/, const Clue& own) {
+        suppose_rule(rule, trial, own);
+      },
+      fmt::format("{} {} {} {} {} {} {} {} {} {} {}", static_cast<int>(source.kind), source.keys,
+                  source.values,
+                  source.shuffle != nullptr ? std::string(source.shuffle->words)
+                                            : std::to_string(source.shift),
+                  source.sequences_on, source.layer != nullptr, static_cast<int>(first.from),
+                  first.offset, static_cast<int>(end.from), end.offset, is_only_in_cache)};
   change.keys_of = [rule = *this, clue](size_t row) { return picture_of(rule, clue, row); };
   if (source.layer == nullptr)
     change.for_another_op = [rule = *this](const Clue& other) {

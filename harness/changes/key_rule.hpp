@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/changes/change.hpp"
+#include "harness/changes/orders.hpp"
 
 // Ways in which attention may read other keys than it should. A slot is a place in a sequence's
 // cache, and is meant to hold the token at that position.
@@ -20,6 +20,7 @@ struct KeySource {
   // Where those that are added or put in their place come from.
   ptrdiff_t shift = 0;                     // of the position, going round at the end of the cache
   size_t sequences_on = 0;                 // in the order in which the run has them, going round
+  const Shuffle* shuffle = nullptr;        // of the slots
   const reference::Node* layer = nullptr;  // another layer's attention
 };
 

@@ -26,6 +26,7 @@ Change form_of(const Fault& fault, const Guess& guess, const Clue& clue) {
       fmt::format("{} {}", guess.variant, parameter && parameter->is_fitted ? 0 : guess.value),
       guess};
   if (parameter && parameter->own != nullptr) change.own = parameter->own(clue);
+  if (change.own && parameter->is_fitted) change.starts = {*change.own};
   change.for_another_op = [&fault, guess](const Clue& other) {
     return may_have(other.node, fault) ? std::optional(form_of(fault, guess, other)) : std::nullopt;
   };

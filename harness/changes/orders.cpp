@@ -7,12 +7,7 @@
 namespace lockstep::changes {
 namespace {
 
-struct Shuffle {
-  std::string_view words;
-  size_t (*source_of)(size_t place, size_t count);
-};
-
-constexpr auto shuffles = std::to_array<Shuffle>({
+constexpr auto all_shuffles = std::to_array<Shuffle>({
     {"in reverse", [](size_t i, size_t n) { return n - 1 - i; }},
     {"moved up by one", [](size_t i, size_t n) { return (i + n - 1) % n; }},
     {"moved down by one", [](size_t i, size_t n) { return (i + 1) % n; }},
@@ -24,6 +19,8 @@ constexpr auto shuffles = std::to_array<Shuffle>({
 });
 
 }  // namespace
+
+std::span<const Shuffle> shuffles() { return all_shuffles; }
 
 void reorder(const Order& order, Matrix& values) {
   std::vector<double> before(values.cols);
@@ -55,7 +52,7 @@ std::vector<std::pair<std::string, Order>> usual_orders(size_t cols, size_t widt
     if (seen.insert(order).second) orders.emplace_back(std::move(words), order);
   };
   const size_t heads = cols / width;
-  for (const Shuffle& shuffle : shuffles) {
+  for (const Shuffle& shuffle : all_shuffles) {
     const auto other = shuffle.source_of;
     add(fmt::format("heads {}", shuffle.words),
         [&](size_t i) { return other(i / width, heads) * width + i % width; });

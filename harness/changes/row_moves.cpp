@@ -11,6 +11,7 @@ using Pick = size_t (*)(size_t place, size_t count);
 size_t before(size_t place, size_t count) { return (place + count - 1) % count; }
 size_t after(size_t place, size_t count) { return (place + 1) % count; }
 size_t mirrored(size_t place, size_t count) { return count - 1 - place; }
+size_t partner(size_t place, size_t count) { return std::min(place ^ 1U, count - 1); }
 size_t first(size_t /*place*/, size_t /*count*/) { return 0; }
 size_t last(size_t /*place*/, size_t count) { return count - 1; }
 size_t before_or_own(size_t place, size_t /*count*/) { return std::max<size_t>(place, 1) - 1; }
@@ -65,6 +66,7 @@ constexpr auto all_moves = std::to_array<RowMove>({
     {"the row before in its step, or zeros", padded_shift},
     {"the row after in its step, going round", in_its_step<after>},
     {"its step's rows in reverse", in_its_step<mirrored>},
+    {"its step's rows swapped in pairs", in_its_step<partner>},
     {"the first row of its step", in_its_step<first>},
     {"the last row of its step", in_its_step<last>},
     {"the last row of the step before", end_of_step_before},

@@ -55,8 +55,7 @@ class TokenTracking final : public reference::Arithmetic {
 }  // namespace
 
 StateSteps steps_that_feed_states(const reference::BoundProgram& bound) {
-  constexpr size_t widest_window = 8;
-  constexpr size_t most = 16;
+  constexpr size_t most = 24;
   const Program& program = *bound.program;
   std::vector<bool> varies(program.buffers.size());
   for (size_t i = 0; i < varies.size(); ++i) varies[i] = program.buffers[i].input.has_value();
@@ -69,8 +68,9 @@ StateSteps steps_that_feed_states(const reference::BoundProgram& bound) {
     varies[out] = true;
     const Dependence dependence = step.primitive->dependence;
     if (dependence == Dependence::Dot && step.views[1].length <= widest_window &&
-        found.by_token.empty()) {
+        !(varies[step.views[1].buffer] && varies[step.views[2].buffer])) {
       found.windows.push_back(index);
+      found.by_token.clear();
     } else if ((dependence == Dependence::Smooth || dependence == Dependence::Cancelling) &&
                found.by_token.size() < most) {
       found.by_token.push_back(index);
@@ -90,15 +90,31 @@ Matrix run_without_tokens(const reference::BoundProgram& bound, const reference:
   return reference::SequenceProgram{bound}.run(call, TokenTracking(*bound.program, step, redo));
 }
 
-Matrix run_within_steps(const reference::BoundProgram& bound, const reference::Call& call,
-                        size_t step, std::span<const size_t> step_starts) {
-  const auto redo = [step_starts](Lanes values, Lanes latest) {
-    const auto count = static_cast<size_t>(latest[0][0]);
-    if (count == 0 || count > step_starts.size()) return;
-    for (size_t i = 0; i < values[1].size; ++i) {
-      if (static_cast<size_t>(std::max(latest[1][i], latest[2][i])) <= step_starts[count - 1])
-        values[0][0] -= values[1][i] * values[2][i];
-    }
+reference::BoundProgram steps_up_to(const reference::BoundProgram& bound, size_t step) {
+  const Program& whole = *bound.program;
+  std::vector<ProgramStep> steps = whole.steps;
+  steps.resize(step + 1);
+  return {std::make_shared<Program>(whole.length, whole.buffers, std::move(steps), ""),
+          bound.weights};
+}
+
+ByToken results_of(const reference::BoundProgram& bound, const reference::Call& call, size_t step) {
+  ByToken results(bound.program->length);
+  const auto keep = [&](Lanes values, Lanes latest) {
+    if (const auto count = static_cast<size_t>(latest[0][0]); count > 0)
+      results[count - 1].push_back(values[0][0]);
+  };
+  reference::SequenceProgram{bound}.run(call, TokenTracking(*bound.program, step, keep));
+  return results;
+}
+
+Matrix run_with_results(const reference::BoundProgram& bound, const reference::Call& call,
+                        size_t step, const ByToken& results) {
+  std::vector<size_t> used(results.size());
+  const auto redo = [&](Lanes values, Lanes latest) {
+    const size_t token = static_cast<size_t>(latest[0][0]) - 1;
+    if (token < results.size() && used[token] < results[token].size())
+      values[0][0] = results[token][used[token]++];
   };
   return reference::SequenceProgram{bound}.run(call, TokenTracking(*bound.program, step, redo));
 }

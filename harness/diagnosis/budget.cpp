@@ -12,12 +12,12 @@ constexpr double per_value = 8;
 constexpr double per_weight = 1;
 constexpr double per_product = 0.06;
 constexpr double per_key_value = 0.5;
-constexpr double per_lane = 12;
-constexpr double per_lane_value = 2;
+constexpr double per_lane = 8;
+constexpr double per_lane_value = 0.8;
 
 // docs/causes.md promises 2 seconds or three passing checks. The rest of that goes on confirming a
 // named fault in later layers.
-constexpr double least_budget = 1.6e9;
+constexpr double least_budget = 2e9;
 constexpr double passes_in_budget = 1;
 
 double work_of_steps(const reference::Program& program) {

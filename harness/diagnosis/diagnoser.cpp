@@ -69,7 +69,7 @@ std::vector<Proof> Diagnoser::search_afresh(Search& search, size_t index, report
                                             Depth depth) {
   const auto is_settled = [&] {
     return std::ranges::any_of(search.proofs(), [&](const Proof& proof) {
-      return proof.is_sharp && proof.scope.empty() && !may_be_a_factor(proof, plan_.graph[index]);
+      return proof.is_sharp && !proof.is_scoped() && !may_be_a_factor(proof, plan_.graph[index]);
     });
   };
   search.try_listed();

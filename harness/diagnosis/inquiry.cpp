@@ -247,7 +247,7 @@ double Inquiry::misfit_of(const Hypothesis& hypothesis, const Cells& cells, Budg
   return evidence.contradicted ? INFINITY : evidence.misfit + evidence.misfit_elsewhere;
 }
 
-// A value is offered only if the evidence bounds it. One that might be any smaller one is 0.
+// A value is offered only if the evidence bounds it. An epsilon that might be any smaller one is 0.
 bool Inquiry::settle_value(Proof& proof, Budget& budget) {
   constexpr double far = 3;
   constexpr double plainly_worse = 5 * 5;  // standard errors, squared
@@ -262,7 +262,7 @@ bool Inquiry::settle_value(Proof& proof, Budget& budget) {
   const bool is_bounded_below = !(misfit_at(value / far) < as_good);
   if (is_bounded_below) return !(misfit_at(value * far) < as_good);
   value = 0;
-  return proof.hypothesis.fault().parameter.value().lowest < 0 && misfit_at(0) < as_good;
+  return proof.hypothesis.fault().name == "norm-eps" && misfit_at(0) < as_good;
 }
 
 std::optional<Proof> Inquiry::prove(const Hypothesis& hypothesis, size_t tried, Budget& budget) {

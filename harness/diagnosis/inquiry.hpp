@@ -11,6 +11,7 @@ struct Proof {
   Evidence evidence;  // within them
   bool is_sharp = false;
 
+  bool is_scoped() const { return !scope.empty() || !hypothesis.only_in_rows.empty(); }
   double misfit() const { return evidence.misfit + evidence.misfit_elsewhere; }
 };
 

@@ -12,28 +12,40 @@ namespace {
 // One change often has several true descriptions: to leave an op out is to give the next one
 // another input. An earlier one of these says more.
 constexpr auto by_plainness = std::to_array<std::string_view>(
-    {"op-skipped", "partial-sum", "not-written", "wrong-weight", "wrong-function", "permuted",
-     "wrong-keys", "wrong-input", "quantised", "wrong-constant"});
+    {"wrong-keys", "op-skipped", "partial-sum", "not-written", "wrong-weight", "wrong-function",
+     "permuted", "wrong-input", "quantised", "wrong-constant"});
 
 // The lower the better. Many a listed fault changes just one row or head as a general one does, so
 // within a scope the general one is safer.
 auto standing_of(const Proof& proof) {
   const Hypothesis& hypothesis = proof.hypothesis;
   const bool is_general = hypothesis.fault().is_general;
-  const bool is_scoped = !proof.scope.empty();
+  const bool is_scoped = proof.is_scoped();
   const bool is_second = is_scoped ? is_general == hypothesis.is_fitted() : is_general;
   return std::tuple(is_scoped, is_scoped && hypothesis.is_fitted(), is_second,
                     is_general && hypothesis.is_fitted());
 }
 
+size_t digits_of(double value) {
+  const std::string text = fmt::format("{:.7g}", value);
+  const size_t first = std::min(text.find_first_of("123456789"), text.size());
+  return std::min(text.find('e'), text.size()) - first;
+}
+
+// The lower the plainer.
 auto plainness_of(const Proof& proof) {
   const Change& change = proof.hypothesis.change;
   // Zeros in only some places were more likely never written than left out by the code.
-  const bool is_first = change.fault->name == "not-written" && !proof.scope.empty();
-  // A constant that the model has is likelier to be wrong than a factor is to be added.
-  return std::tuple(!is_first,
-                    std::ranges::find(by_plainness, change.fault->name) - by_plainness.begin(),
-                    proof.scope.size(), change.fault->is_general && change.own == 1);
+  const double odds =
+      change.odds *
+      (change.odds < 1 && change.fault->name == "not-written" && !proof.scope.empty() ? 2 : 1);
+  // People type short numbers, and get a model's constant wrong more often than they add a factor.
+  const bool is_a_constant =
+      change.fault->name == "wrong-constant" && !std::isnan(change.guess.value);
+  return std::tuple(
+      -odds, std::ranges::find(by_plainness, change.fault->name) - by_plainness.begin(),
+      proof.scope.size() + (proof.hypothesis.only_in_rows.empty() ? 0 : 1),
+      is_a_constant ? digits_of(change.guess.value) : 0, is_a_constant && change.own == 1);
 }
 
 bool predict_the_same(const Proof& a, const Proof& b) {
@@ -47,7 +59,8 @@ std::string forms_in_words(const std::vector<Proof>& proofs) {
   for (const Proof& proof : proofs) {
     const std::string& what = proof.hypothesis.change.what;
     if (first.fault->is_general && std::isnan(first.guess.value) && !first.keys_of &&
-        forms.size() < most && !what.empty() && std::ranges::count(forms, what) == 0)
+        forms.size() < most && !what.empty() && std::ranges::count(forms, what) == 0 &&
+        proof.hypothesis.change.odds == first.odds)
       forms.push_back(what);
   }
   return fmt::format("{}", fmt::join(forms, ", or "));
@@ -114,12 +127,15 @@ std::vector<Proof> best_proofs(std::vector<Proof> proofs) {
   return proofs;
 }
 
-bool may_be_a_factor(const Proof& proof, const reference::Node& node) {
+bool excuses_a_factor(const Proof& proof, const reference::Node& node) {
   const Fault& fault = proof.hypothesis.fault();
-  const bool is_meant = node.role == SiteKind::Embed || node.role == SiteKind::AttnScores ||
-                        fault.is_a_factor || fault.name == "wrong-constant" ||
-                        (fault.is_general && proof.is_sharp);
-  return !is_meant && !proof.hypothesis.change.guess.only_noisier &&
+  return node.role == SiteKind::Embed || node.role == SiteKind::AttnScores || fault.is_a_factor ||
+         fault.name == "wrong-constant" || (fault.is_general && proof.is_sharp) ||
+         proof.hypothesis.change.guess.only_noisier;
+}
+
+bool may_be_a_factor(const Proof& proof, const reference::Node& node) {
+  return !excuses_a_factor(proof, node) &&
          rivals(proof.evidence.misfit_of_factor(), proof.evidence.misfit);
 }
 

@@ -8,6 +8,8 @@ namespace lockstep {
 // general words. If all are of one fault, that is the cause, and the first is its plainest form.
 std::vector<Proof> best_proofs(std::vector<Proof> proofs);
 
+// Whether the fault may well come to a constant factor at this node.
+bool excuses_a_factor(const Proof& proof, const reference::Node& node);
 // Whether a constant factor, which several listed faults can mimic, explains the values as well.
 bool may_be_a_factor(const Proof& proof, const reference::Node& node);
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "engine/model/error.hpp"
+#include "harness/diagnosis/ranking.hpp"
 #include "harness/support/progress.hpp"
 
 namespace lockstep {
@@ -116,7 +117,8 @@ Hypotheses Search::screened(Hypotheses hypotheses, bool on_glance, Budget& budge
   std::vector<double> works;
   for (const Hypothesis& one : hypotheses) {
     works.push_back(evaluations_of(one, on_glance) * scene.work_under(&one, false));
-    const double turn = on_glance ? works.back() / static_cast<double>(one.ops.size()) : 0;
+    const double turn =
+        on_glance ? works.back() / one.change.odds / static_cast<double>(one.ops.size()) : 0;
     by_turn.emplace(turn, works.size() - 1);
   }
   std::vector<size_t> tried;
@@ -177,7 +179,14 @@ void Search::try_dear() {
 bool Search::has_a_decoy(const Proof& proof) {
   if (proof.is_sharp || proof.hypothesis.change.guess.only_noisier) return false;
   generate_the_cheap_ones();
-  return std::ranges::any_of(decoys_, [&](const Hypothesis& decoy) {
+  Hypotheses decoys = decoys_;
+  const reference::Node& last = inquiry_.plan().graph[proof.hypothesis.ops.rbegin()->first];
+  if (inquiry_.scene().suspects().size() > 1 && !excuses_a_factor(proof, last)) {
+    Hypothesis factor{changes::factor_on(last), proof.hypothesis.ops};
+    for (auto& [node, suppose] : factor.ops) suppose = factor.change.suppose;
+    if (inquiry_.try_on_glance(factor) && inquiry_.try_on_probe(factor)) decoys.push_back(factor);
+  }
+  return std::ranges::any_of(decoys, [&](const Hypothesis& decoy) {
     return rivals(inquiry_.misfit_of(decoy, {}, budget_), proof.misfit());
   });
 }

@@ -16,7 +16,8 @@ class Search {
   void try_dear();
   const std::vector<Proof>& proofs() const { return proofs_; }
 
-  // Whether something that is no fault explains the values as well as this proof does.
+  // Whether truncation, or a stray factor on the same ops, explains the values as well as a faint
+  // proof does.
   bool has_a_decoy(const Proof& proof);
   // A fault is usually in every layer, so one that another site has is the likeliest.
   std::optional<Proof> recall(const Hypothesis& known, bool must_be_sharp);

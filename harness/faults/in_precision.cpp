@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "harness/faults/key_ranges.hpp"
+#include "harness/faults/faults.hpp"
 #include "harness/numerics/grid.hpp"
 #include "reference/codecs/dequantize.hpp"
 
@@ -65,10 +65,19 @@ void overflow_in_attention(reference::Attention& op, Trial& trial, const Guess& 
   const double highest = guess.variant == RawScore
                              ? reference::soft_cap(f16_overflow * op.shape.scale, cap)
                              : cap * std::tanh(std::log(f16_overflow) / 2);
-  then_by_head(op.shape, trial,
-               [highest](size_t /*row*/, std::span<const double> scores, std::span<double> y) {
-                 if (std::ranges::max(scores) >= highest) std::ranges::fill(y, NAN);
-               });
+  // An eager attention works out the scores that it then masks, too.
+  trial.afterwards = [&op, &trial, highest, sees_its_step = guess.value != 0](Matrix& out) {
+    for (size_t row = out.rows.begin; row < out.rows.end; ++row) {
+      const auto visible = reference::visible_keys(
+          op.shape, trial.call(), sees_its_step ? trial.timeline.step_mates(row).back() : row);
+      for (size_t head = 0; head < op.shape.heads; ++head) {
+        if (std::ranges::max(reference::head_scores(op.shape, (*trial.inputs[0])[row],
+                                                    *trial.inputs[1], visible, head)) >= highest)
+          std::ranges::fill(out[row].subspan(head * op.shape.value_dim(), op.shape.value_dim()),
+                            NAN);
+      }
+    }
+  };
 }
 
 void overflow(Trial& trial, const Guess& guess, const Clue& clue) {
@@ -84,8 +93,10 @@ void overflow(Trial& trial, const Guess& guess, const Clue& clue) {
 std::vector<Guess> what_overflows(const Clue& clue) {
   if (std::ranges::count(norms, clue.node.role) > 0) return {{0, SumOfSquares}, {0, Square}};
   std::vector<Guess> guesses{{0, Result}, {0, ClampedResult}};
-  if (clue.node.role == SiteKind::AttnContext)
-    guesses.push_back({0, reference::attention_shape(clue.node.op)->cap == 0 ? RawScore : SoftCap});
+  if (clue.node.role != SiteKind::AttnContext) return guesses;
+  for (const double sees_its_step : {0, 1})
+    guesses.push_back(
+        {sees_its_step, reference::attention_shape(clue.node.op)->cap == 0 ? RawScore : SoftCap});
   return guesses;
 }
 

@@ -15,15 +15,39 @@ namespace {
 using enum Dependence;
 using std::numbers::pi;
 
+// The usual strides get loops of their own, which a compiler can vectorise.
+template <auto Function>
+void value_by_value(Lanes lanes) {
+  const Lane y = lanes[0];
+  const Lane a = lanes[1];
+  const Lane b = lanes.back();
+  if (y.stride == 1 && a.stride == 1 && b.stride == 1) {
+    for (size_t i = 0; i < y.size; ++i) y.data[i] = Function(a.data[i], b.data[i], 0);
+  } else if (y.stride == 1 && a.stride == 1 && b.stride == 0) {
+    for (size_t i = 0; i < y.size; ++i) y.data[i] = Function(a.data[i], *b.data, 0);
+  } else {
+    for (size_t i = 0; i < y.size; ++i) y[i] = Function(a[i], b[i], 0);
+  }
+}
+
+template <auto Function>
+double of_one(double x, double /*unused*/, double /*unused*/) {
+  return Function(x);
+}
+
+template <auto Function>
+double of_two(double a, double b, double /*unused*/) {
+  return Function(a, b);
+}
+
 template <auto Function>
 constexpr Primitive unary(std::string_view name, Dependence dependence = Smooth) {
-  return {name, "nn", dependence, [](double x, double, double) -> double { return Function(x); }};
+  return {name, "nn", dependence, of_one<Function>, value_by_value<of_one<Function>>};
 }
 
 template <auto Function>
 constexpr Primitive binary(std::string_view name, Dependence dependence = Smooth) {
-  return {name, "nnn", dependence,
-          [](double a, double b, double) -> double { return Function(a, b); }};
+  return {name, "nnn", dependence, of_two<Function>, value_by_value<of_two<Function>>};
 }
 
 // Unlike std::max, these keep a NaN.

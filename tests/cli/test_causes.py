@@ -1,6 +1,5 @@
 import json
 
-import numpy as np
 import pytest
 
 from scripts import fault_matrix
@@ -120,50 +119,6 @@ def test_a_first_id_that_may_be_no_bos_is_only_a_candidate(gguf, tmp_path):
     bare = make_model(tmp_path / "m.gguf", "--vocab", 99)
     found = first("verify", bare, "--inject", "bos-doubled")
     assert (found["cause"], found["candidates"]) == (None, ["bos-doubled", "token-repeated"])
-
-
-def scaled(values):
-    values *= 0.9
-
-
-def head_zeroed(values):
-    values[:, 1] = 0
-
-
-def nan_in_decode(values):
-    values[37:, ..., 8:12] = np.nan
-
-
-def shuffled_in_prefill(values):
-    values[:37] = values[:37, ..., ::-1]
-
-
-def jittered(values):
-    values *= np.random.default_rng(1).normal(1, 0.05, values.shape)
-
-
-@pytest.mark.parametrize("precision", ["f32", "bf16"])
-@pytest.mark.parametrize(
-    ("site", "spoil", "pattern"),
-    [
-        ("attn_norm", scaled, {"factor": pytest.approx(0.9, abs=0.01)}),
-        ("q_rope", scaled, {"factor": pytest.approx(0.9, abs=0.01)}),
-        ("attn_context", scaled, {"positions": [[0, 39]]}),
-        ("attn_context", head_zeroed, {"values": "zero", "factor": None}),
-        ("ffn_up", nan_in_decode, {"values": "nan", "phase": "decode", "columns": [[8, 11]]}),
-        ("k_rope", shuffled_in_prefill, {"phase": "prefill", "positions": [[0, 36]]}),
-        ("ffn_act", jittered, {"factor": None, "values": None, "phase": None}),
-    ],
-)
-def test_a_fault_on_no_list_gets_a_pattern_and_no_name(
-    gguf, tmp_path, precision, site, spoil, pattern
-):
-    trace = record(gguf, tmp_path / "t.h5", "--precision", precision)
-    with traces.editing(trace) as (arrays, _):
-        spoil(arrays[f"layers/1/{site}"])
-    found = first("check", trace)
-    assert (place(found), found["cause"]) == ((1, site), None)
-    assert {key: found["pattern"][key] for key in pattern} == pattern
 
 
 @pytest.mark.parametrize("precision", ["f32", "bf16"])

@@ -150,7 +150,7 @@ def swapped(model, _):
     mlp.forward = lambda x: mlp.down_proj(mlp.gate_proj(x) * mlp.act_fn(mlp.up_proj(x)))
 
 
-# These are on no list, and each resembles one that is.
+# These are on no list, and each resembles one that is. The first is no single change.
 
 
 @patch(None, (1, "attn_norm"))
@@ -159,38 +159,38 @@ def layer_norm(model, _):
     norm.forward = lambda x: torch.layer_norm(x, x.shape[-1:], norm.weight)
 
 
-@patch(None, (0, "attn_norm"))
+@patch("norm-eps", (0, "attn_norm"), 0.02)
 def epsilon_outside_the_root(model, _):
     norm = model.layers[0].input_layernorm
     norm.forward = lambda x: norm.weight * x / (x.square().mean(-1, True).sqrt() + 0.02)
 
 
-@patch(None, (0, "q_proj"), recipe="qwen2")
+@patch("wrong-constant", (0, "q_proj"), 2, recipe="qwen2")
 def bias_twice(model, _):
     model.layers[0].self_attn.q_proj.bias.data *= 2
 
 
-@patch(None, (0, "q_rope"))
+@patch("wrong-constant", (0, "q_rope"), 0.98)
 def slower_frequencies(model, _):
     model.rotary_emb.inv_freq *= 0.98
 
 
-@patch(None, (0, "q_rope"))
+@patch("wrong-constant", (0, "q_rope"))
 def turned_backwards(model, _):
     move_positions(model, lambda positions: -positions)
 
 
-@patch(None, (0, "attn_context"), recipe="mistral", attention="sdpa")
+@patch("wrong-keys", (0, "attn_context"), recipe="mistral", attention="sdpa")
 def window_too_wide(model, _):
     model.config.sliding_window += 1
 
 
-@patch(None, (0, "attn_context"), attention="sdpa")
+@patch("wrong-keys", (0, "attn_context"), attention="sdpa")
 def values_one_row_late(_, monkeypatch):
     change_sdpa(monkeypatch, None, lambda _, values: values.roll(1, 2))
 
 
-@patch(None, (2, "ffn_act"))
+@patch("wrong-function", (2, "ffn_act"))
 def quick_gelu(model, _):
     model.layers[2].mlp.forward = lambda x, mlp=model.layers[2].mlp: mlp.down_proj(
         (gate := mlp.gate_proj(x)) * torch.sigmoid(1.702 * gate) * mlp.up_proj(x)
