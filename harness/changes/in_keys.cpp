@@ -156,7 +156,8 @@ void search_recorded(const Suspect& suspect, Changes& changes) {
       break;
   }
   keep_best(found, 6);
-  std::multimap<double, KeyRule> rules;
+  // Of rules that these rows cannot tell apart, one whose ends need no offset is the likeliest.
+  std::multimap<std::pair<double, ptrdiff_t>, KeyRule> rules;
   for (const auto& [source, fit] : found) {
     constexpr size_t most_rows = 6;
     std::vector<KeySums> sums;
@@ -164,11 +165,12 @@ void search_recorded(const Suspect& suspect, Changes& changes) {
       sums.emplace_back(clue, inputs, source, rows[rows.size() - 1 - i]);
     for (KeyRule rule : rules_for(source, sums.front().slots(), fit.range)) {
       if (const double misfit = refine(rule, sums); std::isfinite(misfit))
-        rules.emplace(misfit, rule);
+        rules.emplace(std::pair(misfit, std::abs(rule.first.offset) + std::abs(rule.end.offset)),
+                      rule);
     }
   }
-  for (const auto& [misfit, rule] : rules) {
-    if (changes.size() < most_rules && misfit < 2 * rules.begin()->first + 50)
+  for (const auto& [rank, rule] : rules) {
+    if (changes.size() < most_rules && rank.first < 2 * rules.begin()->first.first + 50)
       changes.push_back(rule.as_change(clue, rows.back()));
   }
 }

@@ -47,6 +47,14 @@ Matrix squared_errors(const Scene& scene, const Cells& cells) {
 
 double sum_of(std::span<const double> values) { return std::reduce(values.begin(), values.end()); }
 
+// A changed program may keep a value in another type than the engine does.
+void add_rounding_of(const Matrix& actual, double roundoff, Matrix& noise) {
+  for (size_t i = 0; i < noise.values.size(); ++i) {
+    if (noise.values[i] != not_judged && std::isfinite(actual.values[i]))
+      noise.values[i] = std::hypot(noise.values[i], roundoff * actual.values[i]);
+  }
+}
+
 // Among thousands of changes, some will resemble a faint fault. So a general cause may not make the
 // noise much larger, and must leave no more of it than a correct engine usually does.
 bool meets_the_general_bar(const Evidence& evidence) {
@@ -198,6 +206,9 @@ std::optional<Proof> Inquiry::prove_on(const Scenes& scenes, const Hypothesis& h
         !change.admits(scene->actual(), scene->only_in(all_wrong, scene->clean().noise)))
       return {};
     predicted.push_back(scene->replay_under(hypothesis));
+    if (change.fault->is_general)
+      add_rounding_of(scene->actual(), storage_roundoff(plan_.options.numerics),
+                      predicted.back().noise);
     narrowest.add(*scene, all_wrong, predicted.back().values.exact, &predicted.back().noise);
     if (narrowest.contradicted || narrowest.worst_remainder > noise_limit) return {};
   }

@@ -128,6 +128,12 @@ void quantise_input(const Scheme& scheme, size_t input, Trial& trial, const Clue
   Matrix values = RowSet(trial.inputs[input]->rows).contains(rows)
                       ? trial.inputs[input]->slice(rows)
                       : clue.read(clue.graph[clue.node.inputs[input]].site, rows);
+  const Precision stored =
+      numerics_at(clue.graph[clue.node.inputs[input]], clue.numerics).precision;
+  // An input that no trace holds was rounded when it was stored, which may decide its level.
+  if (!clue.inputs_are_recorded && (stored == Precision::Bf16 || stored == Precision::F16)) {
+    for (double& value : values.values) value = round_to(stored, static_cast<float>(value));
+  }
   trial.ties[input] = trial.keep(round_steps(scheme, trial.timeline, values));
   trial.replace(input, std::move(values));
 }
