@@ -40,7 +40,7 @@ class Diagnoser {
     size_t fruitless_searches = 0;
   };
 
-  std::vector<Proof> recall(Search& search, const History& history) const;
+  std::vector<Proof> recall(Search& search, const History& history, Depth depth) const;
   std::vector<Proof> search_afresh(Search& search, size_t index, reports::Finding& finding,
                                    Depth depth);
   const Fault* investigate(const SiteJudgement& judgement, reports::Finding& finding, Depth depth);
@@ -51,15 +51,18 @@ class Diagnoser {
   std::map<std::tuple<SiteName, bool, Depth>, History>
       histories_;  // apart for sites that fail and pass
   std::optional<Hypothesis> last_named_;
+  // After a finding that has no cause, tensors that were paired by value may be at the wrong sites.
+  // A general cause would then describe the pairing, and not the engine.
+  bool doubts_the_pairing_ = false;
   std::set<int> with_unexplained_weights_;          // layers
   std::map<int, reports::Cause> attention_causes_;  // by layer
 };
 
-std::vector<Proof> Diagnoser::recall(Search& search, const History& history) const {
+std::vector<Proof> Diagnoser::recall(Search& search, const History& history, Depth depth) const {
   std::optional<Proof> proof;
   if (history.named) {
     proof = search.recall(*history.named, false);
-  } else if (last_named_) {
+  } else if (last_named_ && (depth == Depth::Any || !last_named_->fault().is_general)) {
     proof = search.recall(*last_named_, true);
   }
   return proof ? std::vector{*proof} : std::vector<Proof>();
@@ -102,7 +105,7 @@ const Fault* Diagnoser::investigate(const SiteJudgement& judgement, reports::Fin
   Inquiry inquiry(plan_, model_, index, judgement.finding_row, finding);
   Budget budget = budget_->share(share_of_a_search);
   Search search(inquiry, budget);
-  std::vector<Proof> proofs = recall(search, history);
+  std::vector<Proof> proofs = recall(search, history, depth);
   if (proofs.empty() && may_search) {
     budget.spend(inquiry.scene().work_under(nullptr, true));
     proofs = search_afresh(search, index, finding, depth);
@@ -130,7 +133,10 @@ void Diagnoser::examine(SiteJudgement& judgement) {
   if (!fails && !exceeds_rms_limit(plan_, judgement) && !may_explain_weights) return;
 
   reports::Finding& finding = fails ? *judgement.finding : *judgement.largest_rms;
-  const Fault* named = investigate(judgement, finding, is_by_key ? Depth::Listed : Depth::Any);
+  const Fault* named = investigate(judgement, finding,
+                                   is_by_key || doubts_the_pairing_ ? Depth::Listed : Depth::Any);
+  if (named == nullptr && fails && !is_by_key && !plan_.trace->info.map.empty())
+    doubts_the_pairing_ = true;
   if (named == nullptr && is_by_key && fails) with_unexplained_weights_.insert(site.layer);
   // A fault that only attn_context can have is no cause of wrong scores.
   if (named != nullptr && is_context && named->sites.size() != 1)
@@ -146,7 +152,7 @@ void Diagnoser::examine_again(SiteJudgement& judgement) {
     judgement.finding->cause = cause->second;
     judgement.finding->cause->evidence.insert(0, "at attn_context, ");
     judgement.finding->candidates.clear();
-  } else if (judgement.result.status == reports::SiteStatus::Diverges) {
+  } else if (judgement.result.status == reports::SiteStatus::Diverges && !doubts_the_pairing_) {
     investigate(judgement, *judgement.finding, Depth::Any);
   }
 }
