@@ -185,6 +185,7 @@ Change KeyRule::as_change(const Clue& clue, size_t example) const {
                                             : std::to_string(source.shift),
                   source.sequences_on, source.layer != nullptr, static_cast<int>(first.from),
                   first.offset, static_cast<int>(end.from), end.offset, is_only_in_cache)};
+  change.odds = 0.9;  // to read no key at all is rather to write no output
   change.keys_of = [rule = *this, clue](size_t row) { return picture_of(rule, clue, row); };
   if (source.layer == nullptr)
     change.for_another_op = [rule = *this](const Clue& other) {

@@ -74,7 +74,8 @@ double Fit::value(bool is_final) {
     const double rounded = std::stod(fmt::format("{:.{}g}", best_.value, digits));
     // An engine's own f32 arithmetic shifts the last digits.
     if (std::abs(rounded / best_.value - 1) < 2e-6 && digits < 4) return rounded;
-    if (at(rounded).misfit < as_good) return rounded;
+    // The errors of a row are not independent, so a value that a person would type gets more room.
+    if (at(rounded).misfit < as_good * (digits == 1 ? 1.2 : 1)) return rounded;
   }
   return best_.value;
 }

@@ -117,13 +117,13 @@ TEST_F(OpenGraph, ScalesInAnotherTensorCount) {
             reference::dequantize_row(*levels, 6)[2] * reference::dequantize_row(*scales, 0)[6]);
 }
 
-TEST_F(OpenGraph, AFaultIsMatchedByRole) {
+TEST_F(OpenGraph, AFaultIsNamedWithoutARole) {
   reference::Graph faulty = graph;
   faulty[1].op = reference::RmsNorm{*gain, 0.1};
   const TraceInMemory trace(faulty);
   EXPECT_EQ(judge(trace)[1].finding.value().cause.value().name, "norm-eps");
   graph[1].role.reset();
-  EXPECT_FALSE(judge(trace)[1].finding.value().cause);
+  EXPECT_EQ(judge(trace)[1].finding.value().cause.value().name, "norm-eps");
 }
 
 TEST_F(OpenGraph, ANodesOwnTypeSetsItsNoise) {
