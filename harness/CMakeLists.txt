@@ -55,6 +55,7 @@ add_library(lockstep_harness
   replay/recomputer.cpp
   replay/replay.cpp
   replay/rounded_rows.cpp
+  replay/site_replay.cpp
   replay/span.cpp
   run/bench.cpp
   run/job.cpp
@@ -98,6 +99,7 @@ add_library(lockstep_harness_cold OBJECT
   commands/options.cpp
   commands/provenance.cpp
   commands/repro.cpp
+  commands/shard.cpp
   commands/verify.cpp
   faults/faults.cpp
   faults/in_attention.cpp
@@ -139,6 +141,7 @@ add_library(lockstep_harness_cold OBJECT
   trace/site_map.cpp
   trace/continued.cpp
   trace/ranks.cpp
+  trace/sampled.cpp
   trace/trace.cpp)
 add_library(lockstep_explaining OBJECT
   changes/change.cpp
@@ -202,6 +205,7 @@ add_library(lockstep_cli OBJECT
   cli/protect.cpp
   cli/resolve.cpp
   cli/run_commands.cpp
+  cli/shard_choice.cpp
   cli/show_command.cpp)
 target_link_libraries(lockstep_cli PUBLIC lockstep_harness PRIVATE CLI11::CLI11 OpenMP::OpenMP_CXX)
 add_executable(lockstep)

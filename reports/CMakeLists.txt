@@ -25,6 +25,7 @@ add_library(lockstep_reports
   markdown.cpp
   model_comparison.cpp
   outline.cpp
+  shards.cpp
   site_fields.cpp
   site_map.cpp
   text.cpp

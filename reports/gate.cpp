@@ -6,6 +6,8 @@
 #include <map>
 #include <tuple>
 
+#include "reports/shards.hpp"
+
 namespace lockstep::reports {
 namespace {
 
@@ -40,6 +42,9 @@ Verdict sum_up(Gate gate, bool others_judge) {
 }
 
 Verdict merge(std::vector<GateCase> files) {
+  if (std::ranges::any_of(files,
+                          [](const GateCase& file) { return file.verdict.shard.has_value(); }))
+    return merge_shards(std::move(files));
   if (files.size() == 1 && !files[0].verdict.gate) return files[0].verdict;
   Gate merged;
   // By manifest, its version and the number of shards: how often each shard came.

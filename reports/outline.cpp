@@ -47,6 +47,8 @@ std::string tokens_judged(const Verdict& verdict) {
 // What a pass does not cover, and what it takes on the engine's word.
 std::string caveats_of(const Verdict& verdict) {
   std::string text = verdict.reaches_logits ? "" : ", without the logits";
+  if (verdict.shard)
+    text = fmt::format(", in shard {} of {} alone", verdict.shard->index, verdict.shard->count);
   if (!verdict.numerics || verdict.method == "exact" || verdict.method == "tolerance") return text;
   const NumericsUsed& used = *verdict.numerics;
   std::vector<std::string> declared = used.declared;
@@ -72,7 +74,7 @@ Block describe_pass(const Verdict& verdict) {
   if (verdict.sweep || !verdict.invariants.empty()) return block;
   const auto last =
       std::find_if(verdict.sites.rbegin(), verdict.sites.rend(), std::mem_fn(&SiteResult::judged));
-  if (!verdict.reaches_logits && last != verdict.sites.rend())
+  if (!verdict.reaches_logits && !verdict.shard && last != verdict.sites.rend())
     block.lines.push_back({"but",
                            "the logits were not judged, nor anything after " + name_of(last->place),
                            Tone::Doubtful});

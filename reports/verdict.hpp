@@ -258,6 +258,15 @@ struct Sweep {
   std::vector<SweepFailure> failures;
 };
 
+inline constexpr size_t most_shards = 100'000;
+
+// The part of a model's layers that one process judged.
+struct Shard {
+  size_t index = 1;
+  size_t count = 1;
+  std::string job = {};  // the same for all the shards of one trace and one set of options
+};
+
 struct GateCase;
 
 // A shard of a gate, or several verdicts merged.
@@ -296,6 +305,7 @@ struct Verdict {
   std::optional<Bisection> bisection;  // the rest describes its smallest input
   std::optional<Sweep> sweep;  // the rest describes its first failure, shrunk, or else its last run
   std::optional<Gate> gate;    // the rest describes its first case that diverges, if any
+  std::optional<Shard> shard;  // the rest describes only its layers
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
 

@@ -63,9 +63,8 @@ Encoding verdict_of_case(Verdict& verdict) {
   return result;
 }
 
-void require_shard_in_range(const Gate& gate) {
-  constexpr size_t most_shards = 100'000;
-  if (gate.shard == 0 || gate.shard > gate.shards || gate.shards > most_shards)
+void require_shard_in_range(size_t index, size_t count) {
+  if (index == 0 || index > count || count > most_shards)
     throw std::runtime_error("its shard is out of range");
 }
 
@@ -187,9 +186,21 @@ Encoding fields_of(Gate& gate) {
       {"manifest", text_or_null(gate.manifest)},
       {"manifest_id", text_or_null(gate.manifest_id)},
       {"shard", plain(gate.shard), Needed},
-      {"shards", after_reading(plain(gate.shards), [&] { require_shard_in_range(gate); }), Needed},
+      {"shards",
+       after_reading(plain(gate.shards), [&] { require_shard_in_range(gate.shard, gate.shards); }),
+       Needed},
       {"updates", plain(gate.updates), Needed},
       {"cases", list(gate.cases, fields_of), Needed},
+  });
+}
+
+Encoding fields_of(Shard& shard) {
+  return object({
+      {"index", plain(shard.index), Needed},
+      {"count",
+       after_reading(plain(shard.count), [&] { require_shard_in_range(shard.index, shard.count); }),
+       Needed},
+      {"job", plain(shard.job), Needed},
   });
 }
 
@@ -254,6 +265,7 @@ Encoding fields_of(Verdict& verdict) {
       {"bisect", if_any(verdict.bisection, fields_of), Sparse},
       {"sweep", if_any(verdict.sweep, fields_of), Sparse},
       {"gate", if_any(verdict.gate, fields_of), Sparse},
+      {"shard", if_any(verdict.shard, fields_of), Sparse},
       {"warnings", plain(verdict.warnings)},
       {"notes", plain(verdict.notes)},
       {"sites", after_reading(list(verdict.sites, encoding::fields_of), check_sites), Needed},

@@ -165,8 +165,9 @@ void search_recorded(const Suspect& suspect, Changes& changes) {
       sums.emplace_back(clue, inputs, source, rows[rows.size() - 1 - i]);
     for (KeyRule rule : rules_for(source, sums.front().slots(), fit.range)) {
       if (const double misfit = refine(rule, sums); std::isfinite(misfit))
-        rules.emplace(std::pair(misfit, std::abs(rule.first.offset) + std::abs(rule.end.offset)),
-                      rule);
+        rules.emplace(
+            std::pair(std::round(misfit), std::abs(rule.first.offset) + std::abs(rule.end.offset)),
+            rule);
     }
   }
   for (const auto& [rank, rule] : rules) {

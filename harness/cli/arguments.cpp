@@ -20,6 +20,7 @@ class Options {
   void verify() {
     text("MODEL", a_.model, "GGUF file, or Hugging Face folder or cached id (default: built-in)");
     text("--out", a_.output, "Keep reference.h5 and candidate.h5 in this folder", "DIR");
+    sample();
     input();
     engine();
     external_engine();
@@ -43,6 +44,8 @@ class Options {
          "TRACE");
     text("--prompts-file", a_.prompts_file,
          "The ids that each sequence must start with, a line for each", "FILE");
+    shard("Judge part I of N of the layers");
+    sample();
     numerics();
     judging();
     foreign_trace();
@@ -90,7 +93,7 @@ class Options {
   void gate() {
     text("MANIFEST", a_.manifest, "A TOML file of cases")->required();
     command_.add_flag("--update", a_.updates, "Rewrite the goldens first, and say what moved");
-    text("--shard", a_.shard, "Run part I of N, counting from 1", "I/N");
+    shard("Run part I of N of the cases");
     threads();
     verdict();
   }
@@ -261,6 +264,19 @@ class Options {
     text("--adapter", a_.model_options.adapter, help, "DIR");
   }
   void threads() { count("--threads", a_.threads, "Default: every core"); }
+
+  void shard(const std::string& help) {
+    text("--shard", a_.shard,
+         help + ", from 1; auto asks MPI or Slurm, and {shard} in a report's name becomes I",
+         "I/N");
+  }
+
+  void sample() {
+    auto* rows =
+        count("--rows", a_.sampled_rows,
+              "Judge N random rows, each step's first and last, and those at powers of two");
+    count("--seed", a_.sample_seed, "Of those rows (default: 0)")->needs(rows);
+  }
 
   void input() {
     text("--prompt", a_.prompt, "The input, as text", "TEXT");

@@ -49,6 +49,7 @@ struct Arguments {
   std::vector<std::string> verdicts;
   std::optional<std::string> json, junit, markdown, html;
   std::optional<std::string> shard;
+  std::optional<size_t> sampled_rows, sample_seed;
 
   std::optional<std::string> prompt, prompt_file, tokens, tokens_file, prompts_file;
   size_t generated = 0;

@@ -5,6 +5,7 @@
 #include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"
 #include "harness/cli/resolve.hpp"
+#include "harness/cli/shard_choice.hpp"
 #include "harness/commands/gate/gate.hpp"
 #include "harness/commands/golden.hpp"
 #include "harness/run/open_trace.hpp"
@@ -13,21 +14,8 @@
 #include "reports/wording.hpp"
 
 namespace lockstep::cli {
-namespace {
 
 namespace fs = std::filesystem;
-
-void read_shard(const std::string& text, gate::Options& options) {
-  const std::vector<std::string_view> parts = split(text, "/");
-  if (parts.size() != 2) throw Error("--shard takes I/N, such as 2/4");
-  options.shard = parse_count(parts[0], "shard");
-  options.shards = parse_count(parts[1], "number of shards");
-  if (options.shard == 0 || options.shard > options.shards)
-    throw Error("shards count from 1 to {}, so there is no shard {}", options.shards,
-                options.shard);
-}
-
-}  // namespace
 
 int golden_command(const Arguments& arguments) {
   const fs::path output = arguments.output.value();
@@ -50,7 +38,11 @@ int gate_command(const Arguments& arguments) {
   gate::Options options{.updates = arguments.updates,
                         .threads = threads_of(arguments),
                         .make_model = make_seeded_model};
-  if (arguments.shard) read_shard(*arguments.shard, options);
+  if (arguments.shard) {
+    const reports::Shard shard = parse_shard(*arguments.shard);
+    options.shard = shard.index;
+    options.shards = shard.count;
+  }
   return publish(arguments, gate::run(gate::read_manifest(arguments.manifest.value()), options));
 }
 

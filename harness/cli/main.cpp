@@ -8,6 +8,7 @@
 
 #include "engine/model/error.hpp"
 #include "harness/cli/output.hpp"
+#include "harness/cli/shard_choice.hpp"
 #include "harness/support/progress.hpp"
 
 namespace {
@@ -47,8 +48,13 @@ int run(const std::vector<std::string>& words) {
   try {
     for (const cli::ReportFormat& format : cli::report_formats())
       arguments.*format.target = target_of(format.flag, words);
-    const cli::Command command = cli::parse_command_line(words, arguments);
+    cli::Arguments parsed = arguments;
+    arguments.shard = target_of("--shard", words);
+    cli::give_reports_their_shard(arguments);
+    const cli::Command command = cli::parse_command_line(words, parsed);
     if (command == nullptr) return 0;
+    arguments = std::move(parsed);
+    cli::give_reports_their_shard(arguments);
     unwind_on_interrupt();
     cli::withdraw_old_verdict(arguments);
     const int status = command(arguments);

@@ -6,6 +6,7 @@
 
 #include "engine/model/named.hpp"
 #include "harness/cli/protect.hpp"
+#include "harness/cli/shard_choice.hpp"
 #include "harness/cublas/products.hpp"
 #include "harness/run/backend_choice.hpp"
 
@@ -140,6 +141,9 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
   options.leaves_gpu_alone = arguments.command.has_value();
   options.threads = threads_of(arguments);
   if (arguments.prompts_file) options.prompts = read_prompts_file(*arguments.prompts_file);
+  if (arguments.sampled_rows)
+    options.sample = {*arguments.sampled_rows, arguments.sample_seed.value_or(0)};
+  if (arguments.shard) options.shard = parse_shard(*arguments.shard);
   options.requires_batch_invariance = arguments.requires_batch_invariance;
   options.allow_partial = arguments.allow_partial;
   return options;

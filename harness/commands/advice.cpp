@@ -21,6 +21,18 @@ Suggestion other_order(QkOrder used, JudgeOptions options) {
           "the engine keeps the columns of Q and K in that order", options};
 }
 
+// The first layer's or the last's, for a site outside the layers.
+reports::Shard shard_with(Site site, const Verdict& verdict) {
+  int layers = 1;
+  bool follows_a_layer = false;
+  for (const reports::SiteResult& one : verdict.sites) {
+    if (site_at(one.place) == site) follows_a_layer = layers > 1;
+    layers = std::max(layers, one.place.layer.value_or(0) + 1);
+  }
+  const auto count = static_cast<size_t>(layers);
+  return {follows_a_layer ? count : 1, count};
+}
+
 // From the finest to the coarsest, as a coarse one passes more.
 std::vector<Suggestion> other_numerics(const Verdict& verdict, const Trace& trace,
                                        const JudgeOptions& options, Site first) {
@@ -95,11 +107,11 @@ void suggest_option(Verdict& verdict, const Trace& trace, QkOrder order_used,
     };
     try {
       // The layer that failed is tried first, as most suggestions fail there.
-      if (site.layer != no_layer) {
-        const SiteFilter all = std::exchange(other.filter, other.filter.within_layer(site.layer));
-        if (!agrees()) return false;
-        other.filter = all;
-      }
+      const JudgeOptions whole = other;
+      if (site.layer != no_layer) other.filter = other.filter.within_layer(site.layer);
+      if (site.layer == no_layer && !other.shard) other.shard = shard_with(site, verdict);
+      if (!agrees()) return false;
+      other = whole;
       return agrees();
     } catch (const Error&) {
       throw_if_interrupted();
@@ -109,7 +121,8 @@ void suggest_option(Verdict& verdict, const Trace& trace, QkOrder order_used,
   const auto suggest = [&](const Suggestion& suggestion) {
     if (!passes(suggestion.options)) return false;
     verdict.warnings.insert(verdict.warnings.begin(),
-                            fmt::format("every site agrees with {}; give that if {}",
+                            fmt::format("{}every site agrees with {}; give that if {}",
+                                        options.shard ? "in the first shard that fails, " : "",
                                         suggestion.option, suggestion.condition));
     return true;
   };

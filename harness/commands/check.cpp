@@ -5,6 +5,7 @@
 #include "harness/commands/conclude.hpp"
 #include "harness/commands/coverage.hpp"
 #include "harness/commands/provenance.hpp"
+#include "harness/commands/shard.hpp"
 #include "harness/compare/pairing.hpp"
 #include "harness/compare/prompts.hpp"
 #include "harness/diagnosis/diagnoser.hpp"
@@ -155,33 +156,47 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
                                        const RowSet& rows) {
   const PreparedReplay prepared(trace, model, options, rows);
   const ResolvedNumerics& numerics = prepared.numerics;
-  std::vector<SiteJudgement> sites = replay(prepared.plan);
+  const ReplayPlan& plan = prepared.plan;
+  Portion portion;
+  if (options.shard) portion.nodes = nodes_of(*options.shard, plan.graph);
+  if (options.sample) {
+    portion.rows = options.sample->rows_of(trace.timeline);
+    verdict.notes.push_back(
+        fmt::format("--rows judged a sample of {} of the {} rows, with --seed {}",
+                    portion.rows->size(), trace.timeline.size(), options.sample->seed));
+  }
+  std::vector<SiteJudgement> sites = replay(plan, portion);
   if (options.names_causes) {
-    name_causes(prepared.plan, model.built_in(), sites);
-    fail_explained_rows(prepared.plan, sites);
+    name_causes(plan, model.built_in(), sites);
+    fail_explained_rows(plan, sites);
   }
 
-  name_ranks(prepared.plan, sites);
+  name_ranks(plan, sites);
   verdict.method = "replay";
   verdict.claim = model.has_engines_graph() ? "kernels" : "model";
-  note_provenance(verdict, prepared.plan, model, sites);
+  note_provenance(verdict, plan, model, sites);
   verdict.products = prepared.how.compute.products->name();
   verdict.numerics = numerics.used;
   note_schemes(verdict, prepared);
-  add_warnings(verdict, gain_warnings(prepared.plan, sites));
+  add_warnings(verdict, gain_warnings(plan, sites));
   if (numerics.numerics.cache.mixed) {
     verdict.notes.push_back(fmt::format("groups of tokens that were quantised and then read: {}",
                                         trace.timeline.quantizations().size()));
   }
-  const auto spans = std::ranges::count_if(
-      sites, [](const SiteJudgement& site) { return site.span_start.has_value(); });
+  size_t spans = 0;
+  for (size_t index = 0; index < plan.graph.size(); ++index) {
+    spans += plan.span_start(index) && plan.unknown_op_behind(index).empty() &&
+                     !plan.rows_to_judge(index).empty()
+                 ? 1
+                 : 0;
+  }
   if (spans > 0) {
     verdict.notes.push_back(fmt::format(
         "sites judged across others that are missing or not chosen, which is less sharp: {}",
         spans));
   }
-  suggest_sites(verdict, prepared.plan, sites);
-  note_sites_left_out(verdict, prepared.plan, sites, options);
+  suggest_sites(verdict, plan, sites);
+  note_sites_left_out(verdict, plan, sites, options);
   const auto logits = trace.sites.find({sites::logits});
   if (logits != trace.sites.end() && logits->second.shape.cols() > model.vocab()) {
     verdict.notes.push_back(fmt::format(
@@ -192,7 +207,9 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
 
 reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOptions& options,
                        std::span<const Token> input) {
-  require_made_by(trace, model);
+  // What concerns the whole run is left to the shard that reads those weights or tensors anyway.
+  if (!options.shard || options.shard->index == 1) require_made_by(trace, model);
+  const bool judges_tokens = !options.shard || options.shard->index == options.shard->count;
   Timeline given;
   for (const Token token : input) {
     given.append({token, static_cast<int32_t>(given.size()), 0, trace.timeline[0].sequence});
@@ -200,6 +217,9 @@ reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOpt
   const Pairing pairing(given, trace.timeline);
 
   reports::Verdict verdict = start_verdict(trace, &model);
+  verdict.shard = options.shard;
+  if (verdict.shard)
+    verdict.shard->job = job_id(trace, options, resolve_numerics(trace, options).used);
   // Where the input is known, the trace was meant to start with it.
   const auto late = input.empty() && options.prompts.empty() ? trace.timeline.start_in_the_middle()
                                                              : std::nullopt;
@@ -213,15 +233,25 @@ reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOpt
   if (!late && diverges_at_positions(verdict, trace, &model)) return verdict;
   const auto sites = replay_into(verdict, trace, model, options, pairing.before_difference);
   const PromptCheck prompts = check_prompts(trace.timeline, options.prompts);
-  const auto other_token = wrong_token(verdict, trace, given, pairing, &model, model.vocab());
-  conclude(verdict, &model, sites, prompts.wrong_token ? prompts.wrong_token : other_token);
-  if (!prompts.gap.empty() && verdict.findings.empty() && !options.allow_partial)
-    throw Error("trace '{}': {}; {}", trace.name, prompts.gap, options.excuse_for_gaps);
-  if (pairing.only_expected > 0 && verdict.findings.empty() && !options.allow_partial) {
-    throw Error("trace '{}' lacks the last {} of the input's {} tokens; {}", trace.name,
-                pairing.only_expected, input.size(), options.excuse_for_gaps);
+  std::optional<reports::Finding> other_token;
+  if (judges_tokens)
+    other_token = wrong_token(verdict, trace, given, pairing, &model, model.vocab());
+  conclude(verdict, &model, sites,
+           judges_tokens && prompts.wrong_token ? prompts.wrong_token : other_token);
+  try {
+    if (!prompts.gap.empty() && verdict.findings.empty() && !options.allow_partial)
+      throw Error("trace '{}': {}; {}", trace.name, prompts.gap, options.excuse_for_gaps);
+    if (pairing.only_expected > 0 && verdict.findings.empty() && !options.allow_partial) {
+      throw Error("trace '{}' lacks the last {} of the input's {} tokens; {}", trace.name,
+                  pairing.only_expected, input.size(), options.excuse_for_gaps);
+    }
+    require_coverage(verdict, trace, &model, options);
+  } catch (const Error& gap) {
+    // Another shard may diverge, which is the better news.
+    if (!verdict.shard) throw;
+    verdict.outcome = reports::Outcome::Error;
+    verdict.error = gap.what();
   }
-  require_coverage(verdict, trace, &model, options);
   suggest_option(verdict, trace, resolve_qk_order(trace, options.qk_order, model.qk_order()),
                  options,
                  [&](const JudgeOptions& other) { return check(trace, model, other, input); });

@@ -29,12 +29,12 @@ bool has_status(const reports::Verdict& verdict, SiteStatus status) {
 
 // A row whose embedding alone was compared has been through no kernel, so it counts only if that is
 // all there is.
-size_t count_judged_rows(const std::vector<SiteJudgement>& sites, size_t rows) {
+size_t count_judged_rows(const std::vector<SiteJudgement>& sites, size_t rows, bool is_a_shard) {
   const auto judged =
       std::ranges::count_if(sites, [](const SiteJudgement& site) { return site.result.judged(); });
   std::vector<bool> is_judged(rows);
   for (const SiteJudgement& site : sites) {
-    if (site.result.judged() && (judged == 1 || site.site.name != sites::embed))
+    if (site.result.judged() && ((judged == 1 && !is_a_shard) || site.site.name != sites::embed))
       site.rows.mark_in(is_judged);
   }
   return static_cast<size_t>(std::ranges::count(is_judged, true));
@@ -117,7 +117,7 @@ void conclude(reports::Verdict& verdict, const AnyModel* model,
       verdict.findings.push_back(*site.finding);
     }
   }
-  verdict.judged_rows = count_judged_rows(sites, verdict.rows);
+  verdict.judged_rows = count_judged_rows(sites, verdict.rows, verdict.shard.has_value());
   if (token_difference) verdict.findings.push_back(*token_difference);
   if (model != nullptr && !verdict.findings.empty()) name_tokens(verdict, *model);
 
@@ -126,7 +126,7 @@ void conclude(reports::Verdict& verdict, const AnyModel* model,
         fmt::format("past {} tokens, attn_scores and attn_probs are recorded only with --sites all",
                     attention_weights_limit));
   }
-  if (verdict.findings.empty() && verdict.judged() == 0) {
+  if (verdict.findings.empty() && verdict.judged() == 0 && !verdict.shard) {
     throw Error("nothing was judged: {}",
                 has_status(verdict, SiteStatus::Unjudged)
                     ? "at every chosen site the rounding noise rivals the signal"

@@ -50,14 +50,19 @@ std::string gap_in_steps(const Trace& trace, const SiteFilter& filter, int last_
   return "";
 }
 
-std::string gap_in_sites(const Verdict& verdict, const SiteFilter& filter, const AnyModel* model,
-                         int last_layer) {
+std::string gap_in_sites(const Verdict& verdict, const Trace& trace, const SiteFilter& filter,
+                         const AnyModel* model, int last_layer) {
   std::set<Site> compared;
   std::set<int> layers;
   for (const reports::SiteResult& site : verdict.sites) {
     if (!site.is_recorded()) continue;
     compared.insert(site_at(site.place));
     if (site.place.layer) layers.insert(*site.place.layer);
+  }
+  for (const auto& [site, stored] : trace.sites) {
+    if (!verdict.shard || !filter.judges(site)) continue;
+    compared.insert(site);  // by some shard
+    layers.insert(site.layer);
   }
   // One list of sites may serve several models, of which some have no such site.
   std::vector<Site> in_model;
@@ -85,7 +90,7 @@ std::string gap_in_sites(const Verdict& verdict, const SiteFilter& filter, const
 }
 
 bool judges_only_the_embedding(const Verdict& verdict, const SiteFilter& filter) {
-  return verdict.judged() == 1 && verdict.sites.front().judged() &&
+  return !verdict.shard && verdict.judged() == 1 && verdict.sites.front().judged() &&
          site_at(verdict.sites.front().place).name == sites::embed &&
          filter.named_sites() != std::set{sites::embed};
 }
@@ -102,7 +107,7 @@ void require_coverage(const Verdict& verdict, const Trace& trace, const AnyModel
 
   std::string gap = gap_in_steps(trace, options.filter, last_layer);
   if (gap.empty() && !options.allows_missing_sites)
-    gap = gap_in_sites(verdict, options.filter, model, last_layer);
+    gap = gap_in_sites(verdict, trace, options.filter, model, last_layer);
   if (gap.empty() && judges_only_the_embedding(verdict, options.filter))
     gap = "only 'embed' could be judged, which no kernel computes";
   if (gap.empty()) gap = gap_in_provenance(verdict, trace, options.filter);

@@ -6,7 +6,7 @@
 #include "harness/numerics/numerics.hpp"
 #include "harness/products/library.hpp"
 #include "harness/trace/filter.hpp"
-#include "harness/trace/trace.hpp"
+#include "harness/trace/sampled.hpp"
 #include "reports/verdict.hpp"
 
 namespace lockstep {
@@ -23,6 +23,8 @@ struct JudgeOptions {
   bool leaves_gpu_alone = false;  // for the sake of the user's engine, which may need all of it
   std::vector<std::vector<Token>> prompts =
       {};  // that the sequences must start with, in their order
+  std::optional<RowSample> sample = {};
+  std::optional<reports::Shard> shard = {};
   size_t threads = 1;
   bool allow_partial = false;
   bool allows_missing_sites = false;  // but not missing rows, as allow_partial does

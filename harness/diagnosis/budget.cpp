@@ -80,16 +80,19 @@ double noisy_work_factor(const ReplayPlan& plan, size_t node) {
          (plan.has_computed_input(node) ? static_cast<double>(noisy_runs_for(plan.timeline)) : 0);
 }
 
-Budget::Budget(const ReplayPlan& plan) {
+Budget::Budget(const ReplayPlan& plan, size_t judged_rows) {
+  size_t all_rows = 1;
   double pass = 0;
   for (size_t node = 0; node < plan.graph.size(); ++node) {
     const size_t rows =
         plan.is_computed(node) ? plan.timeline.size() : plan.rows_to_judge(node).size();
+    all_rows += plan.rows_to_judge(node).size();
     if (rows > 0)
       pass += noisy_work_factor(plan, node) *
               work_of(plan, node, {0, rows}, plan.shape_of(node).cols());
   }
-  left_ = std::max(least_budget, passes_in_budget * pass);
+  left_ = std::max(least_budget, passes_in_budget * pass * static_cast<double>(judged_rows) /
+                                     static_cast<double>(all_rows));
 }
 
 void Budget::spend(double work) {

@@ -13,8 +13,8 @@ double noisy_work_factor(const ReplayPlan& plan, size_t node);
 
 class Budget {
  public:
-  // For all the searches of one check.
-  explicit Budget(const ReplayPlan& plan);
+  // For all the searches of one check, which has judged this many rows over all its sites.
+  Budget(const ReplayPlan& plan, size_t judged_rows);
 
   // What the share spends, this one does too.
   Budget share(double fraction) { return {fraction * left_, this}; }

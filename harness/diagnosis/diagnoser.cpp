@@ -25,7 +25,8 @@ enum class Depth { Listed, Any };
 
 class Diagnoser {
  public:
-  Diagnoser(const ReplayPlan& plan, const Model* model) : plan_(plan), model_(model) {}
+  Diagnoser(const ReplayPlan& plan, const Model* model, size_t judged_rows)
+      : plan_(plan), model_(model), judged_rows_(judged_rows) {}
 
   // Sites come in graph order.
   void examine(SiteJudgement& judgement);
@@ -47,6 +48,7 @@ class Diagnoser {
 
   const ReplayPlan& plan_;
   const Model* model_;
+  size_t judged_rows_;
   std::optional<Budget> budget_;
   std::map<std::tuple<SiteName, bool, Depth>, History>
       histories_;  // apart for sites that fail and pass
@@ -95,7 +97,7 @@ const Fault* Diagnoser::investigate(const SiteJudgement& judgement, reports::Fin
                                     Depth depth) {
   // Any one search leaves some work for the sites after it.
   constexpr double share_of_a_search = 0.75;
-  if (!budget_) budget_.emplace(plan_);
+  if (!budget_) budget_.emplace(plan_, judged_rows_);
   History& history = histories_[{judgement.site.name, finding.is_pooled, depth}];
   const bool may_search =
       history.fruitless_searches < most_fruitless_searches && budget_->left() > 0;
@@ -161,7 +163,9 @@ void Diagnoser::examine_again(SiteJudgement& judgement) {
 
 void name_causes(const ReplayPlan& plan, const Model* model,
                  std::vector<SiteJudgement>& judgements) {
-  Diagnoser diagnoser(plan, model);
+  size_t judged_rows = 0;
+  for (const SiteJudgement& judgement : judgements) judged_rows += judgement.rows.size();
+  Diagnoser diagnoser(plan, model, judged_rows);
   for (SiteJudgement& judgement : judgements) diagnoser.examine(judgement);
   for (SiteJudgement& judgement : judgements) diagnoser.examine_again(judgement);
 }

@@ -81,7 +81,7 @@ bool Evidence::is_promising() const {
 }
 
 bool Evidence::leaves_noise() const {
-  return !contradicted && worst_remainder <= noise_limit &&
+  return !contradicted && worst_remainder <= (is_sharp() ? sharp_noise_limit : noise_limit) &&
          remainder_squared <= row_rms_limit * row_rms_limit * static_cast<double>(values);
 }
 

@@ -4,6 +4,9 @@
 
 namespace lockstep {
 
+// The noise formulas were made for the model's own ops, and may fall short for a changed one.
+inline constexpr double sharp_noise_limit = 2 * noise_limit;
+
 // How a scene's values bear on a fault's prediction of them. The error is what the trace differs by
 // from the model; the shift is what the fault says it should differ by.
 struct Evidence {

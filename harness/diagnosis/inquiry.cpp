@@ -210,7 +210,7 @@ std::optional<Proof> Inquiry::prove_on(const Scenes& scenes, const Hypothesis& h
       add_rounding_of(scene->actual(), storage_roundoff(plan_.options.numerics),
                       predicted.back().noise);
     narrowest.add(*scene, all_wrong, predicted.back().values.exact, &predicted.back().noise);
-    if (narrowest.contradicted || narrowest.worst_remainder > noise_limit) return {};
+    if (narrowest.contradicted || narrowest.worst_remainder > sharp_noise_limit) return {};
   }
   const auto evidence_in = [&](const Cells& cells) {
     Evidence evidence;

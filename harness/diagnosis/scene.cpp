@@ -10,6 +10,13 @@ Matrix part_of(const Matrix& whole, RowRange rows, std::optional<RowRange> outpu
   return outputs ? whole.slice(rows).columns(*outputs) : whole.slice(rows);
 }
 
+// Masked scores may be at the end of f32's range.
+double total_size(std::span<const double> values) {
+  double total = 0;
+  for (const double value : values) total += std::abs(value) < 1e30 ? std::abs(value) : 0;
+  return total;
+}
+
 bool reads_any_history(const reference::Node& node) {
   return !node.inputs.empty() && reference::reads_history(node.op, node.inputs.size() - 1);
 }
@@ -84,11 +91,16 @@ const Scene::RowsByNode& Scene::rows_under(const Hypothesis& hypothesis) const {
 void Scene::find_units() {
   const double roundoff = storage_roundoff(plan_.options.numerics);
   common_units_ = noise_for_clues_ = clean_.noise;
-  for (size_t i = 0; i < actual_.values.size(); ++i) {
-    double& unit = common_units_.values[i];
-    if (!std::isfinite(unit + clean_.values.exact.values[i])) unit = not_judged;
-    if (unit != not_judged && std::isfinite(actual_.values[i]))
-      unit += roundoff * std::abs(actual_.values[i]);
+  for (size_t row = actual_.rows.begin; row < actual_.rows.end; ++row) {
+    const auto exact = clean_.values.exact[row];
+    const double growth =
+        total_size(exact) > 0 ? std::max(1.0, total_size(actual_[row]) / total_size(exact)) : 1;
+    for (size_t i = 0; i < exact.size(); ++i) {
+      double& unit = common_units_[row][i];
+      if (!std::isfinite(unit + exact[i])) unit = not_judged;
+      if (unit != not_judged && std::isfinite(actual_[row][i]))
+        unit = growth * unit + roundoff * std::abs(actual_[row][i]);
+    }
   }
 }
 

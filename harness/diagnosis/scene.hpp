@@ -31,7 +31,7 @@ class Scene {
   Matrix values_of(size_t node, RowRange rows) const;
   const Replayed& clean() const { return clean_; }
   // The unit in which all hypotheses measure each value, so that they can be ranked: the model's
-  // noise, plus the rounding of the recorded value, which a fault may have made huge.
+  // noise, grown to the size of the recorded values, which a fault may have made huge.
   const Matrix& common_units() const { return common_units_; }
   // The noise, or other values of its shape, with not_judged outside these cells.
   Matrix only_in(const Cells& cells, Matrix values) const;

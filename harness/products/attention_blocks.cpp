@@ -113,7 +113,10 @@ Matrix AttentionBlock::probabilities(Matrix scores) const {
 
 void for_each_block(const AttentionShape& shape, const Call& call,
                     const std::function<void(const AttentionBlock&)>& task) {
-  constexpr size_t block_rows = 96;
+  // A block holds several numbers for each pair of a row and a key.
+  constexpr size_t most_pairs = size_t{1} << 20;
+  const size_t block_rows =
+      std::clamp<size_t>(most_pairs / std::max<size_t>(call.timeline.longest(), 1), 8, 96);
   for (RowRange rows{0, call.rows.begin}; rows.end < call.rows.end;) {
     rows = {rows.end, rows.end + 1};
     // The rows of another sequence would bring all their own keys.

@@ -83,6 +83,14 @@ RowSet ReplayPlan::trusted_rows(size_t index) const {
   return options.filter.trusts(site) ? usable_rows(index) : RowSet();
 }
 
+bool ReplayPlan::is_listed(size_t index) const {
+  const Site site = graph[index].site;
+  const bool is_given = site.name == sites::embed && trace->takes_embeddings();
+  return options.filter.judges(site) &&
+         (site.name.is_built_in() && !is_given ? !is_constant(index)
+                                               : !rows_to_judge(index).empty());
+}
+
 void ReplayPlan::plan_spans() {
   for (size_t index = graph.size(); index-- > 0;) {
     const reference::Node& node = graph[index];

@@ -40,6 +40,8 @@ class ReplayPlan {
   RowSet rows_to_judge(size_t index) const;
   RowSet trusted_rows(size_t index) const;
 
+  // A module that an engine has not recorded is no gap, as many engines have no such module.
+  bool is_listed(size_t index) const;
   // Whether a later site reads rows of this one that the trace lacks.
   bool is_computed(size_t index) const { return computed_[index]; }
   bool has_computed_input(size_t index) const;

@@ -1,153 +1,12 @@
 #include "harness/replay/replay.hpp"
 
-#include "harness/findings/groups.hpp"
-#include "harness/products/library.hpp"
-#include "harness/replay/choice_search.hpp"
-#include "harness/replay/expert_blame.hpp"
-#include "harness/replay/rank_nodes.hpp"
-#include "harness/replay/recomputer.hpp"
+#include "harness/numerics/quantising.hpp"
+#include "harness/replay/site_replay.hpp"
 #include "harness/support/progress.hpp"
-#include "reports/breakdown.hpp"
+#include "harness/trace/sampled.hpp"
 
 namespace lockstep {
 namespace {
-
-// Such an op's rows share their weights or keys, and a library may have computed them.
-bool multiplies_matrices(const reference::Node& node) {
-  const reference::OpKind kind = reference::kind_of(node.op);
-  return kind == reference::OpKind::Product || kind == reference::OpKind::Attention;
-}
-
-using RowValues = std::span<const double>;
-
-// Several threads call `judge(row, expected, actual, noise)`. Then `add` gets each result in order.
-template <typename Judge, typename Add>
-void replay_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
-                 const Recomputer& recomputer, const Judge& judge, const Add& add) {
-  const reference::Node& node = plan.graph[index];
-  const size_t cols = plan.shape_of(index).cols();
-  // For other ops a thread takes a few rows at a time, which stay in its cache until judged.
-  ChoiceSearch search(plan, index, recomputer);
-  const bool is_whole = multiplies_matrices(node) || !search.is_empty() ||
-                        reference::kind_of(node.op) == reference::OpKind::Sequence;
-  const size_t piece_size = is_whole ? RowSet::large_part : RowSet::small_part;
-  for (const RowRange part : rows.parts(cols)) {
-    std::vector<std::invoke_result_t<Judge, size_t, RowValues, RowValues, RowValues>> judged(
-        part.size());
-    const std::vector<RowRange> pieces = RowSet(part).parts(cols, piece_size);
-    recomputer.compute.for_each({0, pieces.size()}, [&](size_t piece) {
-      const Matrix actual = plan.read(index, pieces[piece]);
-      Replayed replayed = recomputer.replay(index, actual);
-      search.mend(replayed, actual);
-      recomputer.compute.for_each(actual.rows, [&](size_t row) {
-        judged[row - part.begin] =
-            judge(row, replayed.values.exact[row], actual[row], replayed.noise[row]);
-      });
-    });
-    for (const auto& row : judged) add(row);
-  }
-}
-
-// A share need not be whole heads, so the rows are replayed again, which only a wrong site pays
-// for.
-reports::Breakdown by_share(const ReplayPlan& plan, size_t index, const RowSet& rows,
-                            const Recomputer& recomputer) {
-  const std::vector<Shares::Share> shares = shares_of(plan, index);
-  if (shares.size() < 2) return {};
-  GroupTally groups;
-  replay_rows(
-      plan, index, rows, recomputer,
-      [&](size_t, RowValues expected, RowValues actual, RowValues noise) {
-        std::vector<double> ratios;
-        for (const Shares::Share& share : shares) {
-          const auto of = [&](RowValues row) {
-            return row.subspan(share.columns.begin, share.columns.size());
-          };
-          ratios.push_back(
-              compare_elements(of(expected), of(actual), of(noise), noise_limit).ratio);
-        }
-        return ratios;
-      },
-      [&](const std::vector<double>& ratios) {
-        for (size_t i = 0; i < shares.size(); ++i)
-          groups.add(static_cast<int64_t>(shares[i].rank), ratios[i]);
-      });
-  return groups.finish("rank");
-}
-
-SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
-                         const Recomputer& recomputer) {
-  const reference::Node& node = plan.graph[index];
-  Tally tally(node.site, plan.shape_of(index), plan.timeline);
-  replay_rows(
-      plan, index, rows, recomputer,
-      [&](size_t row, RowValues expected, RowValues actual, RowValues noise) {
-        return tally.judge_row(row, expected, actual, noise, noise_limit);
-      },
-      [&](const Tally::JudgedRow& row) { tally.add_row(row); });
-  SiteJudgement judgement = tally.finish("replay");
-  const bool is_choice = reference::kind_of(node.op) == reference::OpKind::Choice;
-  if (is_choice) judgement.result.sensitivity.reset();  // an id has no relative error
-  if (auto& finding = judgement.finding) {
-    finding->is_choice = is_choice;
-    const RowsByExpert chosen = rows_by_expert(plan, index, recomputer, rows);
-    finding->experts = experts_to_blame(chosen, rows, tally.row_ratios());
-    if (const size_t id = reference::place_of(finding->actual, INT32_MAX);
-        finding->is_choice && finding->actual >= 0 && id < INT32_MAX)
-      finding->experts = {id};
-    reports::add_breakdown(*judgement.result.detail, by_expert(chosen, tally.row_ratios()));
-    reports::add_breakdown(*judgement.result.detail, by_share(plan, index, rows, recomputer));
-  }
-  return judgement;
-}
-
-// A fused attention multiplies the values that a row may not see by 0, so a NaN in a later row of
-// the step reaches earlier ones.
-bool inherits_within_step(const ReplayPlan& plan, size_t index, const SiteJudgement& judgement,
-                          const Recomputer& recomputer) {
-  const reference::Node& node = plan.graph[index];
-  if (!judgement.finding || !judgement.finding->pattern ||
-      judgement.finding->pattern->values != "nan")
-    return false;
-  for (size_t i = 0; i < node.inputs.size(); ++i) {
-    const size_t input = node.inputs[i];
-    if (!(reference::reads_history(node.op, i) || plan.is_computed(input)) ||
-        plan.graph[input].type.has(reference::AxisMark::Key))
-      continue;
-    const Matrix step = recomputer.values_of(input, plan.timeline.step_of(judgement.finding_row));
-    if (std::ranges::any_of(step.values, [](double value) { return !std::isfinite(value); }))
-      return true;
-  }
-  return false;
-}
-
-SiteJudgement judge_node(const ReplayPlan& plan, size_t index, const Recomputer& recomputer) {
-  const reference::Node& node = plan.graph[index];
-  const RowSet rows = plan.rows_to_judge(index);
-  if (rows.empty()) return not_recorded(node.site);
-  if (!plan.unknown_op_behind(index).empty())
-    return {node.site, {place_of(node.site), reports::SiteStatus::Unjudged}, {}};
-
-  SiteJudgement judgement = judge_rows(plan, index, rows, recomputer);
-  // The scalar code has the last word on a divergence that a library found.
-  if (judgement.finding && multiplies_matrices(node) && uses_library(recomputer.compute)) {
-    Recomputer scalar = recomputer;
-    scalar.compute.products = &reference::scalar_products;
-    const RowSet failing({judgement.finding_row, judgement.finding_row + 1});
-    if (!judge_rows(plan, index, failing, scalar).finding)
-      judgement = judge_rows(plan, index, rows, scalar);
-  }
-  if (inherits_within_step(plan, index, judgement, recomputer))
-    judgement.result.status = reports::SiteStatus::Inherits;
-  judgement.span_start = plan.span_start(index);
-  for (auto* finding : {&judgement.finding, &judgement.largest_rms}) {
-    if (!*finding) continue;
-    (*finding)->noise = (*finding)->limit / noise_limit;
-    if (!node.module.empty()) (*finding)->module = node.module;
-    if (judgement.span_start) (*finding)->after = place_of(*judgement.span_start);
-  }
-  return judgement;
-}
 
 // By node, those that are no longer needed after it. Trying a choice computes again from its
 // inputs.
@@ -163,29 +22,75 @@ std::vector<std::vector<size_t>> released_after(const ReplayPlan& plan) {
   return released;
 }
 
-}  // namespace
+RowSet rows_of(const Portion& portion, const ReplayPlan& plan, size_t index) {
+  if (index < portion.nodes.begin || index >= portion.nodes.end) return {};
+  return portion.rows ? plan.rows_to_judge(index).intersect(*portion.rows)
+                      : plan.rows_to_judge(index);
+}
 
-std::vector<SiteJudgement> replay(const ReplayPlan& plan) {
-  const reference::Graph& graph = plan.graph;
+// By node that the trace lacks, the rows of it that the portion needs.
+std::vector<RowRange> rows_to_compute(const ReplayPlan& plan, const Portion& portion) {
+  const auto widen = [](RowRange& range, RowRange more) {
+    range = range.size() == 0
+                ? more
+                : RowRange{std::min(range.begin, more.begin), std::max(range.end, more.end)};
+  };
+  std::vector<RowRange> needed(plan.graph.size());
+  for (size_t index = plan.graph.size(); index-- > 0;) {
+    RowRange own = needed[index];
+    if (const RowSet rows = rows_of(portion, plan, index); !rows.empty())
+      widen(own, {rows.runs().front().begin, rows.runs().back().end});
+    const std::vector<size_t>& inputs = plan.graph[index].inputs;
+    for (size_t i = 0; i < inputs.size() && own.size() > 0; ++i) {
+      if (plan.is_computed(inputs[i])) widen(needed[inputs[i]], plan.rows_read(index, i, own));
+    }
+  }
+  return needed;
+}
+
+std::vector<SiteJudgement> replay_nodes(const ReplayPlan& plan, const Portion& portion,
+                                        const Timeline& run) {
   const std::vector<std::vector<size_t>> released = released_after(plan);
+  const std::vector<RowRange> computed = rows_to_compute(plan, portion);
+  const size_t end = std::min(portion.nodes.end, plan.graph.size());
   std::vector<SiteJudgement> judgements;
   Recomputer recomputer(plan, true);
   Progress progress("replaying");
-  for (size_t index = 0; index < graph.size(); ++index) {
-    progress.update(static_cast<double>(index) / static_cast<double>(graph.size()));
-    const Site site = graph[index].site;
-    // A module that an engine has not recorded is no gap, as many engines have no such module.
-    const bool is_given = site.name == sites::embed && plan.trace->takes_embeddings();
-    const bool is_listed = site.name.is_built_in() && !is_given
-                               ? !plan.is_constant(index)
-                               : !plan.rows_to_judge(index).empty();
-    if (plan.options.filter.judges(site) && is_listed)
-      judgements.push_back(judge_node(plan, index, recomputer));
-    if (plan.is_computed(index) && plan.unknown_op_behind(index).empty())
-      recomputer.hold(index, {0, plan.timeline.size()});
+  for (size_t index = 0; index < end; ++index) {
+    if (index >= portion.nodes.begin) {
+      progress.update(static_cast<double>(index - portion.nodes.begin) /
+                      static_cast<double>(end - portion.nodes.begin));
+      if (plan.is_listed(index))
+        judgements.push_back(
+            judge_node(plan, index, rows_of(portion, plan, index), recomputer, run));
+    }
+    throw_if_interrupted();
+    if (computed[index].size() > 0 && plan.unknown_op_behind(index).empty())
+      recomputer.hold(index, computed[index]);
     for (const size_t done : released[index]) recomputer.release(done);
   }
   return judgements;
+}
+
+// A repeated row has no neighbours to share a scale with, and would cost a scan a run of its own.
+bool may_repeat_rows(const ReplayPlan& plan) {
+  const Numerics& numerics = plan.options.numerics;
+  return !numerics.cache.mixed &&
+         std::ranges::none_of(plan.graph, [&](const reference::Node& node) {
+           return reference::kind_of(node.op) == reference::OpKind::Sequence ||
+                  rounds_whole_steps(node, numerics);
+         });
+}
+
+}  // namespace
+
+std::vector<SiteJudgement> replay(const ReplayPlan& plan, const Portion& portion) {
+  if (!portion.rows || !may_repeat_rows(plan)) return replay_nodes(plan, portion, plan.timeline);
+  const auto trace = with_rows_repeated(*plan.trace, portion.rows->intersect(plan.options.rows));
+  const AlignedTrace aligned(*trace, plan.trace.stored_order(), plan.trace.wanted_order());
+  ReplayOptions options = plan.options;
+  options.rows = RowSet({plan.timeline.size(), trace->timeline.size()});
+  return replay_nodes({aligned, plan.graph, options}, {portion.nodes}, plan.timeline);
 }
 
 }  // namespace lockstep

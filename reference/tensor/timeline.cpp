@@ -107,6 +107,15 @@ void Timeline::quantize(const Quantization& event) {
   quantizations_.push_back(event);
 }
 
+void Timeline::repeat(size_t row) {
+  depths_.push_back(size_t{depths_[row]});
+  previous_.push_back(size_t{previous_[row]});
+  cold_from_.push_back(int32_t{cold_from_[row]});
+  followed_.push_back(false);
+  rows_.push_back(RowInfo(rows_[row]));
+  repeated_.push_back(row);
+}
+
 size_t Timeline::length(int32_t sequence) const {
   const auto live = live_rows_.find(sequence);
   return live == live_rows_.end() ? 0 : live->second.size();
@@ -122,9 +131,10 @@ std::vector<size_t> Timeline::step_sizes() const {
 }
 
 RowRange Timeline::step_of(size_t row) const {
-  const auto step = std::ranges::equal_range(rows_, rows_[row].step, {}, &RowInfo::step);
-  return {static_cast<size_t>(step.begin() - rows_.begin()),
-          static_cast<size_t>(step.end() - rows_.begin())};
+  const auto all = std::span(rows_).first(unrepeated());
+  const auto step = std::ranges::equal_range(all, rows_[row].step, {}, &RowInfo::step);
+  return {static_cast<size_t>(step.begin() - all.begin()),
+          static_cast<size_t>(step.end() - all.begin())};
 }
 
 std::vector<size_t> Timeline::step_mates(size_t row) const {

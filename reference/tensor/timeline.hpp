@@ -54,6 +54,11 @@ class Timeline {
   // All at once, so that sequences may change places.
   void fork(std::span<const Fork> forks);
   void quantize(const Quantization& event);
+  // Adds a copy of a row, with the same history and step. Nothing else may be appended afterwards.
+  void repeat(size_t row);
+  size_t original(size_t row) const {
+    return row < unrepeated() ? row : repeated_[row - unrepeated()];
+  }
 
   size_t size() const { return rows_.size(); }
   const RowInfo& operator[](size_t row) const { return rows_[row]; }
@@ -89,6 +94,8 @@ class Timeline {
   size_t longest() const { return longest_; }
 
  private:
+  size_t unrepeated() const { return rows_.size() - repeated_.size(); }
+
   std::vector<RowInfo> rows_;
   std::vector<Rewind> rewinds_;
   std::vector<Fork> forks_;
@@ -97,6 +104,7 @@ class Timeline {
   std::vector<size_t> depths_;
   std::vector<size_t> previous_;
   std::vector<bool> followed_;
+  std::vector<size_t> repeated_;
   std::map<int32_t, std::vector<size_t>> live_rows_;  // by sequence
   size_t longest_ = 0;
 };

@@ -108,6 +108,9 @@ def test_bitsandbytes(source, tmp_path, run, kind, precision):
         source, dtype=dtype, quantization_config=config, attn_implementation="eager"
     )
     model.save_pretrained(tmp_path / "model")
+    for module in model.modules() if precision == "f32" else ():
+        # On a CPU with AVX-512 BF16, its 4-bit kernel computes in bf16 whatever it is asked for.
+        module.support_avx512bf16_for_cpu = False
     if (kind, precision) == ("int8", "f32"):
         # Its CPU code has 6.200124e-05 for 1 / 127², which is 6.2000124e-05.
         finding = first("check", run(model), "--model", tmp_path / "model")

@@ -44,7 +44,7 @@ def test_tensor_parallel_passes_with_its_parts_judged(dump, tmp_path):
     [
         ("all-reduce-dropped", ("ffn_down", 0, False, "partial-sum")),
         ("bias-doubled", ("ffn_down", 1, True, None)),
-        ("shards-exchanged", ("ffn_up", None, False, None)),
+        ("shards-exchanged", ("ffn_up", None, False, "permuted")),
     ],
 )
 def test_a_fault_is_placed(runs, fault, expected):

@@ -1,0 +1,163 @@
+#include "harness/replay/site_replay.hpp"
+
+#include "harness/findings/groups.hpp"
+#include "harness/products/library.hpp"
+#include "harness/replay/choice_search.hpp"
+#include "harness/replay/expert_blame.hpp"
+#include "harness/replay/rank_nodes.hpp"
+#include "reports/breakdown.hpp"
+
+namespace lockstep {
+namespace {
+
+// Such an op's rows share their weights or keys, and a library may have computed them.
+bool multiplies_matrices(const reference::Node& node) {
+  const reference::OpKind kind = reference::kind_of(node.op);
+  return kind == reference::OpKind::Product || kind == reference::OpKind::Attention;
+}
+
+using RowValues = std::span<const double>;
+
+// Several threads call `judge(row, expected, actual, noise)`. Then `add` gets each result in order.
+template <typename Judge, typename Add>
+void replay_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
+                 const Recomputer& recomputer, const Judge& judge, const Add& add) {
+  const reference::Node& node = plan.graph[index];
+  const size_t cols = plan.shape_of(index).cols();
+  // For other ops a thread takes a few rows at a time, which stay in its cache until judged.
+  ChoiceSearch search(plan, index, recomputer);
+  const bool is_a_scan = reference::kind_of(node.op) == reference::OpKind::Sequence;
+  const bool is_whole = multiplies_matrices(node) || !search.is_empty() || is_a_scan;
+  const size_t piece_size = is_whole ? RowSet::large_part : RowSet::small_part;
+  // A scan passes through the rows between those that are wanted anyway.
+  const RowRange hull{rows.runs().front().begin, rows.runs().back().end};
+  const RowSet replayed_rows =
+      is_a_scan && plan.trusted_rows(index).contains(hull) ? RowSet(hull) : rows;
+  for (const RowRange part : replayed_rows.parts(cols)) {
+    std::vector<std::optional<std::invoke_result_t<Judge, size_t, RowValues, RowValues, RowValues>>>
+        judged(part.size());
+    const std::vector<RowRange> pieces = RowSet(part).parts(cols, piece_size);
+    recomputer.compute.for_each({0, pieces.size()}, [&](size_t piece) {
+      const Matrix actual = plan.read(index, pieces[piece]);
+      Replayed replayed = recomputer.replay(index, actual);
+      search.mend(replayed, actual);
+      recomputer.compute.for_each(actual.rows, [&](size_t row) {
+        if (!is_a_scan || rows.contains(row))
+          judged[row - part.begin] =
+              judge(row, replayed.values.exact[row], actual[row], replayed.noise[row]);
+      });
+    });
+    for (const auto& row : judged) {
+      if (row) add(*row);
+    }
+  }
+}
+
+// A share need not be whole heads, so the rows are replayed again, which only a wrong site pays
+// for.
+reports::Breakdown by_share(const ReplayPlan& plan, size_t index, const RowSet& rows,
+                            const Recomputer& recomputer) {
+  const std::vector<Shares::Share> shares = shares_of(plan, index);
+  if (shares.size() < 2) return {};
+  GroupTally groups;
+  replay_rows(
+      plan, index, rows, recomputer,
+      [&](size_t, RowValues expected, RowValues actual, RowValues noise) {
+        std::vector<double> ratios;
+        for (const Shares::Share& share : shares) {
+          const auto of = [&](RowValues row) {
+            return row.subspan(share.columns.begin, share.columns.size());
+          };
+          ratios.push_back(
+              compare_elements(of(expected), of(actual), of(noise), noise_limit).ratio);
+        }
+        return ratios;
+      },
+      [&](const std::vector<double>& ratios) {
+        for (size_t i = 0; i < shares.size(); ++i)
+          groups.add(static_cast<int64_t>(shares[i].rank), ratios[i]);
+      });
+  return groups.finish("rank");
+}
+
+SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
+                         const Recomputer& recomputer, const Timeline& run) {
+  const reference::Node& node = plan.graph[index];
+  Tally tally(node.site, plan.shape_of(index), run);
+  replay_rows(
+      plan, index, rows, recomputer,
+      [&](size_t row, RowValues expected, RowValues actual, RowValues noise) {
+        return tally.judge_row(plan.timeline.original(row), expected, actual, noise, noise_limit);
+      },
+      [&](const Tally::JudgedRow& row) { tally.add_row(row); });
+  SiteJudgement judgement = tally.finish("replay");
+  const bool is_choice = reference::kind_of(node.op) == reference::OpKind::Choice;
+  if (is_choice) judgement.result.sensitivity.reset();  // an id has no relative error
+  if (auto& finding = judgement.finding) {
+    finding->is_choice = is_choice;
+    std::vector<double> ratios(plan.timeline.size());
+    for (size_t row = 0; row < ratios.size(); ++row)
+      ratios[row] = tally.row_ratios()[plan.timeline.original(row)];
+    const RowsByExpert chosen = rows_by_expert(plan, index, recomputer, rows);
+    finding->experts = experts_to_blame(chosen, rows, ratios);
+    if (const size_t id = reference::place_of(finding->actual, INT32_MAX);
+        finding->is_choice && finding->actual >= 0 && id < INT32_MAX)
+      finding->experts = {id};
+    reports::add_breakdown(*judgement.result.detail, by_expert(chosen, ratios));
+    reports::add_breakdown(*judgement.result.detail, by_share(plan, index, rows, recomputer));
+  }
+  return judgement;
+}
+
+// A fused attention multiplies the values that a row may not see by 0, so a NaN in a later row of
+// the step reaches earlier ones.
+bool inherits_within_step(const ReplayPlan& plan, size_t index, const SiteJudgement& judgement,
+                          const Recomputer& recomputer) {
+  const reference::Node& node = plan.graph[index];
+  if (!judgement.finding || !judgement.finding->pattern ||
+      judgement.finding->pattern->values != "nan")
+    return false;
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const size_t input = node.inputs[i];
+    if (!(reference::reads_history(node.op, i) || plan.is_computed(input)) ||
+        plan.graph[input].type.has(reference::AxisMark::Key))
+      continue;
+    const Matrix step = recomputer.values_of(input, plan.timeline.step_of(judgement.finding_row));
+    if (std::ranges::any_of(step.values, [](double value) { return !std::isfinite(value); }))
+      return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+SiteJudgement judge_node(const ReplayPlan& plan, size_t index, const RowSet& rows,
+                         const Recomputer& recomputer, const Timeline& run) {
+  const reference::Node& node = plan.graph[index];
+  if (rows.empty()) return not_recorded(node.site);
+  if (!plan.unknown_op_behind(index).empty())
+    return {node.site, {place_of(node.site), reports::SiteStatus::Unjudged}, {}};
+
+  SiteJudgement judgement = judge_rows(plan, index, rows, recomputer, run);
+  // The scalar code has the last word on a divergence that a library found.
+  if (judgement.finding && multiplies_matrices(node) && uses_library(recomputer.compute)) {
+    Recomputer scalar = recomputer;
+    scalar.compute.products = &reference::scalar_products;
+    size_t row = rows.runs().back().end - 1;
+    while (plan.timeline.original(row) != judgement.finding_row) --row;
+    if (!judge_rows(plan, index, RowSet({row, row + 1}), scalar, run).finding)
+      judgement = judge_rows(plan, index, rows, scalar, run);
+  }
+  if (inherits_within_step(plan, index, judgement, recomputer))
+    judgement.result.status = reports::SiteStatus::Inherits;
+  judgement.span_start = plan.span_start(index);
+  for (auto* finding : {&judgement.finding, &judgement.largest_rms}) {
+    if (!*finding) continue;
+    (*finding)->noise = (*finding)->limit / noise_limit;
+    if (!node.module.empty()) (*finding)->module = node.module;
+    if (judgement.span_start) (*finding)->after = place_of(*judgement.span_start);
+  }
+  return judgement;
+}
+
+}  // namespace lockstep
