@@ -1,4 +1,4 @@
-add_library(lockstep_products products/attention_blocks.cpp products/library.cpp)
+add_library(lockstep_products products/attention_blocks.cpp products/library.cpp products/screen.cpp)
 target_link_libraries(lockstep_products PUBLIC lockstep_reference PRIVATE OpenMP::OpenMP_CXX PkgConfig::OpenBLAS)
 target_compile_options(lockstep_products PRIVATE ${LOCKSTEP_HOT_CODE} -fno-trapping-math)
 
@@ -228,5 +228,5 @@ add_subdirectory(capture/llama_cpp)
 add_subdirectory(testing)
 
 # So that a loop with a choice in it can be vectorised.
-set_source_files_properties(compare/drift.cpp findings/cell.cpp numerics/attention_noise.cpp
-  numerics/noise.cpp numerics/product_noise.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(compare/drift.cpp findings/cell.cpp findings/detail.cpp numerics/attention_noise.cpp
+  numerics/noise.cpp numerics/product_noise.cpp numerics/program_noise.cpp numerics/row_noise.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "harness/numerics/noise.hpp"
+#include "harness/support/dense_math.hpp"
 #include "reports/levels.hpp"
 
 namespace lockstep {
@@ -11,6 +12,18 @@ namespace {
 constexpr size_t most_worst_values = 5;
 constexpr size_t picture_size = 64;
 constexpr size_t most_pictures = 4;
+
+LOCKSTEP_FOR_EACH_CPU void to_probabilities(std::span<double> scores) {
+  const double highest = std::ranges::max(scores);
+  double* values = scores.data();
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (size_t i = 0; i < scores.size(); ++i) {
+    values[i] = dense_exp(values[i] - highest);
+    total += values[i];
+  }
+  for (double& value : scores) value /= total;
+}
 
 }  // namespace
 
@@ -55,10 +68,13 @@ std::vector<double> DetailCollector::draw_side(size_t row, std::span<const doubl
   for (size_t head = 0; head < shape_.heads; ++head) {
     for (size_t key = 0, i = head * shape_.width; key < keys; ++key, ++i)
       shown[key] = are_scores && limits[i] == not_judged ? -INFINITY : values[i];
-    if (are_scores) shown = reference::softmax(shown);
-    for (size_t key = 0, column = 0; key < keys; ++key) {
-      column += key * picture_keys_ >= (column + 1) * shape_.width ? 1 : 0;
-      lines[head * picture_keys_ + column] += shown[key];
+    if (are_scores) to_probabilities(shown);
+    for (size_t column = 0, key = 0; key < keys; ++column) {
+      const size_t end =
+          std::min(keys, ((column + 1) * shape_.width + picture_keys_ - 1) / picture_keys_);
+      double sum = 0;
+      for (; key < end; ++key) sum += shown[key];
+      lines[head * picture_keys_ + column] = sum;
     }
   }
   return lines;

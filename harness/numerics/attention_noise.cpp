@@ -38,13 +38,6 @@ struct ScoreNoise {
   double u;
 };
 
-double squared_terms(std::span<const double> a, std::span<const double> b) {
-  double terms = 0;
-#pragma omp simd reduction(+ : terms)
-  for (size_t i = 0; i < a.size(); ++i) terms += square(a[i] * b[i]);
-  return terms;
-}
-
 // A value that is not finite fails whatever the noise, and must not spread to rows that mask it.
 Matrix finite(Matrix values) {
   for (double& value : values.values) value = std::isfinite(value) ? value : 0;
@@ -81,6 +74,35 @@ LOCKSTEP_FOR_EACH_CPU void move_probabilities(std::span<double> variances, const
     moved[i] = moved[i] > small ? grown : moved[i];
   }
   for (size_t i = 0; i < variances.size(); ++i) moved[i] *= square(p[i]);
+}
+
+// Each score is off by `u` of itself and by `shared`, and each probability by `own` of itself.
+LOCKSTEP_FOR_EACH_CPU void noise_of_probabilities(std::span<const double> s, const double* p,
+                                                  double highest, double u, double shared,
+                                                  double own, double* noise) {
+  for (size_t j = 0; j < s.size(); ++j) {
+    const double shift = u * std::abs(s[j]) + shared;
+    const double grown = dense_exp(shift < largest_score_error ? shift : largest_score_error) - 1;
+    noise[j] = p[j] * combined(own, e * (highest - s[j]), grown);
+  }
+}
+
+// For an engine that rounds scores by `u`.
+Matrix score_variances(const AttentionShape& shape, const Subject& subject,
+                       const AttentionBlock& block, const Matrix& q, const Matrix& k,
+                       const Matrix& scores, double u) {
+  const ScoreNoise of_score(shape, u);
+  Matrix variances = block.product(squared(q), squared(k));
+  std::ranges::transform(variances.values, scores.values, variances.values.begin(), of_score);
+  const auto add_ties = [&](const Matrix& of_queries, const Matrix& of_keys) {
+    std::ranges::transform(
+        variances.values, block.product(squared(of_queries), squared(of_keys)).values,
+        variances.values.begin(),
+        [&](double variance, double tied) { return variance + of_score.scale_squared * tied; });
+  };
+  if (const Matrix* ties = subject.ties_of(0)) add_ties(block.queries(*ties), k);
+  if (const Matrix* ties = subject.ties_of(1)) add_ties(q, block.keys(*ties));
+  return variances;
 }
 
 class BlockNoise {
@@ -143,7 +165,9 @@ class BlockNoise {
     const Matrix q = block_.queries(subject_.call.input(0));
     const Matrix k = block_.keys(subject_.call.input(1));
     own_ = block_.scores(q, k);
-    moved_ = score_variances(q, k, own_);
+    const bool rounds_scores =
+        subject_.numerics.eager_attention || subject_.numerics.precision == Precision::Tf32;
+    moved_ = score_variances(shape_, subject_, block_, q, k, own_, rounds_scores ? u_ : 0);
     p_ = block_.probabilities(own_);
     const Matrix* query_ties = subject_.ties_of(0);
     const Matrix tied = query_ties != nullptr
@@ -173,23 +197,6 @@ class BlockNoise {
       moved_[row][key] += p[key] * square(shape_.scale / 2) * variance;
   }
 
-  Matrix score_variances(const Matrix& q, const Matrix& k, const Matrix& scores) const {
-    const Numerics& numerics = subject_.numerics;
-    const ScoreNoise of_score(
-        shape_, numerics.eager_attention || numerics.precision == Precision::Tf32 ? u_ : 0);
-    Matrix variances = block_.product(squared(q), squared(k));
-    std::ranges::transform(variances.values, scores.values, variances.values.begin(), of_score);
-    const auto add_ties = [&](const Matrix& of_queries, const Matrix& of_keys) {
-      std::ranges::transform(
-          variances.values, block_.product(squared(of_queries), squared(of_keys)).values,
-          variances.values.begin(),
-          [&](double variance, double tied) { return variance + of_score.scale_squared * tied; });
-    };
-    if (const Matrix* ties = subject_.ties_of(0)) add_ties(block_.queries(*ties), k);
-    if (const Matrix* ties = subject_.ties_of(1)) add_ties(q, block_.keys(*ties));
-    return variances;
-  }
-
   // What f16 may lose of a subnormal probability. Where one key takes nearly all the attention (a
   // sink), thousands of others are this small, and their errors add up instead of cancelling.
   double underflow_of(double probability) const {
@@ -214,23 +221,14 @@ class BlockNoise {
 
 void predict(const Scores& op, const Subject& subject, Matrix& noise) {
   const Call& call = subject.call;
-  const AttentionShape& shape = op.shape;
-  const ScoreNoise of_score(shape, product_roundoff(subject.numerics));
-  const Matrix* query_ties = subject.ties_of(0);
-  const Matrix* key_ties = subject.ties_of(1);
   std::ranges::fill(noise.values, not_judged);
-  for_each_head(shape, call, [&](size_t row, size_t head, const VisibleKeys& visible) {
-    const auto q = shape.head_of(call.input(0)[row], head);
-    size_t i = head * call.timeline.longest() + visible.first_column;
-    for (const size_t key : visible.rows) {
-      const auto k = shape.kv_head_of(call.input(1)[key], head);
-      double tied = 0;
-      if (query_ties != nullptr) tied += squared_terms(shape.head_of((*query_ties)[row], head), k);
-      if (key_ties != nullptr) tied += squared_terms(q, shape.kv_head_of((*key_ties)[key], head));
-      noise[row][i] = std::sqrt(of_score(squared_terms(q, k), subject.y[row][i]) +
-                                of_score.scale_squared * tied);
-      ++i;
-    }
+  for_each_block(op.shape, call, [&](const AttentionBlock& block) {
+    const Matrix q = block.queries(call.input(0));
+    const Matrix k = block.keys(call.input(1));
+    Matrix sizes = score_variances(op.shape, subject, block, q, k, block.scores(q, k),
+                                   product_roundoff(subject.numerics));
+    for (double& size : sizes.values) size = std::sqrt(size);
+    block.put_by_column(sizes, noise);
   });
 }
 
@@ -246,11 +244,8 @@ void predict(const Softmax& op, const Subject& subject, Matrix& noise) {
     // The recorded scores may be rounded copies of those that the softmax saw.
     double shared = 0;
     for (size_t j = 0; j < s.size(); ++j) shared += square(p[j] * u * s[j]);
-    for (size_t j = 0; j < s.size(); ++j) {
-      const double shift = std::min(largest_score_error, u * std::abs(s[j]) + std::sqrt(shared));
-      noise[row][first + j] = p[j] * combined(u, 2 * e, e * std::sqrt(n), e * n / 4,
-                                              e * (highest - s[j]), std::expm1(shift));
-    }
+    noise_of_probabilities(s, p.data(), highest, u, std::sqrt(shared),
+                           combined(u, 2 * e, e * std::sqrt(n), e * n / 4), &noise[row][first]);
   });
 }
 

@@ -41,4 +41,20 @@ Matrix predict_noise(const reference::Op& op, const reference::Call& call, const
   return result;
 }
 
+std::optional<std::pair<Matrix, Matrix>> predict_if_right(
+    const reference::Op& op, const reference::Call& call, const Matrix& actual,
+    const Numerics& numerics, const Rounding& rounding, const Ties& ties) {
+  Matrix y;
+  Matrix result;
+  const noise::Subject subject{call, y, numerics, rounding, ties};
+  const auto passes = [&](const auto& one) {
+    if constexpr (requires { noise::predict_if_right(one, subject, actual, y, result); })
+      return noise::predict_if_right(one, subject, actual, y, result);
+    return false;
+  };
+  if (!std::visit(passes, op)) return std::nullopt;
+  call.compute.for_each(y.rows, [&](size_t row) { add_floor(result[row], subject.t); });
+  return std::pair(std::move(y), std::move(result));
+}
+
 }  // namespace lockstep

@@ -29,4 +29,9 @@ Matrix predict_noise(const reference::Op& op, const reference::Call& call, const
                      const Numerics& numerics, const Rounding& rounding = {},
                      const Ties& ties = {});
 
+// The op's values and their noise, nearly, if there is a quick way to be sure that `actual` passes.
+std::optional<std::pair<Matrix, Matrix>> predict_if_right(
+    const reference::Op& op, const reference::Call& call, const Matrix& actual,
+    const Numerics& numerics, const Rounding& rounding, const Ties& ties);
+
 }  // namespace lockstep

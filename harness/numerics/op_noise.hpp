@@ -82,4 +82,8 @@ void predict(const reference::Convolution& op, const Subject& subject, Matrix& n
 void predict(const reference::Recurrence& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Unknown& op, const Subject& subject, Matrix& noise);
 
+// Also fills `y`, which is the subject's.
+bool predict_if_right(const reference::Linear& op, const Subject& subject, const Matrix& actual,
+                      Matrix& y, Matrix& noise);
+
 }  // namespace lockstep::noise

@@ -2,6 +2,7 @@
 
 #include "harness/numerics/op_noise.hpp"
 #include "harness/products/library.hpp"
+#include "harness/products/screen.hpp"
 #include "harness/support/dense_math.hpp"
 #include "reference/codecs/scaled_levels.hpp"
 #include "reference/codecs/scheme_rounding.hpp"
@@ -105,9 +106,7 @@ double relative_noise(size_t inputs, const Subject& subject) {
          std::sqrt(parts);
 }
 
-}  // namespace
-
-void predict(const Linear& op, const Subject& subject, Matrix& noise) {
+Matrix squared_inputs(const Linear& op, const Subject& subject) {
   const double relative = relative_noise(op.weight.cols, subject);
   const Matrix* ties = subject.ties_of(0);
   Matrix squares(subject.y.rows, op.weight.cols);
@@ -120,7 +119,12 @@ void predict(const Linear& op, const Subject& subject, Matrix& noise) {
     for (size_t i = 0; subject.numerics.precision == Precision::F16 && i < squares.cols; ++i)
       squares[row][i] += square(subject.underflow_of(subject.call.input(0)[row][i]) / relative);
   });
-  project_squares(subject.call.compute, squares, op.weight, noise);
+  return squares;
+}
+
+// `noise` starts as the product of the squares of inputs and weights.
+void finish_noise(const Linear& op, const Matrix& squares, const Subject& subject, Matrix& noise) {
+  const double relative = relative_noise(op.weight.cols, subject);
   add_terms_of_makeup(op.weight, squares, relative, subject, noise);
   if (subject.numerics.precision == Precision::F16)
     add_underflow_of_weights(op.weight, squares, relative, subject, noise);
@@ -132,6 +136,29 @@ void predict(const Linear& op, const Subject& subject, Matrix& noise) {
           square(op.scale) * (noise[row][i] + square(bias[i])) + square(subject.y[row][i]);
     from_squared_terms(noise[row], bias.data(), subject.y[row].data(), relative, op.cap, subject.u);
   });
+}
+
+}  // namespace
+
+void predict(const Linear& op, const Subject& subject, Matrix& noise) {
+  const Matrix squares = squared_inputs(op, subject);
+  project_squares(subject.call.compute, squares, op.weight, noise);
+  finish_noise(op, squares, subject, noise);
+}
+
+bool predict_if_right(const Linear& op, const Subject& subject, const Matrix& actual, Matrix& y,
+                      Matrix& noise) {
+  if (op.cap != 0 || op.scale != 1 || !is_worth_screening(subject.call.compute, op.weight))
+    return false;
+  y = Matrix(subject.call.rows, op.weight.rows);
+  noise = Matrix(y.rows, y.cols);
+  const Matrix squares = squared_inputs(op, subject);
+  if (!screen({subject.call.input(0), squares, op.weight, op.biases(), actual,
+               relative_noise(op.weight.cols, subject), noise_limit, row_rms_limit},
+              subject.call.compute.threads, y, noise))
+    return false;
+  finish_noise(op, squares, subject, noise);
+  return true;
 }
 
 void predict(const IndexedLinear& op, const Subject& subject, Matrix& noise) {

@@ -1,9 +1,11 @@
 // The noise of programs, from that of their primitives.
 
 #include <bit>
+#include <utility>
 
 #include "harness/numerics/noise.hpp"
 #include "harness/numerics/op_noise.hpp"
+#include "harness/support/dense_math.hpp"
 #include "harness/support/random.hpp"
 
 namespace lockstep::noise {
@@ -18,6 +20,35 @@ bool is_in_gelu(std::string_view primitive) {
   return primitive.starts_with("gelu") || primitive == "tanh" || primitive == "erf";
 }
 
+struct Roundoff {
+  double relative = 0;
+  double least = 0;
+
+  double variance_of(double value) const {
+    const double variance = square(relative * value) + (value == 0 ? 0 : square(least));
+    return std::abs(value) < largest_meant ? variance : 0;
+  }
+};
+
+LOCKSTEP_FOR_EACH_CPU void set_roundings(const double* values, Roundoff roundoff,
+                                         std::span<double> variances) {
+  for (size_t i = 0; i < variances.size(); ++i) variances[i] = roundoff.variance_of(values[i]);
+}
+
+// The usual case, in a form that a compiler can vectorise. It does nothing and returns false if a
+// value might be exact or masked.
+LOCKSTEP_FOR_EACH_CPU bool add_roundings(const double* values, Roundoff roundoff,
+                                         std::span<double> variances) {
+  size_t unusual = 0;
+  for (size_t i = 0; i < variances.size(); ++i) {
+    unusual += variances[i] > 0 || values[i] == 0 ? 0 : 1;
+    unusual += std::abs(values[i]) + variances[i] < largest_meant ? 0 : 1;
+  }
+  for (size_t i = 0; unusual == 0 && i < variances.size(); ++i)
+    variances[i] += roundoff.variance_of(values[i]);
+  return unusual == 0;
+}
+
 // Keeps each value's variance beside it. Errors are taken to be independent, which holds well over
 // the few steps of a norm or an activation.
 class Variances : public Arithmetic {
@@ -30,9 +61,12 @@ class Variances : public Arithmetic {
   // A recorded input may be a rounded copy of what the engine went on with. A weight is off only
   // if the engine's precision cannot hold it.
   void start(const Buffer& buffer, std::span<double> planes) const override {
+    const Roundoff roundoff = roundoff_of(buffer.dtype);
+    if (buffer.input)
+      return set_roundings(planes.data(), roundoff, planes.subspan(buffer.size, buffer.size));
     for (size_t i = 0; i < buffer.size; ++i) {
-      if (buffer.input || !is_held_exactly(planes[i], buffer.dtype))
-        planes[buffer.size + i] = rounding_of(planes[i], buffer.dtype);
+      if (!is_held_exactly(planes[i], buffer.dtype))
+        planes[buffer.size + i] = roundoff.variance_of(planes[i]);
     }
   }
 
@@ -50,10 +84,15 @@ class Variances : public Arithmetic {
         subject_.numerics.stepwise_activation && primitive.name.starts_with("gelu");
     // ggml takes log(1 + exp(x)) as it is written.
     const bool adds_to_one = subject_.numerics.ggml_kernels && primitive.name == "softplus";
+    const Roundoff roundoff = roundoff_of(dtype);
+    if (!is_looked_up && !is_stepwise && !adds_to_one && values[0].stride == 1 &&
+        values[0].size > 1 &&
+        add_roundings(values[0].data, roundoff, {variances[0].data, values[0].size}))
+      return;
     for (size_t i = 0; i < values[0].size; ++i) {
       const double y = values[0][i];
       double& variance = variances[0][i];
-      if (variance > 0 || !is_held_exactly(y, dtype)) variance += rounding_of(y, dtype);
+      if (variance > 0 || !is_held_exactly(y, dtype)) variance += roundoff.variance_of(y);
       if (is_looked_up)
         variance +=
             square(f16_roundoff * std::max(std::abs(y), std::min(1.0, std::abs(values[1][i]))));
@@ -71,10 +110,9 @@ class Variances : public Arithmetic {
     return round_to(type, static_cast<float>(value)) == value;
   }
 
-  double rounding_of(double value, Dtype dtype) const {
-    if (dtype == Dtype::Integer || !(std::abs(value) < largest_meant)) return 0;
-    if (dtype == Dtype::F32) return square(e * value);
-    return square(subject_.u * value) + (value == 0 ? 0 : square(subject_.t));
+  Roundoff roundoff_of(Dtype dtype) const {
+    if (dtype == Dtype::Integer) return {};
+    return dtype == Dtype::F32 ? Roundoff{e} : Roundoff{subject_.u, subject_.t};
   }
 
   bool rounds(const ProgramStep& step, Dtype dtype) const {
@@ -96,12 +134,18 @@ class Variances : public Arithmetic {
       case Dependence::Smooth:
       case Dependence::Cancelling:
       case Dependence::Jumping:
-        for (size_t i = 0; i < out.size; ++i) out[i] = through_function(primitive, x, v, i);
+        // Most steps are linear in each input, and for those a formula gives the same.
+        if (primitive.name == "mul") {
+          for (size_t i = 0; i < out.size; ++i)
+            out[i] = v[1][i] * square(x[2][i]) + v[2][i] * square(x[1][i]);
+        } else if (primitive.name == "add" || primitive.name == "sub") {
+          for (size_t i = 0; i < out.size; ++i) out[i] = v[1][i] + v[2][i];
+        } else {
+          for (size_t i = 0; i < out.size; ++i) out[i] = through_function(primitive, x, v, i);
+        }
         return;
       case Dependence::Copied:
-      case Dependence::Softmax:
-        for (size_t i = 0; i < out.size; ++i) out[i] = v[1][i];
-        return;
+      case Dependence::Softmax: return copy_.apply(v);
       case Dependence::Selected:
         for (size_t i = 0; i < out.size; ++i) {
           const double gap = std::min(std::abs(x[2][i] - x[3][i]), largest_meant);
@@ -206,6 +250,8 @@ class Variances : public Arithmetic {
 
   const Program& program_;
   const Subject& subject_;
+  const Primitive& copy_ =
+      *std::ranges::find(primitives(), Dependence::Copied, &Primitive::dependence);
   // Of f16 values, for GELU.
   bool has_table_ = subject_.numerics.ggml_kernels || subject_.numerics.f16_activation_table;
 };
@@ -295,10 +341,11 @@ void predict(const RowProgram& op, const Subject& subject, Matrix& noise) {
   const double u = result_roundoff(*op.bound.program, subject);
   const Matrix planes = op.run(subject.call, Variances(*op.bound.program, subject));
   subject.call.compute.for_each(noise.rows, [&](size_t row) {
-    for (size_t i = 0; i < noise.cols; ++i) {
-      noise[row][i] =
-          std::sqrt(std::max(planes[row][noise.cols + i], square(u * subject.y[row][i])));
-    }
+    const double* variances = &planes[row][noise.cols];
+    const double* y = subject.y[row].data();
+    double* own = noise[row].data();
+    for (size_t i = 0, cols = noise.cols; i < cols; ++i)
+      own[i] = std::sqrt(std::max(variances[i], square(u * y[i])));
   });
 }
 

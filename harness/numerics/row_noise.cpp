@@ -1,4 +1,5 @@
 #include "harness/numerics/op_noise.hpp"
+#include "harness/support/dense_math.hpp"
 #include "reference/codecs/scaled_levels.hpp"
 
 // The noise of ops that work on one row at a time, without a matrix.
@@ -27,6 +28,16 @@ double swamped_share(std::span<const double> x) {
 double table_error(Activation kind, double gate) {
   const double looked_up = activate(kind, round_to(Precision::F16, static_cast<float>(gate)));
   return combined(looked_up - activate(kind, gate), f16_roundoff * looked_up, f16_underflow);
+}
+
+LOCKSTEP_FOR_EACH_CPU void noise_of_gating(const double* gate, const double* up, const double* y,
+                                           double of_product, double u, double t,
+                                           std::span<double> noise) {
+  for (size_t i = 0; i < noise.size(); ++i) {
+    const double size = std::abs(gate[i]);
+    noise[i] = combined(of_product * size * up[i], u * y[i], e * (2 + size) * y[i],
+                        t * up[i] * (1 + size));
+  }
 }
 
 // Adds what follows from how a table's entry is made, as for a product's weights.
@@ -146,16 +157,17 @@ void predict(const Add& /*op*/, const Subject& subject, Matrix& noise) {
 void predict(const GatedActivation& op, const Subject& subject, Matrix& noise) {
   const bool has_table = subject.numerics.f16_activation_table ||
                          (subject.rounding.f16_gelu_table && op.kind != Activation::Silu);
-  for_each_element(subject, noise, [&](size_t row, size_t i) {
-    const double gate = subject.call.input(0)[row][i];
-    const double up = subject.call.input(1)[row][i];
-    // GELU computes 1 + erf or 1 + tanh, and SiLU may too. That cancels at negative inputs.
-    const double cancelled = (op.kind == Activation::Silu ? 1 : 4) * e * gate * up;
-    const bool is_stepwise = subject.numerics.stepwise_activation && op.kind != Activation::Silu;
-    return combined(is_stepwise ? subject.u * gate * up / 2 : 0,
-                    subject.y[row][i] * combined(subject.u, e * (2 + std::abs(gate))),
-                    subject.t * up * (1 + std::abs(gate)), cancelled,
-                    has_table ? up * table_error(op.kind, gate) : 0);
+  // GELU computes 1 + erf or 1 + tanh, and SiLU may too. That cancels at negative inputs.
+  const double of_cancelling = (op.kind == Activation::Silu ? 1 : 4) * e;
+  const bool is_stepwise = subject.numerics.stepwise_activation && op.kind != Activation::Silu;
+  const double of_product = combined(of_cancelling, is_stepwise ? subject.u / 2 : 0);
+  subject.call.compute.for_each(noise.rows, [&](size_t row) {
+    const auto gate = subject.call.input(0)[row];
+    const auto up = subject.call.input(1)[row];
+    noise_of_gating(gate.data(), up.data(), subject.y[row].data(), of_product, subject.u, subject.t,
+                    noise[row]);
+    for (size_t i = 0; has_table && i < noise.cols; ++i)
+      noise[row][i] = combined(noise[row][i], up[i] * table_error(op.kind, gate[i]));
   });
 }
 

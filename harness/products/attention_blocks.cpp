@@ -34,8 +34,9 @@ LOCKSTEP_FOR_EACH_CPU void masked_softmax(double* scores, const double* times_se
 BlockMask::BlockMask(const AttentionShape& shape, const Call& call, RowRange rows) {
   RowRange stretch{SIZE_MAX, 0};
   for (size_t row = rows.begin; row < rows.end; ++row) {
-    const auto [first, last] =
-        std::ranges::minmax(seen.emplace_back(visible_keys(shape, call, row).rows));
+    reference::VisibleKeys visible = visible_keys(shape, call, row);
+    first_columns.push_back(visible.first_column);
+    const auto [first, last] = std::ranges::minmax(seen.emplace_back(std::move(visible.rows)));
     stretch = {std::min(stretch.begin, first), std::max(stretch.end, last + 1)};
   }
   // In a batch, the keys of other sequences lie between them.
@@ -109,6 +110,15 @@ Matrix AttentionBlock::probabilities(Matrix scores) const {
     masked_softmax(scores[row].data(), times_seen()[row].data(), scores.cols,
                    shape_.sink_of(head_));
   return scores;
+}
+
+void AttentionBlock::put_by_column(const Matrix& by_key, Matrix& all) const {
+  const size_t width = all.cols / shape_.heads;
+  for (size_t row = rows().begin; row < rows().end; ++row) {
+    double* next = &all[row][head_ * width + mask_.first_columns[row - rows().begin]];
+    const double* own = by_key[row].data();
+    for (const size_t key : seen_by(row)) *next++ = own[key];
+  }
 }
 
 void for_each_block(const AttentionShape& shape, const Call& call,

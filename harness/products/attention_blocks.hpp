@@ -15,6 +15,7 @@ struct BlockMask {
 
   std::vector<size_t> keys;               // their rows, in rising order
   std::vector<std::vector<size_t>> seen;  // by row of the block
+  std::vector<size_t> first_columns;      // by row of the block, as VisibleKeys has them
   Matrix times_seen;                      // by row and key; a faulty mask may list a key twice
 };
 
@@ -38,6 +39,8 @@ class AttentionBlock {
   Matrix scores(const Matrix& queries, const Matrix& keys) const;
   // 0 for a key that is not seen.
   Matrix probabilities(Matrix scores) const;
+  // From values by row and key to this head's columns of a matrix that is shaped like the scores.
+  void put_by_column(const Matrix& by_key, Matrix& all) const;
 
  private:
   const AttentionShape& shape_;

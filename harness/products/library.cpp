@@ -54,8 +54,7 @@ struct RoughRows {
     scales[row - rows.begin] = to_shares(values, squares, &shares[(row - rows.begin) * cols]);
   }
 
-  // Counting from the first of these rows.
-  std::span<const float> shares_of(size_t index) const { return {&shares[index * cols], cols}; }
+  std::span<const float> all() const { return {shares.get(), rows.size() * cols}; }
 
   RowRange rows;
   size_t cols;
@@ -64,17 +63,9 @@ struct RoughRows {
 };
 
 void multiply_roughly(const RoughRows& x, const RoughRows& weights, Matrix& out) {
-  keep_openblas_on_one_thread();
   const size_t outputs = weights.rows.size();
   const auto sums = std::make_unique_for_overwrite<float[]>(x.rows.size() * outputs);
-  const auto inputs = static_cast<blasint>(x.cols);
-  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, static_cast<blasint>(x.rows.size()),
-              static_cast<blasint>(outputs), inputs, 1, x.shares.get(), inputs,
-              weights.shares.get(), inputs, 0, sums.get(), static_cast<blasint>(outputs));
-  spot_check(
-      "OpenBLAS", {0, x.rows.size()}, {0, outputs}, [&](size_t row) { return x.shares_of(row); },
-      [&](size_t output) { return weights.shares_of(output); },
-      [&](size_t row, size_t output) { return sums[row * outputs + output]; });
+  multiply_floats(x.all(), weights.all(), x.cols, sums.get());
   for (size_t row = 0; row < x.rows.size(); ++row) {
     double* own = &out[x.rows.begin + row][weights.rows.begin];
     for (size_t i = 0; i < outputs; ++i)
@@ -134,6 +125,15 @@ void LibraryProducts::multiply(const Matrix& x, const Matrix& weights, Matrix& o
       [&](size_t row, size_t output) { return out[row][output]; });
 }
 
+std::optional<Matrix> LibraryProducts::score(const reference::AttentionShape& shape,
+                                             const reference::Call& call) const {
+  Matrix y(call.rows, shape.heads * call.timeline.longest());
+  for_each_block(shape, call, [&](const AttentionBlock& block) {
+    block.put_by_column(block.scores(block.queries(call.input(0)), block.keys(call.input(1))), y);
+  });
+  return y;
+}
+
 std::optional<Matrix> LibraryProducts::attend(const reference::AttentionShape& shape,
                                               const reference::Call& call) const {
   // Blocks multiply the values that a row does not see by 0, which would not hide a NaN.
@@ -145,6 +145,22 @@ std::optional<Matrix> LibraryProducts::attend(const reference::AttentionShape& s
 void LibraryProducts::project_squares(const Matrix& x, const CodedWeight& weight, size_t threads,
                                       Matrix& out) const {
   project_squares_in_f64({threads, this}, x, weight, out);
+}
+
+void multiply_floats(std::span<const float> x, std::span<const float> weights, size_t inputs,
+                     float* out) {
+  keep_openblas_on_one_thread();
+  const size_t rows = x.size() / inputs;
+  const size_t outputs = weights.size() / inputs;
+  const auto width = static_cast<blasint>(inputs);
+  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, static_cast<blasint>(rows),
+              static_cast<blasint>(outputs), width, 1, x.data(), width, weights.data(), width, 0,
+              out, static_cast<blasint>(outputs));
+  spot_check(
+      "OpenBLAS", {0, rows}, {0, outputs},
+      [&](size_t row) { return x.subspan(row * inputs, inputs); },
+      [&](size_t output) { return weights.subspan(output * inputs, inputs); },
+      [&](size_t row, size_t output) { return out[row * outputs + output]; });
 }
 
 bool uses_library(const Compute& compute) { return library_of(compute) != nullptr; }

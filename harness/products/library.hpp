@@ -9,6 +9,8 @@ class LibraryProducts : public reference::Products {
  public:
   std::string_view name() const override { return "openblas"; }
   void multiply(const Matrix& x, const Matrix& weights, Matrix& out) const override;
+  std::optional<Matrix> score(const reference::AttentionShape& shape,
+                              const reference::Call& call) const override;
   std::optional<Matrix> attend(const reference::AttentionShape& shape,
                                const reference::Call& call) const override;
   // As `project_squares` below.
@@ -20,6 +22,10 @@ extern const LibraryProducts openblas_products;
 // The same, but it multiplies squares in f32. That is twice as fast and close enough for a noise,
 // though the last digits differ by CPU, which a stored golden could not bear.
 extern const LibraryProducts& quick_openblas_products;
+
+// As Products::multiply, on one thread.
+void multiply_floats(std::span<const float> x, std::span<const float> weights, size_t inputs,
+                     float* out);
 
 bool uses_library(const reference::Compute& compute);
 

@@ -1,6 +1,7 @@
 #include "harness/replay/drift_limits.hpp"
 
 #include <cmath>
+#include <numeric>
 
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
@@ -88,24 +89,54 @@ class Simulation {
   void advance(size_t index, RowRange rows, bool is_read_later) {
     const reference::Node& node = graph_[index];
     const Matrix exact = exact_.sites.contains(node.site) ? exact_.read(node.site, rows) : Matrix();
-    Matrix noise;
-    for (size_t run = 0; run < drift_runs; ++run) {
-      OpReplay op{node, timeline_, {}, numerics_, {}, compute_, {}, run == 0};
-      for (const size_t input : node.inputs) op.inputs.push_back(&values_[input][run]);
-      Replayed replayed = op.coarsest(rows);
-      if (run == 0) noise = std::move(replayed.noise);
-      Matrix& values = replayed.values.exact;
+    auto [runs, noise] = run_op(node, rows);
+    Matrix errors({0, drift_runs}, rows.size());
+    compute_.for_each({0, drift_runs}, [&, &all = runs, &sizes = noise](size_t run) {
+      Matrix& values = all[run];
       if (reference::kind_of(node.op) == reference::OpKind::Choice) vary_choice(node, run, values);
       Random random({index, run, rows.begin});
-      for (size_t i = 0; i < values.values.size(); ++i) {
-        values.values[i] += std::max(0.0, noise.values[i]) * random.uniform();
-        if (exact.values.empty()) continue;
-        errors_[rows.begin + i / values.cols] +=
-            std::pow(values.values[i] - exact.values[i], 2) / drift_runs;
-        lengths_[rows.begin + i / values.cols] += std::pow(exact.values[i], 2) / drift_runs;
-      }
+      for (size_t i = 0; i < values.values.size(); ++i)
+        values.values[i] += std::max(0.0, sizes.values[i]) * random.uniform();
+      for (size_t row = rows.begin; row < rows.end && !exact.values.empty(); ++row)
+        errors[run][row - rows.begin] = std::transform_reduce(
+            values[row].begin(), values[row].end(), exact[row].begin(), 0.0, std::plus(),
+            [](double a, double b) { return (a - b) * (a - b); });
       if (is_read_later) values_[index][run].exact.append(values);
+    });
+    for (size_t row = rows.begin; row < rows.end && !exact.values.empty(); ++row) {
+      for (size_t run = 0; run < drift_runs; ++run)
+        errors_[row] += errors[run][row - rows.begin] / drift_runs;
+      lengths_[row] = reference::dot(exact[row], exact[row]);
     }
+  }
+
+  // The values of each run, and the noise of the first.
+  std::pair<std::vector<Matrix>, Matrix> run_op(const reference::Node& node, RowRange rows) const {
+    const auto replay = [&](std::vector<const SpanValues*> inputs, bool with_noise) {
+      OpReplay op{node, timeline_, std::move(inputs), numerics_, {}, compute_, {}, with_noise};
+      op.rounds_every_run = true;
+      return op.coarsest(rows);
+    };
+    if (reference::kind_of(node.op) == reference::OpKind::Product) {
+      const auto& given = values_[node.inputs[0]];
+      SpanValues together{given[0].exact.slice(rows), {}};
+      for (size_t run = 1; run < drift_runs; ++run)
+        together.noisy.push_back(given[run].exact.slice(rows));
+      Replayed replayed = replay({&together}, true);
+      replayed.values.noisy.insert(replayed.values.noisy.begin(), std::move(replayed.values.exact));
+      return {std::move(replayed.values.noisy), std::move(replayed.noise)};
+    }
+    std::pair<std::vector<Matrix>, Matrix> result{std::vector<Matrix>(drift_runs), {}};
+    // With more threads than runs, it is quicker to share out each run's rows.
+    reference::Compute{compute_.threads <= drift_runs ? compute_.threads : 1}.for_each(
+        {0, drift_runs}, [&](size_t run) {
+          std::vector<const SpanValues*> inputs;
+          for (const size_t input : node.inputs) inputs.push_back(&values_[input][run]);
+          Replayed replayed = replay(inputs, run == 0);
+          result.first[run] = std::move(replayed.values.exact);
+          if (run == 0) result.second = std::move(replayed.noise);
+        });
+    return result;
   }
 
   // So few runs would seldom go the other way at a near tie by themselves.

@@ -4,6 +4,7 @@
 
 #include "harness/findings/cell.hpp"
 #include "harness/replay/choices.hpp"
+#include "harness/trace/row_set.hpp"
 
 namespace lockstep {
 namespace {
@@ -81,6 +82,8 @@ class Attempt {
       }
       SpanValues source{op.inputs[i]->exact.slice(needed), {}};
       for (const Matrix& run : op.inputs[i]->noisy) source.noisy.push_back(run.slice(needed));
+      for (size_t run = 0; op.rounds_every_run && run < source.noisy.size(); ++run)
+        source.noisy[run] = RoundedRows({source.noisy[run], {}}, how, op.compute).values().exact;
       if (is_one_of_several && op.with_noise && source.noisy.empty()) source.noisy = {source.exact};
       rounded_[i].emplace(std::move(source), how, op.compute);
     }
@@ -99,6 +102,16 @@ class Attempt {
       spreads_[i] = spread_of(input(i));
       for (double& value : spreads_[i]->values) value /= is_one_sample ? 1 : 2;
     }
+  }
+
+  std::optional<Replayed> run_if_right(const Matrix& actual) const {
+    if (op_.alteration || !op_.with_noise || noisy_runs() > 0 || rounding_.weights)
+      return std::nullopt;
+    const auto trial = prepare(rows_, {});
+    auto both =
+        predict_if_right(trial->op, trial->call(), actual, trial->numerics, rounding_, trial->ties);
+    if (!both) return std::nullopt;
+    return Replayed{{std::move(both->first), {}}, std::move(both->second)};
   }
 
   Replayed run() {
@@ -159,10 +172,50 @@ class Attempt {
     return trial;
   }
 
+  size_t noisy_runs() const {
+    size_t runs = 0;
+    for (size_t i = 0; i < rounded_.size(); ++i) runs = std::max(runs, input(i).noisy.size());
+    return runs;
+  }
+
+  // A product takes all the runs as more rows, and so decodes its weights once. That leaves the
+  // trial's op as it was evaluated.
+  SpanValues evaluate_stacked(Trial& trial) const {
+    const RowRange rows = trial.rows;
+    Matrix x = input(0).exact.slice(rows);
+    for (size_t run = 0; run < noisy_runs(); ++run) x.append(input(0).run(run).slice(rows));
+    x.rows = {0, rows.size() * (1 + noisy_runs())};
+    Trial all(op_.node, op_.timeline, x.rows, op_.numerics, op_.compute);
+    all.inputs = {&x};
+    all.weight_scheme = rounding_.weights;
+    const Matrix y = all.evaluate();
+    trial.op = all.op;
+    const auto part = [&](size_t place) {
+      Matrix own = y.slice({place * rows.size(), (place + 1) * rows.size()});
+      own.rows = rows;
+      return own;
+    };
+    SpanValues values{part(0), {}};
+    for (size_t run = 0; run < noisy_runs(); ++run) values.noisy.push_back(part(1 + run));
+    return values;
+  }
+
+  SpanValues evaluate_runs(Trial& trial) const {
+    const size_t runs = op_.with_noise ? noisy_runs() : 0;
+    const reference::CodedWeight* weight = reference::output_weights(op_.node.op);
+    if (weight != nullptr && runs > 0 && !op_.alteration &&
+        trial.rows.size() <=
+            RowSet::rows_per_part((1 + runs) * std::max(weight->rows, weight->cols)))
+      return evaluate_stacked(trial);
+    SpanValues values{trial.evaluate(), {}};
+    for (size_t run = 0; run < runs; ++run)
+      values.noisy.push_back(prepare(trial.rows, run)->evaluate());
+    return values;
+  }
+
   Replayed run_epoch(RowRange rows) const {
     const auto trial = prepare(rows, {});
-    Replayed replayed;
-    replayed.values.exact = trial->evaluate();
+    Replayed replayed{evaluate_runs(*trial), {}};
     if (!op_.with_noise) return replayed;
     const Matrix& exact = replayed.values.exact;
     const Matrix& own = trial->instead ? trial->formula() : exact;
@@ -180,10 +233,6 @@ class Attempt {
       }
     }
     for (const size_t index : trial->unsure) replayed.noise.values[index] = not_judged;
-    size_t runs = 0;
-    for (size_t i = 0; i < rounded_.size(); ++i) runs = std::max(runs, input(i).noisy.size());
-    for (size_t run = 0; run < runs; ++run)
-      replayed.values.noisy.push_back(prepare(rows, run)->evaluate());
     return replayed;
   }
 
@@ -262,7 +311,9 @@ Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
                  const Matrix& actual, size_t width) {
   bool is_promising =
       put_likeliest_first(op, ways, rows.begin + rows.size() / 2, rows.size(), actual, width);
-  Replayed best = attempt_on(op, ways.front(), rows, width);
+  std::optional<Replayed> quick;
+  if (op.may_screen) quick = Attempt(op, ways.front(), rows, false).run_if_right(actual);
+  Replayed best = quick ? std::move(*quick) : attempt_on(op, ways.front(), rows, width);
   const auto is_settled = [&](size_t row) {
     return op.with_noise && misfit(best, actual, row) <= fitting;
   };
@@ -341,6 +392,12 @@ Replayed OpReplay::coarsest(RowRange rows) const {
 }
 
 SpanValues OpReplay::unseen(RowRange rows, uint64_t seed) const {
+  const auto is_noisy = [](const SpanValues* input) { return !input->noisy.empty(); };
+  if (with_noise && reference::is_exact(node.op) && std::ranges::none_of(inputs, is_noisy)) {
+    OpReplay plain = *this;
+    plain.with_noise = false;
+    return plain.unseen(rows, seed);
+  }
   Replayed replayed =
       by_roundings(*this, rows, false, [&](const std::vector<Rounding>& ways, RowRange some) {
         return Attempt(*this, ways.front(), some, ways.size() > 1).run();

@@ -21,6 +21,9 @@ struct OpReplay {
   // For a choice: the roundoff of its scores, and whether noisy runs take other allowed choices.
   double score_roundoff = 0;
   bool choice_is_noise = false;
+  bool rounds_every_run = false;  // if not, how far rounding moves the inputs is part of the spread
+  bool may_screen =
+      false;  // a product that is sure to pass may get estimates for its values and noise
 
   // For a site in the trace: each row as rounded in the way that explains it best. The noise
   // includes that of any span, pooled over `width` values.

@@ -15,6 +15,7 @@ auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alterati
   OpReplay op{node, plan_.timeline, {},         plan_.options.numerics,
               keys, compute,        alteration, with_noise_};
   op.inputs_are_recorded = !plan_.has_computed_input(index);
+  op.may_screen = screens_products && reference::kind_of(node.op) == reference::OpKind::Product;
   if (reference::kind_of(node.op) == reference::OpKind::Choice) {
     op.score_roundoff = storage_roundoff(plan_.graph[node.inputs[0]], plan_.options.numerics);
     op.choice_is_noise = !plan_.follows_open_choice(index);

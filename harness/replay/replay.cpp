@@ -1,5 +1,7 @@
 #include "harness/replay/replay.hpp"
 
+#include <atomic>
+
 #include "harness/numerics/quantising.hpp"
 #include "harness/replay/site_replay.hpp"
 #include "harness/support/progress.hpp"
@@ -48,27 +50,75 @@ std::vector<RowRange> rows_to_compute(const ReplayPlan& plan, const Portion& por
   return needed;
 }
 
-std::vector<SiteJudgement> replay_nodes(const ReplayPlan& plan, const Portion& portion,
-                                        const Timeline& run) {
+// Calls on_node() before each node of the portion.
+std::vector<SiteJudgement> replay_in_order(const ReplayPlan& plan, const Portion& portion,
+                                           const Timeline& run,
+                                           const std::function<void()>& on_node) {
   const std::vector<std::vector<size_t>> released = released_after(plan);
   const std::vector<RowRange> computed = rows_to_compute(plan, portion);
-  const size_t end = std::min(portion.nodes.end, plan.graph.size());
   std::vector<SiteJudgement> judgements;
   Recomputer recomputer(plan, true);
-  Progress progress("replaying");
-  for (size_t index = 0; index < end; ++index) {
+  recomputer.screens_products = true;
+  for (size_t index = 0; index < portion.nodes.end; ++index) {
+    throw_if_interrupted();
     if (index >= portion.nodes.begin) {
-      progress.update(static_cast<double>(index - portion.nodes.begin) /
-                      static_cast<double>(end - portion.nodes.begin));
+      on_node();
       if (plan.is_listed(index))
         judgements.push_back(
             judge_node(plan, index, rows_of(portion, plan, index), recomputer, run));
     }
-    throw_if_interrupted();
     if (computed[index].size() > 0 && plan.unknown_op_behind(index).empty())
       recomputer.hold(index, computed[index]);
     for (const size_t done : released[index]) recomputer.release(done);
   }
+  return judgements;
+}
+
+// A few threads are busier with a layer each than with a share of each op. Many would hold too many
+// layers at once. None unless the trace has all that one layer takes from another.
+std::vector<RowRange> layers_for_threads(const ReplayPlan& plan, RowRange nodes) {
+  constexpr size_t most_threads = 8;
+  constexpr size_t least_layers_each = 4;
+  const size_t threads = plan.options.compute.threads;
+  std::vector<RowRange> layers;
+  int latest = no_layer;
+  for (size_t index = nodes.begin; index < nodes.end; ++index) {
+    const int layer = plan.graph[index].site.layer;
+    for (const size_t input : plan.graph[index].inputs) {
+      const int other = plan.graph[input].site.layer;
+      if (plan.is_computed(input) && other != no_layer && other != layer && layer != no_layer)
+        return {};
+    }
+    if (layer == no_layer) continue;
+    if (layers.empty() || layer > latest)
+      layers.push_back({layers.empty() ? nodes.begin : layers.back().end, 0});
+    latest = std::max(latest, layer);
+    layers.back().end = index + 1;
+  }
+  if (threads == 1 || threads > most_threads || layers.size() < least_layers_each * threads)
+    return {};
+  layers.resize(layers.size() - layers.size() % threads);
+  return layers;
+}
+
+std::vector<SiteJudgement> replay_nodes(const ReplayPlan& plan, const Portion& portion,
+                                        const Timeline& run) {
+  const RowRange nodes{portion.nodes.begin, std::min(portion.nodes.end, plan.graph.size())};
+  Progress progress("replaying");
+  std::atomic<size_t> begun = 0;
+  const auto replay_part = [&](RowRange part) {
+    return replay_in_order(plan, {part, portion.rows}, run, [&] {
+      progress.update(static_cast<double>(begun++) / static_cast<double>(nodes.size()));
+    });
+  };
+  const std::vector<RowRange> layers = layers_for_threads(plan, nodes);
+  std::vector<std::vector<SiteJudgement>> parts(layers.size());
+  plan.options.compute.for_each({0, layers.size()},
+                                [&](size_t i) { parts[i] = replay_part(layers[i]); });
+  parts.push_back(replay_part({layers.empty() ? nodes.begin : layers.back().end, nodes.end}));
+  std::vector<SiteJudgement> judgements;
+  for (std::vector<SiteJudgement>& part : parts)
+    std::ranges::move(part, std::back_inserter(judgements));
   return judgements;
 }
 

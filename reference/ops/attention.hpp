@@ -93,6 +93,7 @@ struct Scores {
   AttentionShape shape;
 
   Matrix formula(const Call& call) const {
+    if (auto product = call.compute.products->score(shape, call)) return std::move(*product);
     const auto fill = [&](size_t row, size_t head, const VisibleKeys& visible,
                           std::span<double> y) {
       const auto scores = head_scores(shape, call.input(0)[row], call.input(1), visible, head);

@@ -22,7 +22,10 @@ class Products {
   // Decodes a few rows at a time, and so never holds a whole f64 matrix of weights.
   virtual void project(const Matrix& x, const CodedWeight& weight, size_t threads,
                        Matrix& out) const;
-  // Attention as matrix products, if that is quicker than its formula.
+  // Attention and its scores as matrix products, if that is quicker than their formulas.
+  virtual std::optional<Matrix> score(const AttentionShape& /*shape*/, const Call& /*call*/) const {
+    return std::nullopt;
+  }
   virtual std::optional<Matrix> attend(const AttentionShape& /*shape*/,
                                        const Call& /*call*/) const {
     return std::nullopt;
