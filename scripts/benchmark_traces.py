@@ -1,4 +1,4 @@
-"""Times trace, diff and verify beside hooked transformers, numpy and h5diff.
+"""Times trace, record, diff, verify and golden beside hooked transformers, numpy and h5diff.
 
 Lockstep and h5diff are timed as whole processes. transformers and numpy are timed in this one, with
 their imports and the model's loading left out. The figures are medians of interleaved runs.
@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,13 @@ import lockstep
 RTOL, ATOL = 1e-3, 1e-3
 
 
-def dump(model: Any, tokens: list[int], folder: Path) -> None:
-    with torch.inference_mode(), lockstep.record(model, folder):
+def dump(model: Any, tokens: list[int], folder: Path, skip: Collection[str] = ()) -> None:
+    with torch.inference_mode(), lockstep.record(model, folder, skip):
+        model(torch.tensor([tokens]))
+
+
+def run_plainly(model: Any, tokens: list[int]) -> None:
+    with torch.inference_mode():
         model(torch.tensor([tokens]))
 
 
@@ -53,9 +58,14 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     program = options.lockstep
     run(program, "trace", *job, "--backend", "reference", "--products", "openblas", "-o", expected)
     run(program, "trace", *job, "--backend", "avx", "-o", actual)
+    with h5py.File(actual) as trace:
+        inner_sites = {*trace["layers/0"], "attn_scores", "attn_probs", "final_norm"} - {"layer_out"}
     tasks: dict[str, Callable[[], None]] = {
         "trace": lambda: run(program, "trace", *job, "--backend", "avx", "-o", fresh / "trace.h5"),
         "hooked dump": lambda: dump(model, tokens, fresh),
+        "layer outputs": lambda: dump(model, tokens, fresh, inner_sites),
+        "unrecorded": lambda: run_plainly(model, tokens),
+        "golden": lambda: run(program, "golden", options.model, "-o", fresh / "golden.h5"),
         "diff": lambda: run(program, "diff", expected, actual, "--rtol", RTOL, "--atol", ATOL),
         "numpy": lambda: compare_with_numpy(expected, actual),
         "h5diff": lambda: run("h5diff", "-q", "-d", ATOL, expected, actual),
@@ -84,12 +94,14 @@ def main() -> None:
     seconds["two dumps and numpy"] = 2 * seconds["hooked dump"] + seconds["numpy"]
     for ours, theirs in (
         ("trace", "hooked dump"),
+        ("layer outputs", "unrecorded"),
         ("diff", "numpy"),
         ("diff", "h5diff"),
         ("verify", "two dumps and numpy"),
     ):
-        print(f"{ours:<8}{seconds[ours]:6.2f} s   {theirs:<20}{seconds[theirs]:6.2f} s", end="")
+        print(f"{ours:<14}{seconds[ours]:6.2f} s   {theirs:<20}{seconds[theirs]:6.2f} s", end="")
         print(f"{seconds[theirs] / seconds[ours]:7.2f}x")
+    print(f"{'golden':<14}{seconds['golden']:6.2f} s")
 
 
 if __name__ == "__main__":

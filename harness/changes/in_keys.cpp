@@ -152,7 +152,7 @@ void search_recorded(const Suspect& suspect, Changes& changes) {
     found.push_back(
         {source, best_range(slots, points, [&](RowRange range) { return sums.misfit(range); })});
     if (!suspect.charge(
-            static_cast<double>(sums.width() * (6 * slots + 6 * std::min(slots, points)))))
+            static_cast<double>(sums.width() * (8 * slots + 16 * std::min(slots, points)))))
       break;
   }
   keep_best(found, 6);

@@ -104,6 +104,15 @@ void add_for_result(const Suspect& suspect, const Scheme& scheme, Changes& chang
 
 void in_rounding(const Suspect& suspect, Changes& changes) {
   const reference::Node& node = suspect.node();
+  // A scale for the whole tensor takes the rows of a whole step, however few are looked at.
+  constexpr double per_value = 300;
+  size_t cols = suspect.is_the_failing_site() ? suspect.cols() : 0;
+  for (size_t input = 0; input < node.inputs.size(); ++input)
+    cols += suspect.input(input).type.row().cols();
+  if (!suspect.charge(
+          per_value *
+          static_cast<double>(cols * suspect.clue.timeline.step_of(suspect.glanced_row).size())))
+    return;
   const auto is_real = [](const reference::Node& one) {
     return one.type.dtype != reference::Dtype::Integer &&
            one.type.has(reference::AxisMark::Token) && !one.type.has(reference::AxisMark::Key);

@@ -18,6 +18,17 @@ bool may_have(const reference::Node& node, const Fault& fault) {
   return fault.suppose != nullptr && std::ranges::count(fault.sites, node.role) > 0;
 }
 
+// Its guesses come from a search, in which about a hundred schemes each round a step's inputs and
+// some dozens of the weights' rows.
+double work_of_schemes(const Suspect& suspect) {
+  constexpr double per_value = 100 * 12;
+  const reference::CodedWeight* weight = reference::large_weights(suspect.node().op);
+  if (weight == nullptr || !suspect.is_the_failing_site()) return 0;
+  return per_value *
+         static_cast<double>((64 + suspect.clue.timeline.step_of(suspect.glanced_row).size()) *
+                             weight->cols);
+}
+
 Change form_of(const Fault& fault, const Guess& guess, const Clue& clue) {
   const std::optional<Parameter>& parameter = fault.parameter;
   Change change{
@@ -47,7 +58,9 @@ void add_forms_of(const Fault& fault, const Clue& clue, Changes& changes) {
 
 void listed(const Suspect& suspect, Changes& changes) {
   for (const Fault& fault : fault_table()) {
-    if (may_have(suspect.node(), fault)) add_forms_of(fault, suspect.clue, changes);
+    if (may_have(suspect.node(), fault) &&
+        (fault.name != "quantised" || suspect.charge(work_of_schemes(suspect))))
+      add_forms_of(fault, suspect.clue, changes);
   }
 }
 

@@ -17,7 +17,7 @@ constexpr double per_lane_value = 0.8;
 
 // docs/causes.md promises 2 seconds or three passing checks. The rest of that goes on confirming a
 // named fault in later layers.
-constexpr double least_budget = 2e9;
+constexpr double least_budget = 1.8e9;
 constexpr double passes_in_budget = 1;
 
 double work_of_steps(const reference::Program& program) {

@@ -50,7 +50,8 @@ Hypotheses Search::generate(const Generator& generator, const Add& add, Budget& 
     const bool is_own = node == scene.suspects().back();
     if (!is_own && inquiry_.glance().work_under(&any, false) > dearest) continue;
     const Clue clue = scene.clue(node);
-    const auto charge = [&](double work) { return budget.spend_if_left(work); };
+    // A generator works on one core, while the budget reckons with two.
+    const auto charge = [&](double work) { return budget.spend_if_left(2 * work); };
     const auto misfit_under = [&](const Change& change) {
       const Hypothesis hypothesis = single(change);
       ++tried_;
@@ -134,7 +135,7 @@ Hypotheses Search::screened(Hypotheses hypotheses, bool on_glance, Budget& budge
   });
   std::multimap<double, size_t> by_misfit;
   for (size_t i = 0; i < misfits.size(); ++i) {
-    if (const std::optional<double>& misfit = misfits[i]) by_misfit.emplace(*misfit, i);
+    if (const std::optional<double>& misfit = misfits[i]) by_misfit.emplace(std::round(*misfit), i);
   }
   Hypotheses promising;
   for (const auto& [misfit, index] : by_misfit) promising.push_back(std::move(hypotheses[index]));

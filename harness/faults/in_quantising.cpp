@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "harness/faults/faults.hpp"
+#include "harness/products/library.hpp"
 #include "harness/trace/row_set.hpp"
 #include "reference/codecs/scheme_rounding.hpp"
 
@@ -56,7 +57,7 @@ double squared_error_under(const Guess& guess, const Clue& clue) {
   constexpr size_t few_outputs = 32;
   const RowRange rows{clue.actual.rows.begin,
                       std::min(clue.actual.rows.end, clue.actual.rows.begin + few_rows)};
-  Trial trial(clue.node, clue.timeline, rows, clue.numerics, {});
+  Trial trial(clue.node, clue.timeline, rows, clue.numerics, {1, &openblas_products});
   for (const size_t input : clue.node.inputs) {
     trial.inputs.push_back(trial.keep(clue.read(clue.graph[input].site, rows)));
     trial.ties.push_back(nullptr);

@@ -28,7 +28,7 @@ void PatternFinder::add_values(std::span<const double> expected, std::span<const
   for (size_t i = 0; i < expected.size(); ++i) {
     if (limits[i] == not_judged) continue;
     const double limit = limit_factor * limits[i];
-    if (expected[i] != 0) {
+    if (expected[i] != 0 && lowest_factor_ <= highest_factor_) {
       // Rounding scales with the values.
       const double factor = actual[i] / expected[i];
       const double margin = limit / std::abs(expected[i]) * std::max(1.0, std::abs(factor));

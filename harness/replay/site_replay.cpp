@@ -109,6 +109,30 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
   return judgement;
 }
 
+// The row of a finding, and of a product only the outputs around its value.
+bool fails_again(const ReplayPlan& plan, size_t index, const RowSet& rows,
+                 const SiteJudgement& judgement, const Recomputer& recomputer) {
+  constexpr size_t few_outputs = 64;
+  size_t row = rows.runs().back().end - 1;
+  while (plan.timeline.original(row) != judgement.finding_row) --row;
+  Matrix actual = plan.read(index, {row, row + 1});
+  Alteration alteration;
+  ChoiceSearch search(plan, index, recomputer);
+  if (reference::output_weights(plan.graph[index].op) != nullptr &&
+      !plan.has_computed_input(index)) {
+    const reports::Finding& finding = judgement.finding.value();
+    const size_t first = finding.head * plan.shape_of(index).width + finding.column;
+    const RowRange outputs{first - std::min(first, few_outputs / 2),
+                           std::min(first + few_outputs / 2, actual.cols)};
+    actual = actual.columns(outputs);
+    alteration = [outputs](Trial& trial) { trial.outputs = outputs; };
+  }
+  Replayed replayed = recomputer.replay(index, actual, alteration);
+  search.mend(replayed, actual);
+  return compare_elements(replayed.values.exact[row], actual[row], replayed.noise[row], noise_limit)
+             .ratio > 1;
+}
+
 // A fused attention multiplies the values that a row may not see by 0, so a NaN in a later row of
 // the step reaches earlier ones.
 bool inherits_within_step(const ReplayPlan& plan, size_t index, const SiteJudgement& judgement,
@@ -143,9 +167,7 @@ SiteJudgement judge_node(const ReplayPlan& plan, size_t index, const RowSet& row
   if (judgement.finding && multiplies_matrices(node) && uses_library(recomputer.compute)) {
     Recomputer scalar = recomputer;
     scalar.compute.products = &reference::scalar_products;
-    size_t row = rows.runs().back().end - 1;
-    while (plan.timeline.original(row) != judgement.finding_row) --row;
-    if (!judge_rows(plan, index, RowSet({row, row + 1}), scalar, run).finding)
+    if (!fails_again(plan, index, rows, judgement, scalar))
       judgement = judge_rows(plan, index, rows, scalar, run);
   }
   if (inherits_within_step(plan, index, judgement, recomputer))
