@@ -59,7 +59,9 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     run(program, "trace", *job, "--backend", "reference", "--products", "openblas", "-o", expected)
     run(program, "trace", *job, "--backend", "avx", "-o", actual)
     with h5py.File(actual) as trace:
-        inner_sites = {*trace["layers/0"], "attn_scores", "attn_probs", "final_norm"} - {"layer_out"}
+        inner_sites = {*trace["layers/0"], "attn_scores", "attn_probs", "final_norm"} - {
+            "layer_out"
+        }
     tasks: dict[str, Callable[[], None]] = {
         "trace": lambda: run(program, "trace", *job, "--backend", "avx", "-o", fresh / "trace.h5"),
         "hooked dump": lambda: dump(model, tokens, fresh),
