@@ -138,8 +138,8 @@ Suppose with_experts(std::function<double(double id)> expert_for) {
 
 void add_experts(const Suspect& suspect, Changes& changes) {
   const Clue& clue = suspect.clue;
-  const auto count = static_cast<double>(reference::large_weights(clue.node.op)->rows /
-                                         clue.node.type.row().width);
+  const size_t experts = reference::large_weights(clue.node.op)->rows / clue.node.type.row().width;
+  const auto count = static_cast<double>(experts);
   const auto add = [&](const std::string& what, std::function<double(double)> expert_for) {
     changes.push_back(
         {&fault_named("wrong-weight"), what, with_experts(std::move(expert_for)), what});
@@ -152,7 +152,7 @@ void add_experts(const Suspect& suspect, Changes& changes) {
   // One of those that a wrong row chose is to blame, if any one is.
   const size_t row = suspect.glanced_row;
   for (const double chosen : clue.read(suspect.input(1).site, {row, row + 1}).values) {
-    for (size_t index = 0; index < static_cast<size_t>(count); ++index) {
+    for (size_t index = 0; index < experts; ++index) {
       const auto other = static_cast<double>(index);
       if (other == chosen) continue;
       add(fmt::format("the matrix of expert {} for expert {}", other, chosen),

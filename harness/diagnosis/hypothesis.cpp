@@ -37,7 +37,7 @@ Hypotheses with_joint_ones(const Hypotheses& singles, const reference::Graph& gr
 
 std::string_view job_of(const reference::Node& node) {
   if (node.is_site) return node.site.name.text();
-  return node.role ? info(*node.role).name : "an unnamed value";
+  return node.role ? info(*node.role).name : unnamed_job;
 }
 
 }  // namespace lockstep

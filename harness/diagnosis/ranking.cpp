@@ -81,10 +81,11 @@ std::string evidence_in_words(const Proof& proof, const Inquiry& inquiry) {
   std::vector<std::string_view> jobs;
   for (const auto& [node, suppose] : proof.hypothesis.ops) {
     const std::string_view job = job_of(inquiry.plan().graph[node]);
-    if (std::ranges::count(jobs, job) == 0) jobs.push_back(job);
+    if (job != unnamed_job && std::ranges::count(jobs, job) == 0) jobs.push_back(job);
   }
-  const std::string where =
-      inquiry.scene().suspects().size() == 1 ? "" : fmt::format(" at {}", fmt::join(jobs, ", "));
+  const std::string where = inquiry.scene().suspects().size() == 1 || jobs.empty()
+                                ? ""
+                                : fmt::format(" at {}", fmt::join(jobs, ", "));
   const std::string before = evidence.foretold > 0
                                  ? fmt::format("{} are not finite", evidence.foretold)
                                  : fmt::format("they reach {:.3g}", evidence.worst_error);

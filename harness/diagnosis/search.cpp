@@ -192,7 +192,7 @@ bool Search::has_a_decoy(const Proof& proof) {
   });
 }
 
-std::optional<Proof> Search::recall(const Hypothesis& known, bool must_be_sharp) {
+std::optional<Proof> Search::recall(const Hypothesis& known, bool is_of_another_site) {
   const Change& change = known.change;
   const auto again = [&](const Suspect& suspect, Changes& changes) {
     if (change.for_another_op) {
@@ -208,9 +208,8 @@ std::optional<Proof> Search::recall(const Hypothesis& known, bool must_be_sharp)
   const auto same = std::ranges::find_if(alike, [&](const Hypothesis& one) {
     return !change.key.empty() && one.change.key == change.key &&
            one.only_in_rows == known.only_in_rows &&
-           (one.ops.size() + known.ops.size() == 2 && must_be_sharp
-                ? true
-                : jobs_of(one, graph) == jobs_of(known, graph));
+           (jobs_of(one, graph) == jobs_of(known, graph) ||
+            (is_of_another_site && one.ops.size() == 1 && known.ops.size() == 1));
   });
   if (same != alike.end()) {
     Hypothesis fixed = *same;
@@ -218,13 +217,13 @@ std::optional<Proof> Search::recall(const Hypothesis& known, bool must_be_sharp)
     fixed.change.starts.clear();
     auto proof = unless_it_fails([&]() -> std::optional<Proof> {
       if (!inquiry_.try_on_glance(fixed)) return {};
-      if (auto sharp = inquiry_.prove_on_probe(fixed); sharp || must_be_sharp) return sharp;
+      if (auto sharp = inquiry_.prove_on_probe(fixed); sharp || is_of_another_site) return sharp;
       return inquiry_.prove(fixed, 1, budget_);
     });
     if (proof) return proof;
   }
   // Such as another layer's weights, which differ from layer to layer.
-  if (must_be_sharp || change.for_another_op) return {};
+  if (is_of_another_site || change.for_another_op) return {};
   std::erase_if(
       alike, [&](const Hypothesis& one) { return jobs_of(one, graph) != jobs_of(known, graph); });
   Budget for_glances = budget_.share(0.25);

@@ -19,8 +19,9 @@ class Search {
   // Whether truncation, or a stray factor on the same ops, explains the values as well as a faint
   // proof does.
   bool has_a_decoy(const Proof& proof);
-  // A fault is usually in every layer, so one that another site has is the likeliest.
-  std::optional<Proof> recall(const Hypothesis& known, bool must_be_sharp);
+  // A fault is usually in every layer, so a known one is the likeliest. One that is known from a
+  // site of another name must be sharp.
+  std::optional<Proof> recall(const Hypothesis& known, bool is_of_another_site);
 
  private:
   using Add = std::function<void(const Suspect& suspect, Changes& changes)>;

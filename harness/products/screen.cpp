@@ -56,8 +56,8 @@ LOCKSTEP_FOR_EACH_CPU double compare(const Stretch& stretch, size_t count, doubl
   for (size_t i = 0; i < count; ++i) {
     const double error = actual[i] - y[i];
     const double least = summed[i] + y[i] * y[i];
-    // Subtracting it from itself turns an overflow into NaN.
-    ratios[i] = (error == 0 ? 0 : error * error / least) + (least - least);
+    // Multiplying it by 0 turns an overflow into NaN.
+    ratios[i] = (error == 0 ? 0 : error * error / least) + 0 * least;
   }
   const double* all = ratios;
 #pragma omp simd reduction(+ : total) reduction(max : most)
@@ -233,7 +233,13 @@ bool is_worth_screening(const reference::Compute& compute, const reference::Code
 bool screen(const ScreenedProduct& product, size_t threads, Matrix& y, Matrix& terms) {
   const reference::Compute compute{threads};
   Screen screen(product, compute, y, terms);
-  compute.for_each_tile(product.weight.rows, [&](RowRange outputs) { screen.look_at(outputs); });
+  // Each tile makes the library pack the inputs again, so they are as large as still share out
+  // well.
+  const size_t outputs = product.weight.rows;
+  const size_t tile = std::clamp<size_t>(outputs / (2 * threads) / 96, 1, 5) * 96;
+  compute.for_each({0, (outputs + tile - 1) / tile}, [&](size_t index) {
+    screen.look_at({index * tile, std::min((index + 1) * tile, outputs)});
+  });
   return screen.passes();
 }
 

@@ -131,6 +131,7 @@ class Simulation {
     reference::Compute{compute_.threads <= drift_runs ? compute_.threads : 1}.for_each(
         {0, drift_runs}, [&](size_t run) {
           std::vector<const SpanValues*> inputs;
+          inputs.reserve(node.inputs.size());
           for (const size_t input : node.inputs) inputs.push_back(&values_[input][run]);
           Replayed replayed = replay(inputs, run == 0);
           result.first[run] = std::move(replayed.values.exact);

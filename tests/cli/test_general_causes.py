@@ -1,4 +1,4 @@
-"""Faults that are on no list, made by editing layer 1 of a trace. Its steps are 37, 1, 1 and 1 rows."""
+"""Faults on no list, made by editing layer 1 of a trace whose steps have 37, 1, 1 and 1 rows."""
 
 import numpy as np
 import pytest
