@@ -54,7 +54,7 @@ class Diagnoser {
       histories_;  // apart for sites that fail and pass
   std::optional<Hypothesis> last_named_;
   // After a finding that has no cause, tensors that were paired by value may be at the wrong sites.
-  // A general cause would then describe the pairing, and not the engine.
+  // A general cause, or another input, would then describe the pairing, and not the engine.
   bool doubts_the_pairing_ = false;
   std::set<int> with_unexplained_weights_;          // layers
   std::map<int, reports::Cause> attention_causes_;  // by layer
@@ -116,6 +116,8 @@ const Fault* Diagnoser::investigate(const SiteJudgement& judgement, reports::Fin
   // A row that is suspect only for its RMS is explained only if that RMS goes away.
   if (proofs.empty() ||
       (finding.is_pooled && proofs.front().evidence.largest_row_rms > row_rms_limit))
+    return nullptr;
+  if (doubts_the_pairing_ && proofs.front().hypothesis.generator->add == changes::in_inputs)
     return nullptr;
   finding.cause = describe(proofs, inquiry);
   finding.candidates.clear();
