@@ -15,7 +15,7 @@ using reference::OpKind;
 // In each stretch of `width` columns.
 void zero_columns(RowRange range, size_t width, Matrix& values) {
   for (size_t start = 0; start < values.values.size(); start += width)
-    std::fill_n(&values.values[start + range.begin], range.size(), 0);
+    std::fill_n(values.values.data() + start + range.begin, range.size(), 0);
 }
 
 // What a vectorised loop leaves over.
