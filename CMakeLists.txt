@@ -24,27 +24,17 @@ if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
 endif()
 
-find_package(CLI11 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(HDF5 REQUIRED COMPONENTS C)
-find_package(nlohmann_json REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(tomlplusplus REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
-pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
-pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
-pkg_check_modules(xxHash REQUIRED IMPORTED_TARGET libxxhash)
-
+include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 
 add_library(lockstep_flags INTERFACE)
 target_include_directories(lockstep_flags INTERFACE ${PROJECT_SOURCE_DIR})
 # Without contraction, the reference and seeded models give the same bits on every CPU.
 target_compile_options(lockstep_flags INTERFACE
-  -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-semantic-interposition
+  -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno
+  $<$<NOT:$<PLATFORM_ID:Darwin>>:-fno-semantic-interposition>
   # Clang faults libstdc++ 12, and the loops that it cannot vectorise under a sanitizer.
-  $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations -Wno-pass-failed>
+  $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-deprecated-declarations -Wno-pass-failed>
   $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
 if(LOCKSTEP_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
@@ -81,7 +71,9 @@ add_subdirectory(reports)
 add_subdirectory(harness)
 
 include(cmake/LockstepGate.cmake)
-if(PROJECT_IS_TOP_LEVEL)
+if(SKBUILD)
+  include(cmake/wheel.cmake)
+elseif(PROJECT_IS_TOP_LEVEL)
   include(cmake/install.cmake)
 endif()
 

@@ -8,3 +8,5 @@ dependencies:
   - pytorch-cpu=2.13
   - llama.cpp=9222=cpu*
   - mesa-lavapipe
+  - actionlint
+  - shellcheck

@@ -21,7 +21,10 @@ install(EXPORT LockstepTargets NAMESPACE lockstep:: DESTINATION ${package})
 install(FILES cmake/LockstepConfig.cmake cmake/LockstepGate.cmake
   ${PROJECT_BINARY_DIR}/LockstepConfigVersion.cmake DESTINATION ${package})
 
-set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_GENERATOR TGZ)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  list(PREPEND CPACK_GENERATOR DEB)
+endif()
 set(CPACK_PACKAGE_NAME lockstep)
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Finds where an LLM inference engine goes numerically wrong")
 set(CPACK_PACKAGE_DESCRIPTION "Runs an f64 reference beside an optimised path, and names the first

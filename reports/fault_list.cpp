@@ -29,7 +29,7 @@ std::string in_full(const ListedFault& fault, const Palette& palette) {
 std::string render_text(const FaultList& list, bool colour) {
   const Palette palette{colour};
   if (list.faults.size() == 1) return in_full(list.faults.front(), palette);
-  constexpr std::string_view line = "{:<24}{:<19}{}";
+  constexpr std::string_view line = "{:<23} {:<18}  {}";
   std::string text = palette.strong(fmt::format(line, "fault", "shows at", "the engine")) + "\n";
   for (const ListedFault& fault : list.faults)
     text += fmt::format(line, fault.name + (fault.parameter ? "=" : ""), fault.shows_at,

@@ -34,15 +34,15 @@ std::string what_is_amiss(const std::vector<GateCase>& files) {
                      count > most_named ? " and more" : "");
 }
 
-// Each failing shard gives the same advice about its own layers, and the first is enough.
-void add_new_remarks(const std::vector<std::string>& remarks, std::vector<std::string>& all) {
+// Shards give the same notes with their own layers and counts in them, and the first is enough.
+void add_new_notes(const std::vector<std::string>& notes, std::vector<std::string>& all) {
   constexpr size_t telling_length = 24;
   const std::vector<std::string> before = all;
-  for (const std::string& remark : remarks) {
+  for (const std::string& note : notes) {
     const auto starts_alike = [&](const std::string& other) {
-      return other.starts_with(remark.substr(0, telling_length));
+      return other.starts_with(note.substr(0, telling_length));
     };
-    if (std::ranges::none_of(before, starts_alike)) all.push_back(remark);
+    if (std::ranges::none_of(before, starts_alike)) all.push_back(note);
   }
 }
 
@@ -63,8 +63,10 @@ void add_shard(const Verdict& shard, Verdict& all) {
   if (all.error.empty()) all.error = shard.error;
   // Only a shard with a finding reads the tokenizer.
   if (!shard.findings.empty()) all.tokens = shard.tokens;
-  add_new_remarks(shard.warnings, all.warnings);
-  add_new_remarks(shard.notes, all.notes);
+  for (const std::string& warning : shard.warnings) {
+    if (std::ranges::count(all.warnings, warning) == 0) all.warnings.push_back(warning);
+  }
+  add_new_notes(shard.notes, all.notes);
 }
 
 }  // namespace

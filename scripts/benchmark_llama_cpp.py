@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("llama_bench", help="from a build for this CPU")
     parser.add_argument("models", nargs="+", metavar="GGUF[:PRECISION]", help="q8 by default")
     parser.add_argument("--lockstep", default="build/lockstep")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--prefill", type=int, default=256)
     parser.add_argument("--decode", type=int, default=32)
     parser.add_argument("--depth", type=int, default=0)

@@ -24,11 +24,13 @@ add_library(lockstep_test_cases OBJECT
   fuzz/mutations_test.cpp
   harness/capture_test.cpp
   harness/changed_results_test.cpp
+  harness/factor_fit_test.cpp
   harness/invariants_test.cpp
   harness/job_test.cpp
   harness/kernel_check_test.cpp
   harness/noise_test.cpp
   harness/open_graph_test.cpp
+  harness/progress_test.cpp
   harness/rounding_test.cpp
   harness/shrink_test.cpp
   harness/tally_test.cpp
@@ -43,16 +45,18 @@ lockstep_compile_as_one(lockstep_test_cases)
 add_executable(lockstep_tests)
 target_link_libraries(lockstep_tests PRIVATE lockstep_test_cases)
 
-# This one replaces malloc, so it is a program of its own.
-add_executable(lockstep_allocation_tests engine/allocation_test.cpp)
-target_link_libraries(lockstep_allocation_tests PRIVATE lockstep_harness GTest::gtest_main)
+target_compile_options(lockstep_test_cases PRIVATE ${LOCKSTEP_COLD_CODE})  # halves the time that they take to build
+gtest_discover_tests(lockstep_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
-foreach(target lockstep_test_cases lockstep_allocation_tests)
-  target_compile_options(${target} PRIVATE ${LOCKSTEP_COLD_CODE})  # halves the time that they take to build
-endforeach()
-foreach(program lockstep_tests lockstep_allocation_tests)
-  gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
-endforeach()
+# This one replaces glibc's malloc, so it is a program of its own.
+include(CheckFunctionExists)
+check_function_exists(__libc_malloc LOCKSTEP_HAS_GLIBC)
+if(LOCKSTEP_HAS_GLIBC)
+  add_executable(lockstep_allocation_tests engine/allocation_test.cpp)
+  target_link_libraries(lockstep_allocation_tests PRIVATE lockstep_harness GTest::gtest_main)
+  target_compile_options(lockstep_allocation_tests PRIVATE ${LOCKSTEP_COLD_CODE})
+  gtest_discover_tests(lockstep_allocation_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+endif()
 
 add_subdirectory(cuda/on_cpu)
 

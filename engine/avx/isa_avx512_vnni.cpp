@@ -1,5 +1,6 @@
 #define LOCKSTEP_ISA avx512_vnni
-#define LOCKSTEP_VNNI
+#define LOCKSTEP_BYTE_PRODUCTS
+#define LOCKSTEP_UNSIGNED_BYTE_PRODUCTS
 #define LOCKSTEP_SIMD __attribute__((target("avx512f,avx512bw,avx512vnni,avx2,fma,f16c"))) inline
 
 #include "engine/avx/isa_avx512.hpp"
@@ -23,17 +24,13 @@ const Kernels& kernels();
 
 namespace avx512_vnni {
 
-// Only the integer products differ.
+bool supported() {
+  return avx512::kernels().supported() && __builtin_cpu_supports("avx512vnni") != 0;
+}
+
 const Kernels& kernels() {
-  static const Kernels table = [] {
-    Kernels all = avx512::kernels();
-    all.name = "avx512-vnni";
-    all.supported = [] {
-      return avx512::kernels().supported() && __builtin_cpu_supports("avx512vnni") != 0;
-    };
-    all.integer = integer_kernels;
-    return all;
-  }();
+  static const Kernels table =
+      with_integer_kernels(avx512::kernels(), "avx512-vnni", supported, integer_kernels);
   return table;
 }
 

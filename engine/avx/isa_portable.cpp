@@ -7,7 +7,7 @@
 #define LOCKSTEP_ISA portable
 #define LOCKSTEP_SIMD inline
 
-// Whatever the compiler makes of 16-byte vectors on the baseline CPU: SSE2, NEON or plain scalars.
+// Whatever the compiler makes of 16-byte vectors on the baseline CPU: SSE2 or plain scalars.
 namespace lockstep::avx::portable {
 
 constexpr const char* name = "portable";

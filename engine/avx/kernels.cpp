@@ -13,6 +13,12 @@ const Kernels& kernels();
 namespace avx2 {
 const Kernels& kernels();
 }
+namespace neon_dotprod {
+const Kernels& kernels();
+}
+namespace neon {
+const Kernels& kernels();
+}
 namespace portable {
 const Kernels& kernels();
 }
@@ -20,7 +26,10 @@ const Kernels& kernels();
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> all = {
 #ifdef __x86_64__
-      &avx512_vnni::kernels(), &avx512::kernels(), &avx2::kernels(),
+      &avx512_vnni::kernels(),  &avx512::kernels(), &avx2::kernels(),
+#endif
+#ifdef __aarch64__
+      &neon_dotprod::kernels(), &neon::kernels(),
 #endif
       &portable::kernels()};
   std::erase_if(all, [](const Kernels* kernels) { return !kernels->supported(); });

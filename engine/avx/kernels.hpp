@@ -74,6 +74,15 @@ struct Kernels {
   IntegerKernels integer;
 };
 
+// For an extension of an instruction set that changes only the integer products.
+inline Kernels with_integer_kernels(Kernels base, std::string_view name, bool (*supported)(),
+                                    const IntegerKernels& integer) {
+  base.name = name;
+  base.supported = supported;
+  base.integer = integer;
+  return base;
+}
+
 // Those that this CPU can run, fastest first. The last is always "portable".
 std::vector<const Kernels*> supported_kernels();
 

@@ -26,7 +26,9 @@ std::byte* RepackedWeights::take(size_t bytes) {
     void* region = std::aligned_alloc(huge_page, size);
     if (region == nullptr) throw std::bad_alloc();
     regions_.emplace_back(static_cast<float*>(region), std::free);
+#ifdef MADV_HUGEPAGE
     madvise(region, size, MADV_HUGEPAGE);  // only a hint
+#endif
     unused_ = {static_cast<std::byte*>(region), size};
   }
   return std::exchange(unused_, unused_.subspan(bytes)).data();

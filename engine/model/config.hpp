@@ -106,7 +106,7 @@ struct ModelConfig {
   void set_rotated(size_t columns);
   void set_score_scale(double scale);
 
-  // Throws if the settings are impossible or past the limits in docs/models.md.
+  // Throws if the settings are impossible or past the limits in docs/commands.md.
   void validate() const;
 };
 

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 
 #include "engine/model/error.hpp"
 
@@ -10,12 +11,6 @@ namespace lockstep {
 namespace {
 
 constexpr size_t longest_quote = 40;
-
-template <typename Number>
-bool parse_whole_text(std::string_view text, Number& value) {
-  const auto [end, status] = std::from_chars(text.begin(), text.end(), value);
-  return status == std::errc() && end == text.end();
-}
 
 }  // namespace
 
@@ -40,7 +35,8 @@ std::string replace_all(std::string_view text, std::string_view from, std::strin
 
 size_t parse_count(std::string_view text, std::string_view what) {
   int32_t value = 0;
-  if (!parse_whole_text(text, value) || value < 0) {
+  const auto [end, status] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (status != std::errc() || end != text.data() + text.size() || value < 0) {
     throw Error("{} '{}' is not a whole number from 0 to {}", what, text.substr(0, longest_quote),
                 INT32_MAX);
   }
@@ -57,8 +53,11 @@ std::pair<size_t, size_t> parse_range(std::string_view text, std::string_view wh
 }
 
 double parse_real(std::string_view text, std::string_view what) {
-  double value = 0;
-  if (!parse_whole_text(text, value) || !std::isfinite(value)) {
+  // Apple's from_chars takes no reals.
+  const std::string ended(text);
+  char* end = nullptr;
+  const double value = std::strtod(ended.c_str(), &end);
+  if (ended.empty() || end != ended.c_str() + ended.size() || !std::isfinite(value)) {
     throw Error("{} '{}' is not a finite number", what, text.substr(0, longest_quote));
   }
   return value;

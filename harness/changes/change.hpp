@@ -30,6 +30,8 @@ struct Change {
   // preferred where several give the same values.
   double odds = 1;
   bool runs_once_a_step = false;  // and so costs that many times the op
+  // It rounds by a scheme whose scale is 1, which a coarser type describes more plainly.
+  bool is_a_plain_cast = false;
   // It is no fault, and is there only to keep one that resembles it from being named.
   bool is_decoy = false;
 };

@@ -30,6 +30,8 @@ std::vector<Scheme> schemes_for(const reference::Node& node, const reference::Gr
   return schemes;
 }
 
+bool has_unit_scale(const Scheme& scheme) { return scheme.fixed_scales == std::vector{1.0}; }
+
 void add_for_inputs(const Suspect& suspect, RowRange inputs, const Scheme& scheme,
                     Changes& changes) {
   const auto suppose = [=](Trial& trial, const Guess& /*guess*/, const Clue& clue) {
@@ -43,6 +45,7 @@ void add_for_inputs(const Suspect& suspect, RowRange inputs, const Scheme& schem
       {&fault_named("quantised"), fmt::format("{} rounded to {}", subject, scheme.text("token")),
        suppose,
        fmt::format("{} {} {}", inputs.size(), first.site.name.text(), scheme.text("token"))});
+  changes.back().is_a_plain_cast = has_unit_scale(scheme);
 }
 
 // How far each value moves when it is rounded, and how far any value could.
@@ -83,6 +86,7 @@ void add_for_result(const Suspect& suspect, const Scheme& scheme, Changes& chang
                 },
                 "result " + scheme.text("token"),
                 {NAN, 0, true}};
+  change.is_a_plain_cast = has_unit_scale(scheme);
   change.admits = [recorded, roundoff](const Matrix& actual, const Matrix& noise) {
     const Moves moves = recorded(actual.rows);
     size_t telling = 0;  // values that would seldom be this near a level by chance

@@ -15,8 +15,8 @@ constexpr double per_key_value = 0.5;
 constexpr double per_lane = 8;
 constexpr double per_lane_value = 0.8;
 
-// docs/causes.md promises 2 seconds or three passing checks. The rest of that goes on confirming a
-// named fault in later layers.
+// About 2 seconds, or one passing check if that is more. Confirming a named fault in later layers
+// comes on top.
 constexpr double least_budget = 1.8e9;
 constexpr double passes_in_budget = 1;
 

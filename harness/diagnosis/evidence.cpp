@@ -25,6 +25,18 @@ bool follows_shift(const Evidence& evidence, Threshold threshold) {
 
 }  // namespace
 
+void FactorFit::add(double signal, double error) {
+  const double before = signal_squared;
+  signal_squared += signal * signal;
+  const double left = error - excess * signal;
+  if (signal_squared == 0) {
+    misfit += left * left;
+    return;
+  }
+  excess += signal * left / signal_squared;
+  misfit += left * left * (before / signal_squared);
+}
+
 void Evidence::add(const Scene& scene, const Cells& cells, const Matrix& predicted,
                    const Matrix* noise) {
   const Matrix& actual = scene.actual();
@@ -61,11 +73,8 @@ void Evidence::add(const Scene& scene, const Cells& cells, const Matrix& predict
       remainder_squared += remainder * remainder;
       worst_remainder = std::max(worst_remainder, remainder);
       misfit += std::pow(in_units(error - shift, common), 2);
-      const long double scaled_error = in_units(error, common);
-      const long double signal = in_units(exact, common);
-      error_squared += scaled_error * scaled_error;
-      error_along_signal += scaled_error * signal;
-      signal_squared += signal * signal;
+      error_squared += std::pow(in_units(error, common), 2);
+      factor.add(in_units(exact, common), in_units(error, common));
     }
     if (values == counted) continue;
     ++rows;
@@ -76,7 +85,8 @@ void Evidence::add(const Scene& scene, const Cells& cells, const Matrix& predict
 
 bool Evidence::is_promising() const {
   // The fault must remove three quarters of the squared error, or leave at most twice the noise.
-  if (contradicted || misfit > std::max<long double>(error_squared / 4, 4 * values)) return false;
+  if (contradicted || misfit > std::max(error_squared / 4, 4 * static_cast<double>(values)))
+    return false;
   return foretold > 0 || follows_shift(*this, to_promise);
 }
 
@@ -106,10 +116,10 @@ bool Evidence::is_sharp() const {
 }
 
 double Evidence::misfit_of_factor() const {
-  const long double excess = error_along_signal / signal_squared;
   // Neither NaN nor zeros are what anyone means by a factor.
-  if (foretold > 0 || !(std::abs(1 + excess) > 1e-6)) return INFINITY;
-  return static_cast<double>(error_squared - excess * error_along_signal);
+  if (foretold > 0 || factor.signal_squared == 0 || !(std::abs(1 + factor.excess) > 1e-6))
+    return INFINITY;
+  return factor.misfit;
 }
 
 }  // namespace lockstep

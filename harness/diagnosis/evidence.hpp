@@ -7,6 +7,16 @@ namespace lockstep {
 // The noise formulas were made for the model's own ops, and may fall short for a changed one.
 inline constexpr double sharp_noise_limit = 2 * noise_limit;
 
+// The least-squares fit of error = excess * signal, a value at a time. Sums of squares would not
+// do: where the factor explains a large error, their difference is lost in rounding.
+struct FactorFit {
+  void add(double signal, double error);
+
+  double excess = 0;
+  double signal_squared = 0;
+  double misfit = 0;  // the sum of the squares of what is left
+};
+
 // How a scene's values bear on a fault's prediction of them. The error is what the trace differs by
 // from the model; the shift is what the fault says it should differ by.
 struct Evidence {
@@ -36,9 +46,8 @@ struct Evidence {
   // In common units, which rank one prediction against another.
   double misfit = 0;
   double misfit_elsewhere = 0;  // outside the cells
-  long double error_squared = 0;
-  long double error_along_signal = 0;
-  long double signal_squared = 0;
+  double error_squared = 0;
+  FactorFit factor;
 
   double worst_error = 0;  // in units of the model's noise
   double worst_remainder = 0;

@@ -112,15 +112,13 @@ std::vector<reports::KeysOfRow> keys_of_rows(const Proof& proof, const Inquiry& 
 
 std::vector<Proof> best_proofs(std::vector<Proof> proofs) {
   if (proofs.empty()) return {};
-  // A scheme whose scale is 1 is just a coarser type.
   const auto rounds_to_a_type = [](const Proof& proof) {
     return proof.hypothesis.fault().name == "precision-lower" && !proof.is_scoped() &&
            !proof.hypothesis.change.guess.only_noisier;
   };
   if (std::ranges::any_of(proofs, rounds_to_a_type))
-    std::erase_if(proofs, [](const Proof& proof) {
-      return proof.hypothesis.change.what.ends_with(":scale=1");
-    });
+    std::erase_if(proofs,
+                  [](const Proof& proof) { return proof.hypothesis.change.is_a_plain_cast; });
   std::ranges::stable_sort(proofs, {}, &Proof::misfit);
   const double least = proofs.front().misfit();
   std::erase_if(proofs, [&](const Proof& proof) { return !rivals(proof.misfit(), least); });

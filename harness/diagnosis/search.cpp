@@ -12,6 +12,11 @@ namespace {
 constexpr double work_per_change = 5000;  // of making it, as budget.hpp counts
 constexpr size_t most_proofs = 12;        // tried in each stage of a search
 
+// Shares of the budget that is left.
+constexpr double share_of_a_stage = 0.6;
+constexpr double share_of_a_recall = 0.25;
+constexpr double most_share_of_a_change = 1.0 / 30;  // far back in a long span, few could be tried
+
 // A changed op may be one that cannot run, such as a lookup past its table.
 template <typename Work>
 auto unless_it_fails(const Work& work) -> decltype(work()) {
@@ -38,8 +43,7 @@ std::set<std::string_view> jobs_of(const Hypothesis& hypothesis, const reference
 }  // namespace
 
 Hypotheses Search::generate(const Generator& generator, const Add& add, Budget& budget) {
-  // Far back in a long span, there would be work for only a few changes.
-  const double dearest = budget_.left() / 30;
+  const double dearest = most_share_of_a_change * budget_.left();
   const Scene& scene = inquiry_.scene();
   Hypotheses singles;
   for (const size_t node : scene.suspects()) {
@@ -142,11 +146,11 @@ Hypotheses Search::screened(Hypotheses hypotheses, bool on_glance, Budget& budge
   return promising;
 }
 
-void Search::test(Hypotheses hypotheses, double share_of_budget) {
+void Search::test(Hypotheses hypotheses) {
   tried_ += hypotheses.size();
-  Budget for_glances = budget_.share(share_of_budget);
+  Budget for_glances = budget_.share(share_of_a_stage);
   hypotheses = screened(std::move(hypotheses), true, for_glances);
-  Budget for_probes = budget_.share(share_of_budget);
+  Budget for_probes = budget_.share(share_of_a_stage);
   hypotheses = screened(std::move(hypotheses), false, for_probes);
   // Many forms of one fault must not crowd out another.
   std::map<const Fault*, size_t> forms;
@@ -161,19 +165,19 @@ void Search::test(Hypotheses hypotheses, double share_of_budget) {
 
 void Search::try_listed() {
   generate_the_cheap_ones();
-  test(std::move(listed_), 0.6);
+  test(std::move(listed_));
 }
 
 void Search::try_general() {
   generate_the_cheap_ones();
-  test(std::move(general_), 0.6);
+  test(std::move(general_));
 }
 
 void Search::try_dear() {
   if (inquiry_.is_pooled()) return;
   for (const Generator& generator : generators()) {
-    Budget for_generating = budget_.share(0.6);
-    if (generator.is_dear) test(generate(generator, generator.add, for_generating), 0.6);
+    Budget for_generating = budget_.share(share_of_a_stage);
+    if (generator.is_dear) test(generate(generator, generator.add, for_generating));
   }
 }
 
@@ -192,7 +196,7 @@ bool Search::has_a_decoy(const Proof& proof) {
   });
 }
 
-std::optional<Proof> Search::recall(const Hypothesis& known, bool is_of_another_site) {
+Hypotheses Search::generate_like(const Hypothesis& known) {
   const Change& change = known.change;
   const auto again = [&](const Suspect& suspect, Changes& changes) {
     if (change.for_another_op) {
@@ -202,8 +206,13 @@ std::optional<Proof> Search::recall(const Hypothesis& known, bool is_of_another_
     known.generator->add(suspect, changes);
     std::erase_if(changes, [&](const Change& one) { return one.fault != change.fault; });
   };
-  Budget for_generating = budget_.share(0.25);
-  Hypotheses alike = generate(*known.generator, again, for_generating);
+  Budget for_generating = budget_.share(share_of_a_recall);
+  return generate(*known.generator, again, for_generating);
+}
+
+std::optional<Proof> Search::recall(const Hypothesis& known, bool is_of_another_site) {
+  const Change& change = known.change;
+  Hypotheses alike = generate_like(known);
   const reference::Graph& graph = inquiry_.plan().graph;
   const auto same = std::ranges::find_if(alike, [&](const Hypothesis& one) {
     return !change.key.empty() && one.change.key == change.key &&
@@ -226,7 +235,7 @@ std::optional<Proof> Search::recall(const Hypothesis& known, bool is_of_another_
   if (is_of_another_site || change.for_another_op) return {};
   std::erase_if(
       alike, [&](const Hypothesis& one) { return jobs_of(one, graph) != jobs_of(known, graph); });
-  Budget for_glances = budget_.share(0.25);
+  Budget for_glances = budget_.share(share_of_a_recall);
   alike = screened(std::move(alike), true, for_glances);
   if (alike.empty() || alike.front().is_fitted()) return {};
   return unless_it_fails([&] { return inquiry_.prove_on_probe(alike.front()); });

@@ -27,10 +27,12 @@ class Search {
   using Add = std::function<void(const Suspect& suspect, Changes& changes)>;
 
   Hypotheses generate(const Generator& generator, const Add& add, Budget& budget);
+  // The changes at this site that have the same fault.
+  Hypotheses generate_like(const Hypothesis& known);
   void generate_the_cheap_ones();
   void add_those_in_one_phase(Hypotheses& hypotheses) const;
   Hypotheses screened(Hypotheses hypotheses, bool on_glance, Budget& budget) const;
-  void test(Hypotheses hypotheses, double share_of_budget);
+  void test(Hypotheses hypotheses);
 
   Inquiry& inquiry_;
   Budget& budget_;

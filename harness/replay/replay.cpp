@@ -53,8 +53,8 @@ std::vector<RowRange> rows_to_compute(const ReplayPlan& plan, const Portion& por
 // Calls on_node() before each node of the portion.
 std::vector<SiteJudgement> replay_in_order(const ReplayPlan& plan, const Portion& portion,
                                            const Timeline& run,
+                                           const std::vector<std::vector<size_t>>& released,
                                            const std::function<void()>& on_node) {
-  const std::vector<std::vector<size_t>> released = released_after(plan);
   const std::vector<RowRange> computed = rows_to_compute(plan, portion);
   std::vector<SiteJudgement> judgements;
   Recomputer recomputer(plan, true);
@@ -104,10 +104,11 @@ std::vector<RowRange> layers_for_threads(const ReplayPlan& plan, RowRange nodes)
 std::vector<SiteJudgement> replay_nodes(const ReplayPlan& plan, const Portion& portion,
                                         const Timeline& run) {
   const RowRange nodes{portion.nodes.begin, std::min(portion.nodes.end, plan.graph.size())};
+  const std::vector<std::vector<size_t>> released = released_after(plan);
   Progress progress("replaying");
   std::atomic<size_t> begun = 0;
   const auto replay_part = [&](RowRange part) {
-    return replay_in_order(plan, {part, portion.rows}, run, [&] {
+    return replay_in_order(plan, {part, portion.rows}, run, released, [&] {
       progress.update(static_cast<double>(begun++) / static_cast<double>(nodes.size()));
     });
   };

@@ -5,9 +5,16 @@
 namespace lockstep {
 
 Recorder::Recorder(std::map<Site, RowShape> shapes, TraceWriter& writer)
-    : shapes_(std::move(shapes)),
-      writer_(writer),
-      worker_([this](const std::stop_token& stop) { work(stop); }) {}
+    : shapes_(std::move(shapes)), writer_(writer), worker_([this] { work(); }) {}
+
+Recorder::~Recorder() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_closing_ = true;
+  }
+  changed_.notify_all();
+  worker_.join();
+}
 
 void Recorder::take(Site site, std::span<const float> values, size_t rows) {
   enqueue(site, values, rows);
@@ -46,9 +53,11 @@ std::unique_lock<std::mutex> Recorder::wait_until_at_most(size_t bytes) {
   return lock;
 }
 
-void Recorder::work(const std::stop_token& stop) {
+void Recorder::work() {
   std::unique_lock lock(mutex_);
-  while (!failure_ && changed_.wait(lock, stop, [&] { return !queue_.empty(); })) {
+  while (!failure_) {
+    changed_.wait(lock, [&] { return is_closing_ || !queue_.empty(); });
+    if (is_closing_) return;
     const Write write = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();

@@ -15,6 +15,7 @@ namespace lockstep {
 class Recorder final : public Sink {
  public:
   Recorder(std::map<Site, RowShape> shapes, TraceWriter& writer);
+  ~Recorder() override;
 
   bool wants(Site site) const override { return shapes_.contains(site); }
   void take(Site site, std::span<const float> values, size_t rows) override;
@@ -32,16 +33,17 @@ class Recorder final : public Sink {
   template <typename Value>
   void enqueue(Site site, std::span<const Value> values, size_t rows);
   std::unique_lock<std::mutex> wait_until_at_most(size_t bytes);
-  void work(const std::stop_token& stop);
+  void work();
 
   std::map<Site, RowShape> shapes_;
   TraceWriter& writer_;
   std::mutex mutex_;
-  std::condition_variable_any changed_;
+  std::condition_variable changed_;
   std::deque<Write> queue_;
   size_t unwritten_bytes_ = 0;
   std::exception_ptr failure_;
-  std::jthread worker_;  // last, so that it ends first
+  bool is_closing_ = false;
+  std::thread worker_;  // last, so that all else is ready when it starts
 };
 
 }  // namespace lockstep

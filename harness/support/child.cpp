@@ -12,6 +12,9 @@
 #include "engine/model/error.hpp"
 #include "harness/support/progress.hpp"
 
+// POSIX leaves this declaration to the program.
+extern char** environ;  // NOLINT(readability-redundant-declaration)
+
 namespace lockstep {
 
 Child::Child(std::vector<std::string> words, const std::filesystem::path& folder) {

@@ -3,8 +3,8 @@
 #include <bit>
 #include <cstdint>
 
-// Compiles a plain loop for wider vectors too.
-#if defined(__x86_64__) && !defined(__clang__)
+// Compiles a plain loop for wider vectors too. The choice among them needs glibc's loader.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define LOCKSTEP_FOR_EACH_CPU [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
 #else
 #define LOCKSTEP_FOR_EACH_CPU

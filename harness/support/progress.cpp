@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cmath>
 #include <csignal>
 
 #include "engine/model/error.hpp"
@@ -45,10 +46,20 @@ void throw_if_interrupted() {
   if (interrupted != 0) throw Error("interrupted");
 }
 
+std::string describe_progress(double fraction_done, std::chrono::duration<double> elapsed) {
+  std::string done = fmt::format("{:.0f}%", 100 * fraction_done);
+  if (!(fraction_done > 0 && fraction_done < 1)) return done;
+  const double seconds = std::ceil(elapsed.count() * (1 - fraction_done) / fraction_done);
+  if (seconds < 100) return fmt::format("{}, about {:.0f} s left", done, seconds);
+  if (seconds < 100 * 60) return fmt::format("{}, about {:.0f} min left", done, seconds / 60);
+  return fmt::format("{}, about {:.1f} h left", done, seconds / 3600);
+}
+
 Progress::Progress(std::string task)
     : task_(std::move(task)),
       on_terminal_(isatty(STDERR_FILENO) != 0),
-      next_report_(Clock::now() + (on_terminal_ ? 500ms : 5s)) {}
+      start_(Clock::now()),
+      next_report_(start_ + (on_terminal_ ? 500ms : 5s)) {}
 
 Progress::~Progress() {
   if (shown_ && on_terminal_) std::fputs("\r\033[K", stderr);
@@ -60,7 +71,8 @@ void Progress::update(double fraction_done) {
   if (Clock::now() < next_report_) return;
   next_report_ = Clock::now() + (on_terminal_ ? 100ms : 10s);
   shown_ = true;
-  std::fprintf(stderr, "%s: %.0f%%%s", task_.c_str(), 100 * fraction_done,
+  std::fprintf(stderr, "%s: %s%s", task_.c_str(),
+               describe_progress(fraction_done, Clock::now() - start_).c_str(),
                on_terminal_ ? "\033[K\r" : "\n");
 }
 

@@ -13,6 +13,9 @@ void throw_if_interrupted();
 // After unwinding: if the reader of the output has gone, ends without a word, as filters do.
 void end_if_pipe_closed();
 
+// Such as "40%, about 3 min left", if the rest goes at the same pace.
+std::string describe_progress(double fraction_done, std::chrono::duration<double> elapsed);
+
 // Reports on standard error, once the work has proved long.
 class Progress {
  public:
@@ -28,6 +31,7 @@ class Progress {
   std::mutex updating_;
   std::string task_;
   bool on_terminal_;
+  std::chrono::steady_clock::time_point start_;
   std::chrono::steady_clock::time_point next_report_;
   bool shown_ = false;
 };

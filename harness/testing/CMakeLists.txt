@@ -6,6 +6,11 @@ set_target_properties(lockstep_testing PROPERTIES EXPORT_NAME testing SOVERSION 
 target_compile_features(lockstep_testing PUBLIC cxx_std_20)
 target_include_directories(lockstep_testing PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(lockstep_testing PRIVATE lockstep_harness)
-target_link_options(lockstep_testing PRIVATE
-  LINKER:--as-needed LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+if(APPLE)
+  target_link_options(lockstep_testing PRIVATE
+    LINKER:-dead_strip_dylibs LINKER:-exported_symbol,__ZN8lockstep7testing5check*)
+else()
+  target_link_options(lockstep_testing PRIVATE
+    LINKER:--as-needed LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+endif()
 target_compile_options(lockstep_testing PRIVATE ${LOCKSTEP_COLD_CODE})

@@ -35,6 +35,8 @@ def test_the_list_of_faults():
     for name in fault_matrix.ONLY_NAMED:
         assert "named but not planted" in refusal("verify", "--inject", name)
     assert all(fault["id"] in output("faults") and fault["advice"] for fault in listed[::8])
+    table = output("faults")
+    assert all(f" {fault['description']}\n" in table for fault in listed)
     assert "silu, gelu, gelu-tanh, relu" in output("faults", "activation-kind")
     assert "rope-theta" in refusal("faults", "rope-base")
 

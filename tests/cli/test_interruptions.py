@@ -5,7 +5,6 @@ import resource
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -31,7 +30,7 @@ def start_with_engine(tmp_path, engine, **options):
     process = subprocess.Popen(command, env=environment, **options)
     while process.poll() is None and not (mark.exists() and mark.read_text()):
         time.sleep(0.01)
-    return process, Path("/proc", mark.read_text().strip())
+    return process, int(mark.read_text())
 
 
 @pytest.mark.parametrize("how", [signal.SIGHUP, signal.SIGXCPU, signal.SIGPIPE])
@@ -42,7 +41,8 @@ def test_a_signal_stops_the_engine_and_leaves_nothing(tmp_path, how):
     process, engine = start_with_engine(tmp_path, "exec sleep 100", preexec_fn=heed)
     process.send_signal(how)
     assert process.wait() == (-how if how == signal.SIGPIPE else 2)
-    assert not engine.exists()
+    with pytest.raises(ProcessLookupError):
+        os.kill(engine, 0)
     assert os.listdir(tmp_path / "scratch") == []
 
 

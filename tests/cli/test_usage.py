@@ -57,7 +57,10 @@ def test_commands_and_help():
     assert "name a command" in refusal()
     assert "command 'verfy'" in refusal("verfy")
     assert output("--version").startswith("lockstep ")
-    commands = re.findall(r"^  ([a-z-]+) ", output("--help").split("Subcommands:")[1], re.M)
+    listing, examples = output("--help").split("Examples:")
+    assert re.search(r"^Gate CI:\n  gate .*\n  golden ", listing, re.M)
+    assert "lockstep check dump" in examples
+    commands = re.findall(r"^  ([a-z][a-z-]+) ", listing, re.M)
     assert {"verify", "gate", "make-model"} < set(commands)
     for command in commands:
         assert f"Example: lockstep {command} " in output(command, "--help")

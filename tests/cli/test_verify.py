@@ -61,7 +61,7 @@ def test_passes_for_every_weight_type_and_precision(tmp_path, weights, precision
     assert passes("verify", model, "--precision", precision)["coverage"]["unjudged"] == []
 
 
-@pytest.mark.parametrize("isa", ["avx512", "avx2", "portable"])
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "neon", "portable"])
 def test_passes_at_awkward_widths(tmp_path, isa):
     sizes = ("--hidden", 51, "--ffn", 97, "--heads", 3, "--kv-heads", 1, "--head-dim", 22)
     model = make_model(tmp_path / "m", *sizes, "--vocab", 99, "--type", "bf16")

@@ -327,7 +327,8 @@ TEST_P(Kernel, ActivationKeepsNan) {
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Kernel,
-                         ::testing::Values("avx512-vnni", "avx512", "avx2", "portable", "cuda"),
+                         ::testing::Values("avx512-vnni", "avx512", "avx2", "neon-dotprod", "neon",
+                                           "portable", "cuda"),
                          [](const auto& isa) { return replace_all(isa.param, "-", "_"); });
 
 }  // namespace

@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
+#ifdef __GLIBC__
 #include <malloc.h>
+#endif
 
 #include "engine/avx/backend.hpp"
 #include "engine/session.hpp"

@@ -13,10 +13,12 @@
 // stay in registers while every row passes over them, so one kernel serves prefill and decode.
 namespace lockstep::avx::LOCKSTEP_ISA {
 
-#ifdef LOCKSTEP_VNNI
-inline constexpr bool has_vnni = true;
+// Only VNNI takes levels of 8 bits whole. Elsewhere they would overflow a sum of 16 bits, or be
+// read as signed, so they are split into two halves of 4.
+#ifdef LOCKSTEP_UNSIGNED_BYTE_PRODUCTS
+inline constexpr bool splits_bytes = false;
 #else
-inline constexpr bool has_vnni = false;
+inline constexpr bool splits_bytes = true;
 #endif
 inline constexpr size_t integer_outputs = integer_vectors * lanes;
 inline constexpr size_t block_quads = integer_block / 4;
@@ -111,25 +113,28 @@ class WeightLevels {
 
  private:
   static constexpr size_t run_quads = block_quads / layout.runs;
-  // Without VNNI, products are added in 16 bits, which two of 8-bit levels would overflow.
-  static constexpr bool is_split = !has_vnni && layout.high_bits == 4;
+  static constexpr bool is_split = splits_bytes && layout.high_bits == 4;
   static constexpr size_t quads_in_16_bits = is_split ? 8 : std::min(8 >> layout.high_bits, 8);
 
   template <int16_t Factor>
   LOCKSTEP_SIMD static Ints add_products(const Ints* weights, const int32_t* inputs, Ints sums) {
-    [[maybe_unused]] Shorts pairs{};
+#ifdef LOCKSTEP_BYTE_PRODUCTS
+    Ints own = Factor == 1 ? sums : Ints{};
+#pragma GCC unroll 8
+    for (size_t quad = 0; quad < run_quads; ++quad)
+      own = add_byte_products(own, weights[quad], Ints{} + inputs[quad]);
+    return Factor == 1 ? own : sums + own * Factor;
+#else
+    Shorts pairs{};
 #pragma GCC unroll 8
     for (size_t quad = 0; quad < run_quads; ++quad) {
-#ifdef LOCKSTEP_VNNI
-      sums = add_byte_products(sums, weights[quad], Ints{} + inputs[quad]);
-#else
       pairs += multiply_byte_pairs(weights[quad], Ints{} + inputs[quad]);
       if ((quad + 1) % quads_in_16_bits != 0 && quad + 1 < run_quads) continue;
       sums += multiply_short_pairs(pairs, Shorts{} + Factor);
       pairs = Shorts{};
-#endif
     }
     return sums;
+#endif
   }
 
   std::array<Ints, (is_split ? 2 : 1) * block_quads> quads_;
@@ -144,7 +149,7 @@ LOCKSTEP_SIMD void multiply_levels(const std::byte* panel, const InputBlock* x, 
   constexpr PanelLayout layout(Type);
   constexpr size_t part_bytes = layout.part_bytes * integer_outputs;
   // Split levels take twice the registers.
-  constexpr size_t at_once = !has_vnni && layout.high_bits == 4 ? 1 : integer_vectors;
+  constexpr size_t at_once = splits_bytes && layout.high_bits == 4 ? 1 : integer_vectors;
   for (size_t block = 0; block < width / engine::block_values<Type>; ++block) {
     const std::byte* head = panel;
     prefetch_ahead(head, layout.head_bytes * integer_outputs);

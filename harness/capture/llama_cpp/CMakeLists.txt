@@ -22,5 +22,5 @@ target_include_directories(lockstep-llama SYSTEM PRIVATE ${LLAMA_INCLUDE})
 target_link_libraries(lockstep-llama PRIVATE
   lockstep_flags nlohmann_json::nlohmann_json ${LLAMA_llama} ${LLAMA_ggml} ${LLAMA_ggml-base})
 # libllama may come with a newer C++ library than the compiler's.
-target_link_options(lockstep-llama PRIVATE LINKER:--allow-shlib-undefined)
+target_link_options(lockstep-llama PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--allow-shlib-undefined>)
 target_compile_options(lockstep-llama PRIVATE ${LOCKSTEP_COLD_CODE})

@@ -1,8 +1,9 @@
-"""Runs the lockstep program: LOCKSTEP_PROGRAM, or else the one on PATH."""
+"""Runs the lockstep program: LOCKSTEP_PROGRAM, or the one that pip installed, or that on PATH."""
 
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,28 @@ class CouldNotJudge(RuntimeError):
     """Neither agreement nor divergence: the trace, the model or the options are at fault."""
 
 
+def _program() -> PathLike:
+    installed = Path(__file__).with_name("bin") / "lockstep"
+    return os.environ.get("LOCKSTEP_PROGRAM") or (installed if installed.exists() else "lockstep")
+
+
 def _judge(
     trace: PathLike, model: PathLike | None, options: tuple[str, ...]
 ) -> tuple[dict[str, Any], str]:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "verdict.json")
-        command: list[PathLike] = [os.environ.get("LOCKSTEP_PROGRAM", "lockstep"), "check", trace]
+        command: list[PathLike] = [_program(), "check", trace]
         command += [*options, "--json", report, *(() if model is None else ("--model", model))]
+        environment = {"LOCKSTEP_PYTHON": sys.executable, **os.environ}
         try:
-            result = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
+            result = subprocess.run(
+                command, capture_output=True, encoding="utf-8", env=environment, check=False
+            )
         except FileNotFoundError as error:
-            raise CouldNotJudge("put lockstep on PATH, or name it in LOCKSTEP_PROGRAM") from error
+            raise CouldNotJudge(
+                f"there is no program '{command[0]}'; put lockstep on PATH, or name it in "
+                "LOCKSTEP_PROGRAM"
+            ) from error
         if result.returncode not in (0, 1):
             raise CouldNotJudge(result.stderr.strip())
         return json.loads(report.read_text()), result.stdout

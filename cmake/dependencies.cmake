@@ -1,0 +1,41 @@
+# Finds the system libraries, or stops with one command that installs all that are missing.
+
+# Homebrew keeps these two out of the usual paths.
+find_program(HOMEBREW_PROGRAM brew)
+if(APPLE AND HOMEBREW_PROGRAM)
+  execute_process(COMMAND ${HOMEBREW_PROGRAM} --prefix OUTPUT_VARIABLE brewed OUTPUT_STRIP_TRAILING_WHITESPACE)
+  list(APPEND CMAKE_PREFIX_PATH ${brewed}/opt/libomp ${brewed}/opt/openblas)
+endif()
+
+find_package(CLI11 QUIET)
+find_package(fmt QUIET)
+find_package(HDF5 QUIET COMPONENTS C)
+find_package(nlohmann_json QUIET)
+find_package(OpenMP QUIET COMPONENTS CXX)
+find_package(tomlplusplus QUIET)
+find_package(PkgConfig QUIET)
+if(PkgConfig_FOUND)
+  pkg_check_modules(OpenBLAS QUIET IMPORTED_TARGET openblas)
+  pkg_check_modules(PCRE2 QUIET IMPORTED_TARGET libpcre2-8)
+  pkg_check_modules(utf8proc QUIET IMPORTED_TARGET libutf8proc)
+  pkg_check_modules(xxHash QUIET IMPORTED_TARGET libxxhash)
+endif()
+
+function(lockstep_require_packages)
+  file(STRINGS ${PROJECT_SOURCE_DIR}/cmake/packages.txt rows REGEX "^(library|clang|build +PkgConfig) ")
+  foreach(row ${rows})
+    separate_arguments(row UNIX_COMMAND "${row}")
+    list(POP_FRONT row need name debian homebrew)
+    if(NOT ${name}_FOUND)
+      string(APPEND names " ${name}")
+      string(APPEND from_debian " ${debian}")
+      string(APPEND from_homebrew " ${homebrew}")
+    endif()
+  endforeach()
+  if(DEFINED from_debian)
+    message(FATAL_ERROR "Lockstep needs these, which were not found:${names}\n"
+      "  On Debian or Ubuntu:  sudo apt-get install${from_debian}\n"
+      "  With Homebrew:        brew install${from_homebrew}\n")
+  endif()
+endfunction()
+lockstep_require_packages()

@@ -1,0 +1,67 @@
+"""The wheel of scripts/build-wheel, installed outside the checkout."""
+
+import os
+import re
+import signal
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+RECORD = """
+import sys, torch, transformers, lockstep
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+for folder in ("right", "wrong"):
+    with torch.no_grad(), lockstep.record(model, folder):
+        model(torch.tensor([[464, 2068, 7586, 21831]]))
+    model.transformer.h[5].ln_2.eps = 0.1
+lockstep.assert_agrees("right")
+"""
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    if not os.environ.get("LOCKSTEP_WHEEL"):
+        pytest.skip("set LOCKSTEP_WHEEL to run this")
+    prefix = tmp_path_factory.mktemp("wheel") / "my env"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", prefix], check=True)
+    # It borrows the packages of this Python, which would take minutes to install.
+    (packages,) = prefix.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    install = ["-m", "pip", "install", "--quiet", "--no-deps", os.environ["LOCKSTEP_WHEEL"]]
+    subprocess.run([prefix / "bin" / "python", *install], check=True)
+    return prefix
+
+
+def run_in(folder, *command, **options):
+    """With no variable of Lockstep's, and with the environment not on PATH."""
+    environment = {"HOME": str(folder), "PATH": os.defpath}
+    options = options or {"capture_output": True}
+    return subprocess.run(command, cwd=folder, env=environment, text=True, check=False, **options)
+
+
+def test_it_needs_only_the_libraries_that_every_linux_has(prefix):
+    (program,) = prefix.glob("lib/python*/site-packages/lockstep/bin/lockstep")
+    found = re.findall(r"lib([\w+]+)\S* => (.*) \(", run_in(prefix, "ldd", program).stdout)
+    outside = {name for name, path in found if not Path(path).is_relative_to(prefix)}
+    assert "hdf5_serial" in dict(found)
+    assert outside <= {"c", "dl", "gcc_s", "m", "pthread", "resolv", "rt", "stdc++", "z"}
+
+
+def test_it_records_gpt2_and_places_a_fault(prefix, gpt2, tmp_path):
+    recorded = run_in(tmp_path, prefix / "bin" / "python", "-c", RECORD, gpt2)
+    assert recorded.returncode == 0, recorded.stderr
+    judged = run_in(tmp_path, prefix / "bin" / "lockstep", "check", "wrong")
+    assert (judged.returncode, judged.stderr.count("error")) == (1, 0)
+    assert judged.stdout.startswith("DIVERGED at layer 5, ln_2")
+
+
+def test_the_command_ends_quietly_when_its_reader_has_gone(prefix):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = prefix / "bin" / "lockstep"
+    result = run_in(prefix, command, "verify", stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (-signal.SIGPIPE, "")
