@@ -35,6 +35,8 @@ target_compile_options(lockstep_flags INTERFACE
   $<$<NOT:$<PLATFORM_ID:Darwin>>:-fno-semantic-interposition>
   # Clang faults libstdc++ 12, and the loops that it cannot vectorise under a sanitizer.
   $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-deprecated-declarations -Wno-pass-failed>
+  # On ARM, GCC notes how its old versions passed some arguments.
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-psabi>
   $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
 if(LOCKSTEP_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
