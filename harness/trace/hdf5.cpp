@@ -42,6 +42,10 @@ herr_t checked(herr_t status) {
   return status;
 }
 
+// If a dataset fails to close, as on a full disk, only H5Dclose forgets its id. HDF5 2 would follow
+// that id to freed memory when a file closes.
+herr_t release(hid_t id) { return H5Iget_type(id) == H5I_DATASET ? H5Dclose(id) : H5Idec_ref(id); }
+
 Handle text_type() {
   Handle type(H5Tcopy(H5T_C_S1));
   checked(H5Tset_size(type, H5T_VARIABLE));
@@ -144,10 +148,10 @@ Handle::Handle(hid_t id) : id_(id) {
 }
 
 Handle::~Handle() {
-  if (id_ >= 0) H5Idec_ref(id_);
+  if (id_ >= 0) release(id_);
 }
 
-void Handle::close() { checked(H5Idec_ref(std::exchange(id_, H5I_INVALID_HID))); }
+void Handle::close() { checked(release(std::exchange(id_, H5I_INVALID_HID))); }
 
 Handle create_file(const std::filesystem::path& path) {
   start_library();
@@ -184,7 +188,9 @@ std::vector<std::string> list_datasets(hid_t file) {
   std::vector<std::string> paths;
   for (const auto& [path, type] : links) {
     if (type != H5L_TYPE_HARD) throw Error("'{}' is a link, which a trace may not hold", path);
-    const Handle object(H5Oopen(file, path.c_str(), H5P_DEFAULT));
+    const Handle object = concerning(fmt::format("'{}'", path), [&, name = path.c_str()] {
+      return Handle(H5Oopen(file, name, H5P_DEFAULT));
+    });
     if (H5Iget_type(object) != H5I_DATASET) continue;
     const Handle creation(H5Dget_create_plist(object));
     if (H5Pget_layout(creation) == H5D_VIRTUAL || H5Pget_external_count(creation) != 0) {

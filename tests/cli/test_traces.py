@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -109,7 +110,8 @@ def test_values_that_are_said_to_lie_elsewhere(actual, tmp_path, shift, growth):
         offset, size = file["tokens"].id.get_offset(), file["tokens"].nbytes
     right, wrong = (struct.pack("<QQ", offset + n * shift, size + n * growth) for n in (0, 1))
     path.write_bytes(path.read_bytes().replace(right, wrong))
-    assert "'tokens' is damaged" in refusal("show", path)
+    # A newer HDF5 notices some of this itself, and has its own words for it.
+    assert re.search("'tokens'( is damaged|: .*corruption)", refusal("show", path))
 
 
 @pytest.mark.parametrize(("libver", "block"), [("earliest", 0), ("earliest", 1024), ("v110", 512)])
