@@ -19,7 +19,6 @@ add_library(lockstep_harness
   changes/in_sums.cpp
   changes/key_sums.cpp
   compare/compare.cpp
-  compare/drift.cpp
   compare/pairing.cpp
   compare/prompts.cpp
   compare/sampling.cpp
@@ -32,21 +31,14 @@ add_library(lockstep_harness
   conversion/weights.cpp
   diagnosis/evidence.cpp
   diagnosis/fitting.cpp
-  findings/cell.cpp
-  findings/detail.cpp
   findings/pattern.cpp
   findings/tally.cpp
   matching/probe.cpp
-  numerics/attention_noise.cpp
   numerics/grid.cpp
   numerics/llama_cpp.cpp
-  numerics/noise.cpp
-  numerics/product_noise.cpp
-  numerics/program_noise.cpp
   numerics/quantising.cpp
   numerics/recurrent_noise.cpp
   numerics/rounding.cpp
-  numerics/row_noise.cpp
   replay/choice_search.cpp
   replay/choices.cpp
   replay/drift_limits.cpp
@@ -81,6 +73,17 @@ add_library(lockstep_harness
   trace/identity.cpp
   trace/npy_writer.cpp
   trace/writer.cpp)
+add_library(lockstep_vectorised OBJECT
+  compare/drift.cpp
+  findings/cell.cpp
+  findings/detail.cpp
+  numerics/attention_noise.cpp
+  numerics/noise.cpp
+  numerics/product_noise.cpp
+  numerics/program_noise.cpp
+  numerics/row_noise.cpp)
+# So that a loop with a choice in it can be vectorised.
+target_compile_options(lockstep_vectorised PRIVATE -fno-trapping-math)
 add_library(lockstep_harness_cold OBJECT
   commands/advice.cpp
   commands/bisect/bisect.cpp
@@ -173,9 +176,12 @@ add_library(lockstep_explaining OBJECT
   diagnosis/search.cpp)
 foreach(part lockstep_harness_cold lockstep_explaining)
   target_compile_options(${part} PRIVATE ${LOCKSTEP_COLD_CODE})
+endforeach()
+set(parts lockstep_vectorised lockstep_harness_cold lockstep_explaining)
+foreach(part ${parts})
   target_sources(lockstep_harness PRIVATE $<TARGET_OBJECTS:${part}>)
 endforeach()
-foreach(part lockstep_harness lockstep_harness_cold lockstep_explaining)
+foreach(part lockstep_harness ${parts})
   target_link_libraries(${part}
     PUBLIC lockstep_avx lockstep_cublas lockstep_cuda lockstep_import lockstep_products lockstep_reports
     PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash
@@ -212,7 +218,7 @@ add_executable(lockstep)
 target_link_libraries(lockstep PRIVATE lockstep_cli)
 
 target_compile_options(lockstep_cli PRIVATE ${LOCKSTEP_COLD_CODE})
-lockstep_compile_as_one(lockstep_cli lockstep_harness lockstep_harness_cold lockstep_explaining)
+lockstep_compile_as_one(lockstep_cli lockstep_harness lockstep_products ${parts})
 foreach(part lockstep_cli lockstep_harness_cold)
   target_compile_definitions(${part} PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 endforeach()
@@ -226,7 +232,3 @@ target_include_directories(lockstep_dump INTERFACE $<BUILD_INTERFACE:${CMAKE_CUR
 
 add_subdirectory(capture/llama_cpp)
 add_subdirectory(testing)
-
-# So that a loop with a choice in it can be vectorised.
-set_source_files_properties(compare/drift.cpp findings/cell.cpp findings/detail.cpp numerics/attention_noise.cpp
-  numerics/noise.cpp numerics/product_noise.cpp numerics/program_noise.cpp numerics/row_noise.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

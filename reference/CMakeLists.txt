@@ -21,6 +21,7 @@ add_library(lockstep_reference
   tensor/timeline.cpp)
 target_link_libraries(lockstep_reference PUBLIC lockstep_model PRIVATE OpenMP::OpenMP_CXX)
 target_compile_options(lockstep_reference PRIVATE ${LOCKSTEP_HOT_CODE})
+lockstep_compile_as_one(lockstep_reference)
 # So that a loop with a choice in it can be vectorised.
 set_source_files_properties(codecs/scheme_rounding.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 

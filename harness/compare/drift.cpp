@@ -35,13 +35,13 @@ LOCKSTEP_FOR_EACH_CPU RowDrift drift_of_values(Values expected, Values actual) {
   return {error == 0 ? 0 : std::sqrt(error / size), std::isnan(error) ? error : largest};
 }
 
-struct Softmax {
+struct SoftmaxSums {
   double highest;
   double log_total;
   double mean_excess;  // of the logits over others, weighted by their probabilities
 };
 
-LOCKSTEP_FOR_EACH_CPU Softmax softmax_of(Values logits, Values others) {
+LOCKSTEP_FOR_EACH_CPU SoftmaxSums softmax_of(Values logits, Values others) {
   const size_t count = logits.size();
   double highest = -HUGE_VAL;
 #pragma omp simd reduction(max : highest)
@@ -62,8 +62,8 @@ LOCKSTEP_FOR_EACH_CPU Softmax softmax_of(Values logits, Values others) {
 
 RowDrift drift_of_logits(Values expected, Values actual) {
   RowDrift drift = drift_of_values(expected, actual);
-  const Softmax p = softmax_of(expected, actual);
-  const Softmax q = softmax_of(actual, expected);
+  const SoftmaxSums p = softmax_of(expected, actual);
+  const SoftmaxSums q = softmax_of(actual, expected);
   const double kl = p.mean_excess - (p.log_total - q.log_total);
   drift.kl = kl < 0 ? 0 : kl;
   drift.has_same_top =

@@ -16,7 +16,6 @@ Fit::Fit(const Scene& scene, const Cells& cells, Hypothesis hypothesis)
 }
 
 Fit::Point Fit::at(double value) {
-  ++evaluations_;
   hypothesis_.change.guess.value = value;
   Point point{value, scene_.values_under(hypothesis_).values, 0};
   for (size_t i = 0; i < point.remainder.size(); ++i) {

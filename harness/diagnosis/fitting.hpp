@@ -14,7 +14,6 @@ class Fit {
   void search_from(const std::vector<double>& starts);
   // The best value so far, or with `is_final` the one of fewest digits that explains as well.
   double value(bool is_final);
-  size_t evaluations() const { return evaluations_; }
 
  private:
   struct Point {
@@ -30,7 +29,6 @@ class Fit {
   Matrix units_;
   Hypothesis hypothesis_;
   Point best_;
-  size_t evaluations_ = 0;
 };
 
 }  // namespace lockstep
