@@ -8,7 +8,17 @@ from pathlib import Path
 import pytest
 
 from tests.support.families import RECIPES
-from tests.support.program import PROGRAM, first, listed, make_model, output, passes, place, refusal
+from tests.support.program import (
+    PROGRAM,
+    first,
+    listed,
+    make_model,
+    output,
+    passes,
+    place,
+    refusal,
+    run,
+)
 
 CAPTURE = Path(PROGRAM).with_name("lockstep-llama")
 pytestmark = pytest.mark.skipif(not CAPTURE.exists(), reason="needs a build that found libllama")
@@ -126,6 +136,17 @@ def test_our_q8_rounds_no_more_coarsely(tmp_path, weights):
 
 def test_as_a_run_command(gguf):
     assert "llama.cpp" in passes("verify", gguf, "--run", CAPTURE)["run"]["candidate"]
+
+
+def test_as_a_run_command_it_uses_the_cache_that_was_asked_for(tmp_path):
+    model = make_model(tmp_path / "m.gguf", *WIDE, "--type", "f16")
+
+    def drift(*options):
+        return passes("verify", model, "--run", CAPTURE, *options)["drift"]["logits"]["kl_mean"]
+
+    assert drift() == drift("--kv", "f16") < drift("--kv", "q4_0") / 100
+    lacking = run("verify", model, "--run", CAPTURE, "--kv", "fp8")
+    assert lacking.returncode == 2 and "--kv must be" in lacking.stderr
 
 
 def test_smollm2_in_iq4_xs(smollm2_quantised, smollm2, tmp_path):

@@ -41,6 +41,10 @@ Arguments parse(int argc, char** argv) {
                                        {"output", "LOCKSTEP_DUMP"}}) {
     if (const char* value = std::getenv(variable)) arguments.named[name] = value;
   }
+  // Lockstep also says f32 when no cache was asked for, and then llama.cpp's default should stand.
+  if (const char* cache = std::getenv("LOCKSTEP_KV");
+      cache != nullptr && cache != std::string("f32"))
+    arguments.named["kv"] = cache;
   std::vector<option> options = {{"help", no_argument, nullptr, 0}};
   for (const char* name :
        {"model", "output", "prompt", "tokens", "tokens-file", "prompts-file", "steps", "flash-attn",
