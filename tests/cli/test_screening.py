@@ -24,12 +24,20 @@ def at_site(verdict):
     return next(site for site in verdict["sites"] if site["site"] == "ffn_up")
 
 
-@pytest.mark.parametrize("precision", ["f32", "f16", "bf16"])
-def test_a_right_product_passes_with_nearly_the_same_figures(wide, tmp_path, precision):
+def test_its_own_rounding_takes_at_most_a_third_of_the_limit(wide, tmp_path):
+    quick, exact = both(
+        record(wide, tmp_path / "t.h5", *JOB, "--backend", "reference", "--float64")
+    )
+    assert at_site(exact)["ratio"] < 1e-6 < at_site(quick)["ratio"] < 1 / 3
+
+
+# In f32 that rounding is as large as the engine's, and how large depends on OpenBLAS's kernel.
+@pytest.mark.parametrize(("precision", "room"), [("f32", 1 / 3), ("f16", 0.05), ("bf16", 0.05)])
+def test_a_right_product_passes_with_nearly_the_same_figures(wide, tmp_path, precision, room):
     quick, exact = both(record(wide, tmp_path / "t.h5", *JOB, "--precision", precision))
     assert quick["verdict"] == exact["verdict"] == "pass"
     assert at_site(quick)["sensitivity"] == pytest.approx(at_site(exact)["sensitivity"], rel=0.15)
-    assert at_site(quick)["ratio"] == pytest.approx(at_site(exact)["ratio"], abs=0.05)
+    assert at_site(quick)["ratio"] == pytest.approx(at_site(exact)["ratio"], abs=room)
     assert at_site(quick)["ratio"] != at_site(exact)["ratio"]
 
 
