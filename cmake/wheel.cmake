@@ -2,4 +2,3 @@
 set_target_properties(lockstep PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS lockstep DESTINATION lockstep/bin)
 install(FILES harness/capture/lockstep_dump.h DESTINATION lockstep/include)
-install(PROGRAMS harness/capture/python/launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME lockstep)

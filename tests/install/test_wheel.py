@@ -58,6 +58,18 @@ def test_it_records_gpt2_and_places_a_fault(prefix, gpt2, tmp_path):
     assert judged.stdout.startswith("DIVERGED at layer 5, ln_2")
 
 
+def test_without_its_program_it_starts_the_next_on_path(prefix, tmp_path):
+    (folder,) = prefix.glob("lib/python*/site-packages/lockstep/bin")
+    moved = folder.rename(folder.with_name("moved"))
+    try:
+        alone = run_in(tmp_path, "env", f"PATH={prefix}/bin", "lockstep", "verify")
+        beside = run_in(tmp_path, "env", f"PATH={prefix}/bin:{moved}", "lockstep", "verify")
+    finally:
+        moved.rename(folder)
+    assert alone.returncode == 2 and "only the Python package" in alone.stderr
+    assert beside.stdout.startswith("PASS")
+
+
 def test_the_command_ends_quietly_when_its_reader_has_gone(prefix):
     reader, writer = os.pipe()
     os.close(reader)
