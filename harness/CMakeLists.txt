@@ -4,7 +4,8 @@ target_compile_options(lockstep_products PRIVATE ${LOCKSTEP_HOT_CODE} -fno-trapp
 
 # The Python that describes a model becomes strings in the program.
 set(package ${CMAKE_CURRENT_SOURCE_DIR}/capture/python/lockstep)
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${package} ${package}/describing/*.py ${package}/*_sites.py)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${package} ${package}/describing/*.py ${package}/*_sites.py
+  ${package}/patching.py)
 foreach(source ${sources})
   file(READ ${package}/${source} text)
   string(APPEND DESCRIBER_SOURCES "{\"${source}\", R\"python(${text})python\"},\n")
@@ -21,6 +22,7 @@ add_library(lockstep_harness
   compare/compare.cpp
   compare/pairing.cpp
   compare/prompts.cpp
+  compare/sampler.cpp
   compare/sampling.cpp
   conversion/diff_models.cpp
   conversion/folders.cpp
@@ -44,8 +46,11 @@ add_library(lockstep_harness
   replay/drift_limits.cpp
   replay/op_replay.cpp
   replay/plan.cpp
+  replay/pooling.cpp
+  replay/power.cpp
   replay/recomputer.cpp
   replay/replay.cpp
+  replay/responses.cpp
   replay/rounded_rows.cpp
   replay/site_replay.cpp
   replay/span.cpp
@@ -92,13 +97,13 @@ add_library(lockstep_harness_cold OBJECT
   commands/cache_cost.cpp
   commands/check.cpp
   commands/conclude.cpp
-  commands/coverage.cpp
   commands/diff.cpp
   commands/gate/case_runner.cpp
   commands/gate/gate.cpp
   commands/gate/manifest.cpp
   commands/golden.cpp
   commands/invariants.cpp
+  commands/obligations.cpp
   commands/options.cpp
   commands/provenance.cpp
   commands/repro.cpp
@@ -117,6 +122,7 @@ add_library(lockstep_harness_cold OBJECT
   faults/in_routing.cpp
   faults/in_row_ops.cpp
   faults/injection.cpp
+  findings/ledger.cpp
   matching/match.cpp
   matching/names.cpp
   matching/walk.cpp
@@ -126,6 +132,7 @@ add_library(lockstep_harness_cold OBJECT
   models/describer.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/describer_sources.cpp
   models/listed_gguf.cpp
+  models/own_code.cpp
   numerics/numerics.cpp
   replay/expert_blame.cpp
   replay/gain_warnings.cpp
@@ -139,12 +146,14 @@ add_library(lockstep_harness_cold OBJECT
   run/pair_up.cpp
   run/record.cpp
   support/child.cpp
+  trace/dump_files.cpp
   trace/dump_shape.cpp
   trace/filter.cpp
   trace/site_map.cpp
   trace/continued.cpp
   trace/ranks.cpp
   trace/sampled.cpp
+  trace/seal.cpp
   trace/trace.cpp)
 add_library(lockstep_explaining OBJECT
   changes/change.cpp

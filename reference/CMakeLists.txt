@@ -46,6 +46,7 @@ add_library(lockstep_import
   import/ggml/listing.cpp
   import/ggml/row_rules.cpp
   import/ggml/state_rules.cpp
+  import/ggml/stated_settings.cpp
   import/ggml/weighted_rules.cpp
   import/node_reader.cpp
   import/program_reader.cpp)

@@ -26,7 +26,7 @@ std::string size_of_error(const Finding& finding) {
     return "the expected value is not finite: look further upstream";
   if (!std::isfinite(finding.actual)) return "not a finite number";
   if (finding.is_pooled)
-    return fmt::format("no one value is past its limit, but the row's RMS is {:.3g} times its own",
+    return fmt::format("no one value is past its limit, but together they are {:.3g} times theirs",
                        finding.ratio);
   const double error = std::abs(finding.actual - finding.expected);
   if (finding.ratio >= infinite_ratio) return fmt::format("{:.3g}, where none is allowed", error);

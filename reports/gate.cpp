@@ -36,6 +36,7 @@ Verdict sum_up(Gate gate, bool others_judge) {
     verdict.error = "nothing was judged: every case was skipped";
   } else {
     verdict.outcome = Outcome::Pass;
+    for (const GateCase& one : gate.cases) verdict.add_weaknesses_of(one.verdict);
   }
   verdict.gate = std::move(gate);
   return verdict;

@@ -37,8 +37,10 @@ std::string render_junit(const Verdict& verdict) {
     ++counts[element];
     cases += fmt::format(R"(    <testcase classname="lockstep" name="{}">)",
                          markup_text(checks[i].name));
+    const Verdict& own = verdict.gate && i < listed ? verdict.gate->cases[i].verdict : verdict;
+    if (!on_trust(own).empty())
+      cases += fmt::format("<system-out>PASS{}</system-out>", markup_text(on_trust(own)));
     if (!element.empty()) {
-      const Verdict& own = verdict.gate && i < listed ? verdict.gate->cases[i].verdict : verdict;
       cases += fmt::format(R"(<{0} message="{1}">{2}</{0}>)", element, markup_text(checks[i].note),
                            markup_text(render_text(own, false), "\n"));
     }

@@ -44,7 +44,7 @@ std::string tokens_judged(const Verdict& verdict) {
          counted(verdict.rows, "token");
 }
 
-// What a pass does not cover, and what it takes on the engine's word.
+// What a pass does not cover, and the numerics that it takes on the engine's word.
 std::string caveats_of(const Verdict& verdict) {
   std::string text = verdict.reaches_logits ? "" : ", without the logits";
   if (verdict.shard)
@@ -70,7 +70,15 @@ std::string what_agrees(const Verdict& verdict) {
 }
 
 Block describe_pass(const Verdict& verdict) {
-  Block block{"PASS", ": " + what_agrees(verdict) + caveats_of(verdict), {}, Tone::Good};
+  Block block{"PASS",
+              ": " + what_agrees(verdict) + caveats_of(verdict) + on_trust(verdict),
+              {},
+              Tone::Good};
+  if (verdict.sees)
+    block.lines.push_back(
+        {"sees",
+         fmt::format("an error of {:.2g} in one attention's or FFN's output, relative to its size",
+                     *verdict.sees)});
   if (verdict.sweep || !verdict.invariants.empty()) return block;
   const auto last =
       std::find_if(verdict.sites.rbegin(), verdict.sites.rend(), std::mem_fn(&SiteResult::judged));
@@ -78,9 +86,6 @@ Block describe_pass(const Verdict& verdict) {
     block.lines.push_back({"but",
                            "the logits were not judged, nor anything after " + name_of(last->place),
                            Tone::Doubtful});
-  if (const size_t noisy = places_with(verdict, SiteStatus::Unjudged).size(); noisy > 0)
-    block.lines.push_back(
-        {"but", fmt::format("too noisy to judge: {}", counted(noisy, "site")), Tone::Doubtful});
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
   if (closest != verdict.sites.end() && closest->ratio > 0)
     block.lines.push_back({"closest", fmt::format("{}, at {:.2g} of the limit",
@@ -152,10 +157,11 @@ Block describe_gate(const Verdict& verdict) {
   constexpr std::array tones = {Tone::Good, Tone::Bad, Tone::Doubtful};
   Block block{
       marks.at(static_cast<size_t>(verdict.outcome)),
-      fmt::format(": {} of {} {}{}{}", failing > 0 ? failing : passing,
+      fmt::format(": {} of {} {}{}{}{}", failing > 0 ? failing : passing,
                   counted(gate.cases.size(), "case"), failing > 0 ? "failed" : "passed",
                   skipped > 0 ? fmt::format(", {} skipped", skipped) : "",
-                  gate.shards > 1 ? fmt::format(" (shard {}/{})", gate.shard, gate.shards) : ""),
+                  gate.shards > 1 ? fmt::format(" (shard {}/{})", gate.shard, gate.shards) : "",
+                  on_trust(verdict)),
       {},
       tones.at(static_cast<size_t>(verdict.outcome))};
   if (verdict.outcome == Outcome::Error) block.lines.push_back({"reason", verdict.error});
@@ -197,7 +203,9 @@ std::string describe_method(const Verdict& verdict) {
 Block describe_coverage(const Verdict& verdict) {
   std::vector<Line> lines;
   if (!verdict.model.empty()) lines.push_back({"model", verdict.model});
+  if (!verdict.graph.empty()) lines.push_back({"graph", verdict.graph});
   lines.push_back({"candidate", verdict.candidate});
+  if (!verdict.engine.empty()) lines.push_back({"engine", verdict.engine});
   for (const std::string& fault : verdict.injected) lines.push_back({"planted", fault});
   lines.push_back({"input", fmt::format("{} in steps of {}", counted(verdict.rows, "token"),
                                         step_sizes(verdict.steps))});
@@ -230,6 +238,11 @@ std::string gist_of(const Finding& finding) {
 }
 
 }  // namespace
+
+std::string on_trust(const Verdict& verdict) {
+  if (verdict.outcome != Outcome::Pass || verdict.trusted.empty()) return "";
+  return fmt::format(" (on trust: {})", fmt::join(verdict.trusted, "; "));
+}
 
 CheckStatus status_of(Outcome outcome) {
   constexpr std::array statuses = {CheckStatus::Pass, CheckStatus::Diverged, CheckStatus::Error};
@@ -287,12 +300,11 @@ std::vector<Block> background_of(const Verdict& verdict) {
 std::string gist_of(const Verdict& verdict) {
   if (verdict.outcome == Outcome::Error) return verdict.error;
   if (verdict.outcome == Outcome::Diverged) return gist_of(verdict.findings.front());
-  const size_t noisy = places_with(verdict, SiteStatus::Unjudged).size();
   const std::string judged = verdict.sweep
                                  ? counted(verdict.sweep->runs, "run") + " judged"
                                  : fmt::format("{} judged on {}", counted(verdict.judged(), "site"),
                                                tokens_judged(verdict));
-  return judged + caveats_of(verdict) + (noisy > 0 ? fmt::format(", {} too noisy", noisy) : "");
+  return judged + caveats_of(verdict) + on_trust(verdict);
 }
 
 }  // namespace lockstep::reports

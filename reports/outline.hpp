@@ -36,6 +36,9 @@ std::vector<Check> checks_of(const Verdict& verdict);
 // Drift, and what was judged.
 std::vector<Block> background_of(const Verdict& verdict);
 
+// The end of a pass's headline, if it took anything on trust.
+std::string on_trust(const Verdict& verdict);
+
 // The outcome and any cause, on one line.
 std::string gist_of(const Verdict& verdict);
 

@@ -19,7 +19,8 @@ std::string what_is_amiss(const std::vector<GateCase>& files) {
       return fmt::format("{}: {}", name,
                          verdict.outcome == Outcome::Error ? verdict.error : "it is no shard");
     if (verdict.shard->job != any.job || verdict.shard->count != any.count)
-      return fmt::format("{} and {} are shards of different traces or options", first->name, name);
+      return fmt::format("{} and {} are shards of different traces, models or options", first->name,
+                         name);
     if (!seen.insert(verdict.shard->index).second)
       return fmt::format("shard {}/{} is given twice", verdict.shard->index, any.count);
   }
@@ -59,6 +60,7 @@ void add_shard(const Verdict& shard, Verdict& all) {
   }
   all.sites.insert(all.sites.end(), shard.sites.begin(), shard.sites.end());
   all.reaches_logits = all.reaches_logits || shard.reaches_logits;
+  all.add_weaknesses_of(shard);
   all.judged_rows = std::max(all.judged_rows, shard.judged_rows);
   if (all.error.empty()) all.error = shard.error;
   // Only a shard with a finding reads the tokenizer.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -102,7 +103,7 @@ struct Finding {
   double ratio = 0;             // error over limit
   size_t wrong_rows = 0;
   size_t rows = 0;
-  bool is_pooled = false;  // no one value is past its limit, and the ratio is of a row's RMS
+  bool is_pooled = false;  // no one value is past its limit, and the ratio is of many together
   std::optional<Cause> cause;
   std::vector<std::string> candidates;  // without a cause: the faults that cannot be ruled out
   std::optional<Pattern> pattern;
@@ -285,6 +286,8 @@ struct Verdict {
 
   std::string model;
   std::string candidate;
+  std::string engine;  // its name and version, if the trace tells them
+  std::string graph;   // what made the graph, unless it is built in
   std::vector<std::string> injected;
   size_t rows = 0;
   std::vector<size_t> steps;
@@ -298,6 +301,9 @@ struct Verdict {
   std::vector<SiteResult> sites;      // in graph order
   std::optional<size_t> judged_rows;  // at any site past the embedding; older verdicts do not say
   bool reaches_logits = false;
+  // The smallest relative error in one attention's or FFN's output that would have failed.
+  std::optional<double> sees;
+  std::vector<std::string> trusted;  // what was not judged, in words
   std::optional<LogitDrift> logit_drift;
   std::vector<LayerDrift> layer_drift;
   // With these, the rest describes the run of the first that fails or, if all hold, the first run.
@@ -313,6 +319,14 @@ struct Verdict {
     size_t count = 0;
     for (const SiteResult& site : sites) count += site.judged() ? 1 : 0;
     return count;
+  }
+
+  // A pass of several runs is as weak as the weakest.
+  void add_weaknesses_of(const Verdict& part) {
+    sees = std::max(sees, part.sees);
+    for (const std::string& words : part.trusted) {
+      if (std::ranges::count(trusted, words) == 0) trusted.push_back(words);
+    }
   }
 };
 

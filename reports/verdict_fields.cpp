@@ -212,6 +212,8 @@ Encoding coverage_of(Verdict& verdict) {
       {"unjudged", paths_with(verdict, SiteStatus::Unjudged), Promised},
       {"omitted", paths_with(verdict, SiteStatus::Omitted)},
       {"reaches_logits", plain(verdict.reaches_logits), Promised},
+      {"sees", nullable(verdict.sees)},
+      {"trusted", plain(verdict.trusted)},
   });
 }
 
@@ -226,6 +228,8 @@ Encoding run_of(Verdict& verdict) {
   return object({
       {"model", text_or_null(verdict.model)},
       {"candidate", text_or_null(verdict.candidate)},
+      {"engine", text_or_null(verdict.engine)},
+      {"graph", text_or_null(verdict.graph)},
       {"injected", plain(verdict.injected)},
       {"rows", plain(verdict.rows)},
       {"steps", plain(verdict.steps)},

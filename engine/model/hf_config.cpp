@@ -27,6 +27,7 @@ void refuse_unimplemented(const Json& json, const Family& family) {
         "dual_chunk_attention_config", "per_layer_config"}) {
     refuse_unless(false, json, key);
   }
+  if (!field(json, "is_causal", true)) throw Unsupported("'is_causal' cannot be false");
   refuse_unless(family.has_window, json, "sliding_window");
   refuse_unless(family.has_score_cap, json, "attn_logit_softcapping");
   refuse_unless(family.has_logit_cap, json, "final_logit_softcapping");

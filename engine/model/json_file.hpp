@@ -32,6 +32,11 @@ inline Json parse_json_object(std::string_view text) {
   }
 }
 
+// Any JSON value, as the one field of an object.
+inline Json parse_as_field(std::string_view key, std::string_view text) {
+  return parse_json_object(fmt::format(R"({{"{}":{}}})", key, text));
+}
+
 // Python writes a bare Infinity, which is no JSON.
 inline Json parse_python_json(std::string_view text) {
   return parse_json_object(replace_all(text, "Infinity", "1e308"));

@@ -5,6 +5,7 @@
 #include "harness/cli/protect.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/trace/dump_writer.hpp"
+#include "harness/trace/seal.hpp"
 #include "harness/trace/writer.hpp"
 #include "reports/wording.hpp"
 
@@ -18,6 +19,7 @@ int export_command(const Arguments& arguments) {
     return arguments.model ? open_trace(input, AnyModel(*arguments.model, arguments.model_options))
                            : open_trace(input);
   });
+  trace->info.altered = fmt::format("{}", fmt::join(find_altered(*trace), "\n"));
   if (output.extension() == ".h5" || output.extension() == ".hdf5") {
     save_trace(*trace, trace->info, output, {arguments.float64, arguments.compressed});
   } else {

@@ -13,11 +13,11 @@ TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Argument
   if (fs::is_regular_file(path / ggml_graph_file)) spec.engines_graph = path / ggml_graph_file;
   const auto find_model = [&](const TraceInfo& info) {
     if (model || (!arguments.model && !fs::exists(info.model))) return model.has_value();
-    if (spec.engines_graph && fs::is_regular_file(info.model)) spec.conversion = info.model;
+    if (info.backend == "llama.cpp" && fs::is_regular_file(info.model))
+      spec.conversion = info.model;
     model.emplace(arguments.model.value_or(info.model), spec);
     return true;
   };
-  if (arguments.model && !spec.engines_graph) find_model({});
   const PairingOptions pairing = pairing_of(arguments);
   trace = open_trace(path, [&](const TraceInfo& info, size_t tokens) {
     if (find_model(info)) return pairing.sites_of(*model, tokens);
@@ -27,6 +27,10 @@ TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Argument
   });
   if (!find_model(trace->info))
     throw Error("trace '{}' records no model that is still in place; give --model", trace->name);
+  // The engine has the order of the file that it ran, which need not be that of the source.
+  if (spec.conversion && trace->info.qk_order.empty() && fs::is_directory(model->path()))
+    trace->info.qk_order = name_of(
+        AnyModel(*spec.conversion, {.files = {.allows_unknown_settings = true}}).qk_order());
   trace = pair_up(std::move(trace), *model, pairing);
 }
 

@@ -95,7 +95,7 @@ void suggest_option(Verdict& verdict, const Trace& trace, QkOrder order_used,
   if (first.is_pooled || site.name.is_input()) return;
 
   const auto passes = [&](JudgeOptions other) {
-    other.names_causes = false;
+    other.names_causes = other.audits = false;
     other.allow_partial = true;
     const auto agrees = [&] {
       // Where noise hides the site that failed, the pass says nothing.

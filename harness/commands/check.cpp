@@ -3,11 +3,10 @@
 #include "engine/model/error.hpp"
 #include "harness/commands/advice.hpp"
 #include "harness/commands/conclude.hpp"
-#include "harness/commands/coverage.hpp"
 #include "harness/commands/provenance.hpp"
 #include "harness/commands/shard.hpp"
-#include "harness/compare/pairing.hpp"
 #include "harness/compare/prompts.hpp"
+#include "harness/diagnosis/causes.hpp"
 #include "harness/diagnosis/diagnoser.hpp"
 #include "harness/replay/gain_warnings.hpp"
 #include "harness/replay/rank_nodes.hpp"
@@ -53,32 +52,15 @@ void suggest_sites(reports::Verdict& verdict, const ReplayPlan& plan,
   }
 }
 
-// An op that the reference lacks never passes.
-void note_sites_left_out(reports::Verdict& verdict, const ReplayPlan& plan,
-                         const std::vector<SiteJudgement>& sites, const JudgeOptions& options) {
+// No op reads them, so the sites around them are judged across them.
+void note_other_sites(reports::Verdict& verdict, const ReplayPlan& plan) {
   std::set<std::string_view> others;
   for (const auto& [site, stored] : plan.trace->sites) {
     if (plan.index_of(site) == plan.graph.size()) others.insert(site.name.text());
   }
-  if (!others.empty()) {
-    verdict.notes.push_back(fmt::format(
-        "recorded, but no sites of the graph, and so passed over: {}", fmt::join(others, ", ")));
-  }
-  std::set<std::string_view> ops;
-  std::vector<reports::Place> places;
-  for (const SiteJudgement& site : sites) {
-    const std::string_view op = plan.unknown_op_behind(plan.index_of(site.site));
-    if (op.empty() || !site.result.is_recorded()) continue;
-    ops.insert(op);
-    places.push_back(site.result.place);
-  }
-  if (ops.empty()) return;
-  const std::string gap = fmt::format("the reference does not know {}, and so cannot judge {}",
-                                      fmt::join(ops, ", "), reports::by_site(places));
-  const auto diverges = [](const SiteJudgement& site) { return site.finding.has_value(); };
-  if (!options.allow_partial && std::ranges::none_of(sites, diverges))
-    throw Error("{}; {}", gap, options.excuse_for_gaps);
-  verdict.notes.push_back(gap);
+  if (others.empty()) return;
+  verdict.notes.push_back(fmt::format("recorded, but no sites of the graph, and so passed over: {}",
+                                      fmt::join(others, ", ")));
 }
 
 reference::Graph graph_for(const Trace& trace, const AnyModel& model) {
@@ -89,8 +71,9 @@ reference::Graph graph_for(const Trace& trace, const AnyModel& model) {
     bool needs_the_past = node.type.has(reference::AxisMark::Key);
     for (size_t i = 0; i < node.inputs.size(); ++i)
       needs_the_past |= reference::reads_history(node.op, i);
-    if (!lacks_the_past || !needs_the_past) continue;
-    node.op = reference::Unknown{"the tokens before the trace"};
+    if (!needs_the_past || (!lacks_the_past && trace.info.unmodelled.empty())) continue;
+    node.op =
+        reference::Unknown{lacks_the_past ? "the tokens before the trace" : trace.info.unmodelled};
     node.inputs.clear();
   }
   return graph;
@@ -138,10 +121,17 @@ PreparedReplay::PreparedReplay(const Trace& trace, const AnyModel& model,
                                const JudgeOptions& options, const RowSet& rows)
     : numerics(resolve_numerics(trace, options)),
       aligned(trace, resolve_qk_order(trace, options.qk_order, model.qk_order()), model.qk_order()),
-      how{options.filter, rows, numerics.numerics,
-          options.compute_for(model, trace.timeline.size()), model.is_described()},
+      how{options.filter,       rows,
+          numerics.numerics,    options.compute_for(model, trace.timeline.size()),
+          model.is_described(), options.audits},
       plan(aligned, graph_for(trace, model), how) {
   require_within(options.filter, model);
+  if (!trace.info.unmodelled.empty() && !options.allow_partial) {
+    throw Error(
+        "trace '{}': the engine was given {}, which the reference does not model; "
+        "--allow-partial judges all but attention",
+        trace.name, trace.info.unmodelled);
+  }
   std::vector<Token> tokens;
   for (const RowInfo& row : trace.timeline.rows()) tokens.push_back(row.token);
   concerning(fmt::format("trace '{}'", trace.name), [&] { model.require_known(tokens); });
@@ -151,9 +141,9 @@ PreparedReplay::PreparedReplay(const Trace& trace, const AnyModel& model,
   how.numerics.weights = weight_grid->scheme;
 }
 
-std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& trace,
-                                       const AnyModel& model, const JudgeOptions& options,
-                                       const RowSet& rows) {
+std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, Obligations& obligations,
+                                       const Trace& trace, const AnyModel& model,
+                                       const JudgeOptions& options, const RowSet& rows) {
   const PreparedReplay prepared(trace, model, options, rows);
   const ResolvedNumerics& numerics = prepared.numerics;
   const ReplayPlan& plan = prepared.plan;
@@ -165,6 +155,7 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
         fmt::format("--rows judged a sample of {} of the {} rows, with --seed {}",
                     portion.rows->size(), trace.timeline.size(), options.sample->seed));
   }
+  obligations.open_tensors(plan, portion);
   std::vector<SiteJudgement> sites = replay(plan, portion);
   if (options.names_causes) {
     name_causes(plan, model.built_in(), sites);
@@ -173,8 +164,11 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
 
   name_ranks(plan, sites);
   verdict.method = "replay";
-  verdict.claim = model.has_engines_graph() ? "kernels" : "model";
-  note_provenance(verdict, plan, model, sites);
+  enter_origin_of_graph(verdict, obligations.ledger, plan, model);
+  enter_origin_of_tensors(verdict, obligations.ledger, trace, options.filter, sites);
+  for (const SiteJudgement& site : sites) {
+    if (!site.remark.empty()) verdict.notes.push_back(site.remark);
+  }
   verdict.products = prepared.how.compute.products->name();
   verdict.numerics = numerics.used;
   note_schemes(verdict, prepared);
@@ -196,7 +190,7 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
         spans));
   }
   suggest_sites(verdict, plan, sites);
-  note_sites_left_out(verdict, plan, sites, options);
+  note_other_sites(verdict, plan);
   const auto logits = trace.sites.find({sites::logits});
   if (logits != trace.sites.end() && logits->second.shape.cols() > model.vocab()) {
     verdict.notes.push_back(fmt::format(
@@ -205,53 +199,86 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& t
   return sites;
 }
 
-reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOptions& options,
-                       std::span<const Token> input) {
-  // What concerns the whole run is left to the shard that reads those weights or tensors anyway.
-  if (!options.shard || options.shard->index == 1) require_made_by(trace, model);
-  const bool judges_tokens = !options.shard || options.shard->index == options.shard->count;
-  Timeline given;
-  for (const Token token : input) {
-    given.append({token, static_cast<int32_t>(given.size()), 0, trace.timeline[0].sequence});
-  }
-  const Pairing pairing(given, trace.timeline);
+namespace {
 
+std::optional<reports::Finding> wrong_input(const Trace& trace, const AnyModel& model,
+                                            std::span<const Token> input, const InputCheck& fed) {
+  std::optional<reports::Finding> finding = fed.wrong_token;
+  Timeline due;
+  for (const Token token : input)
+    due.append({token, static_cast<int32_t>(due.size()), 0, trace.timeline[0].sequence});
+  if (finding) explain_tokens(*finding, due, trace.timeline, model.bos());
+  return finding;
+}
+
+reports::Verdict judge_by_replay(const Trace& trace, const AnyModel& model,
+                                 const JudgeOptions& options, std::span<const Token> input) {
   reports::Verdict verdict = start_verdict(trace, &model);
-  verdict.shard = options.shard;
-  if (verdict.shard)
-    verdict.shard->job = job_id(trace, options, resolve_numerics(trace, options).used);
   // Where the input is known, the trace was meant to start with it.
   const auto late = input.empty() && options.prompts.empty() ? trace.timeline.start_in_the_middle()
                                                              : std::nullopt;
   if (late && !options.allow_partial) {
     throw Error(
         "trace '{}': sequence {} starts at position {}, not 0; if it took over another node's "
-        "cache, give "
-        "that node's dump with --after, or --allow-partial to judge all but attention",
+        "cache, give that node's dump with --after, or --allow-partial to judge all but attention",
         trace.name, trace.timeline[*late].sequence, trace.timeline[*late].position);
   }
-  if (!late && diverges_at_positions(verdict, trace, &model)) return verdict;
-  const auto sites = replay_into(verdict, trace, model, options, pairing.before_difference);
-  const PromptCheck prompts = check_prompts(trace.timeline, options.prompts);
-  std::optional<reports::Finding> other_token;
-  if (judges_tokens)
-    other_token = wrong_token(verdict, trace, given, pairing, &model, model.vocab());
-  conclude(verdict, &model, sites,
-           judges_tokens && prompts.wrong_token ? prompts.wrong_token : other_token);
-  try {
-    if (!prompts.gap.empty() && verdict.findings.empty() && !options.allow_partial)
-      throw Error("trace '{}': {}; {}", trace.name, prompts.gap, options.excuse_for_gaps);
-    if (pairing.only_expected > 0 && verdict.findings.empty() && !options.allow_partial) {
-      throw Error("trace '{}' lacks the last {} of the input's {} tokens; {}", trace.name,
-                  pairing.only_expected, input.size(), options.excuse_for_gaps);
+  verdict.shard = options.shard;
+  if (verdict.shard && options.audits) verdict.shard->job = job_id(trace, model, options, input);
+  Obligations obligations(trace, &model, options);
+  if (late || !diverges_at_positions(verdict, trace, &model)) {
+    const InputCheck fed = check_input(trace, input);
+    const InputCheck prompts = check_prompts(trace, options.prompts);
+    for (const std::string& gap : {prompts.gap, fed.gap}) {
+      if (!gap.empty()) obligations.ledger.leave_gap(gap);
     }
-    require_coverage(verdict, trace, &model, options);
-  } catch (const Error& gap) {
-    // Another shard may diverge, which is the better news.
-    if (!verdict.shard) throw;
-    verdict.outcome = reports::Outcome::Error;
-    verdict.error = gap.what();
+    const auto sites =
+        replay_into(verdict, obligations, trace, model, options, fed.before_difference);
+    // What concerns the whole run is left to the shard that reads the logits anyway.
+    std::optional<reports::Finding> token;
+    if (!options.shard || options.shard->index == options.shard->count) {
+      token = prompts.wrong_token;
+      if (!token) token = wrong_choice(verdict, obligations.ledger, trace, model.vocab());
+      if (!token) token = wrong_input(trace, model, input, fed);
+    }
+    conclude(verdict, &model, sites, token);
+    obligations.enter(sites, verdict);
   }
+  obligations.close(verdict);
+  return verdict;
+}
+
+// What a module does may move to its neighbour between versions of transformers. Its site is then
+// far off, and yet all agrees without it. A fault that large would show in the sites after it.
+void excuse_moved_modules(reports::Verdict& verdict, const Trace& trace, const AnyModel& model,
+                          JudgeOptions options, std::span<const Token> input) {
+  constexpr double far_off = 4;  // times the limit
+  std::vector<reports::Place> moved;
+  for (const reports::Finding& finding : verdict.findings) {
+    const Site site = site_at(finding.place);
+    const auto result =
+        std::ranges::find(verdict.sites, site, [](const auto& one) { return site_at(one.place); });
+    if (result == verdict.sites.end() || site.name == sites::logits || result->ratio < far_off)
+      continue;
+    moved.push_back(finding.place);
+    options.filter = options.filter.without(site);
+  }
+  if (moved.empty() || !trace.sites.contains({sites::logits})) return;
+  reports::Verdict again = judge_by_replay(trace, model, options, input);
+  again.trusted.push_back(fmt::format("what the engine's version of transformers gives at {}",
+                                      reports::by_site(moved)));
+  again.shard = verdict.shard;
+  if (again.findings.empty() && (again.reaches_logits || again.shard)) verdict = std::move(again);
+}
+
+}  // namespace
+
+reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOptions& options,
+                       std::span<const Token> input) {
+  require_made_by(trace, model);
+  reports::Verdict verdict = judge_by_replay(trace, model, options, input);
+  if (is_of_another_version(trace, model))
+    excuse_moved_modules(verdict, trace, model, options, input);
   suggest_option(verdict, trace, resolve_qk_order(trace, options.qk_order, model.qk_order()),
                  options,
                  [&](const JudgeOptions& other) { return check(trace, model, other, input); });

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/commands/options.hpp"
+#include "harness/commands/obligations.hpp"
 #include "harness/models/any_model.hpp"
 #include "harness/replay/replay.hpp"
 #include "harness/replay/weight_grid.hpp"
@@ -26,9 +26,9 @@ struct PreparedReplay {
 
 // Replays `rows` of the trace, explains what that finds, and enters the method, numerics and notes
 // in `verdict`.
-std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, const Trace& trace,
-                                       const AnyModel& model, const JudgeOptions& options,
-                                       const RowSet& rows);
+std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, Obligations& obligations,
+                                       const Trace& trace, const AnyModel& model,
+                                       const JudgeOptions& options, const RowSet& rows);
 
 // Judges one trace by replay. Its tokens must start with `input`, which may be empty.
 reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOptions& options,

@@ -53,6 +53,7 @@ reports::Verdict start_verdict(const Trace& trace, const AnyModel* model) {
   reports::Verdict verdict;
   verdict.model = model != nullptr ? model->path().string() : "";
   verdict.candidate = trace.name;
+  verdict.engine = trace.info.engine;
   if (!trace.info.backend.empty())
     verdict.candidate += fmt::format(", from {}", describe_backend(trace));
   for (const std::string_view fault : split(trace.info.injected, " "))
@@ -63,11 +64,6 @@ reports::Verdict start_verdict(const Trace& trace, const AnyModel* model) {
   for (size_t bin = 0; bin < bins; ++bin) {
     const RowInfo& first = trace.timeline[(bin * verdict.rows + bins - 1) / bins];
     verdict.tokens.push_back({first.position, first.token, {}});
-  }
-  const Model* family = model != nullptr ? model->built_in() : nullptr;
-  if (family != nullptr && !family->files().ignored_settings.empty()) {
-    verdict.notes.push_back(fmt::format("the model was run without its unknown settings: {}",
-                                        fmt::join(family->files().ignored_settings, ", ")));
   }
   if (trace.unchecked_datasets > 0) {
     verdict.notes.push_back(fmt::format("{} datasets have no checksum", trace.unchecked_datasets));
@@ -86,22 +82,23 @@ bool diverges_at_positions(reports::Verdict& verdict, const Trace& trace, const 
   return true;
 }
 
-std::optional<reports::Finding> wrong_token(reports::Verdict& verdict, const Trace& trace,
-                                            const Timeline& due, const Pairing& pairing,
-                                            const AnyModel* model, size_t vocab) {
-  if (auto sample = find_wrong_sample(trace, vocab, verdict.notes)) {
-    using Kind = WrongSample::Kind;
-    if (sample->kind == Kind::NotOnTop) {
-      explain_sample(sample->finding, trace, sample->row, vocab);
-    } else {
-      sample->finding.cause = cause_named(
-          sample->kind == Kind::NotFed ? "token-not-fed" : "sampled-impossible", sample->reason);
-    }
-    return sample->finding;
+std::optional<reports::Finding> wrong_choice(reports::Verdict& verdict, Ledger& ledger,
+                                             const Trace& trace, size_t vocab) {
+  using Kind = WrongSample::Kind;
+  std::optional<WrongSample> sample = find_wrong_sample(trace, vocab, ledger);
+  if (!sample) return std::nullopt;
+  reports::Finding& finding = sample->finding;
+  if (sample->kind != Kind::NotFed) {
+    verdict.notes.push_back(
+        fmt::format("step {} sampled id {}, but its own logits put id {} on top", finding.step,
+                    finding.token, finding.expected));
   }
-  std::optional<reports::Finding> finding = pairing.token_difference;
-  if (finding)
-    explain_tokens(*finding, due, trace.timeline, model != nullptr ? model->bos() : std::nullopt);
+  if (sample->kind == Kind::NotOnTop) {
+    explain_sample(finding, trace, sample->row, vocab);
+  } else {
+    finding.cause = cause_named(
+        sample->kind == Kind::NotFed ? "token-not-fed" : "sampled-impossible", sample->reason);
+  }
   return finding;
 }
 

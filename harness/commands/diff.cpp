@@ -4,10 +4,12 @@
 #include "harness/commands/advice.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/commands/conclude.hpp"
-#include "harness/commands/coverage.hpp"
+#include "harness/commands/provenance.hpp"
 #include "harness/compare/drift.hpp"
+#include "harness/diagnosis/causes.hpp"
 #include "harness/replay/drift_limits.hpp"
 #include "harness/trace/identity.hpp"
+#include "reports/wording.hpp"
 
 namespace lockstep {
 namespace {
@@ -82,11 +84,12 @@ void require_sound(const Trace& expected, const AnyModel& model, JudgeOptions op
   options.cache.reset();
   options.profile = nullptr;
   options.numerics.clear();
-  options.names_causes = false;
+  options.names_causes = options.audits = false;
   options.qk_order.reset();
   reports::Verdict unused;
+  Obligations unkept(expected, &model, options);
   for (const SiteJudgement& site :
-       replay_into(unused, expected, model, options, expected.all_rows())) {
+       replay_into(unused, unkept, expected, model, options, expected.all_rows())) {
     if (!site.finding) continue;
     throw Error(
         "the expected trace '{}' itself fails replay at {}, position {}; are the traces in the "
@@ -161,7 +164,11 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
   const TracePair traces{aligned_expected, aligned_actual, pairing, {options.judge.threads}};
 
   reports::Verdict verdict = start_verdict(actual, model);
-  if (diverges_at_positions(verdict, actual, model)) return verdict;
+  Obligations obligations(actual, model, options.judge);
+  if (diverges_at_positions(verdict, actual, model)) {
+    obligations.close(verdict);
+    return verdict;
+  }
   measure_drift(traces, verdict);
   if (other_weights && !options.limits) {
     verdict.error =
@@ -175,26 +182,33 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
     if (expected.drift.empty()) require_sound(expected, *model, options.judge);
     JudgeOptions judge = options.judge;
     judge.qk_order = actual_order;
-    sites = replay_into(verdict, actual, *model, judge, pairing.before_difference);
+    sites = replay_into(verdict, obligations, actual, *model, judge, pairing.before_difference);
   } else {
     sites = judge_by_limits(verdict, traces, options);
     if (!options.limits && options.replays && !why_no_model.empty())
       verdict.notes.push_back("no replay: " + why_no_model);
+    enter_origin_of_tensors(verdict, obligations.ledger, actual, options.judge.filter, sites);
     if (pairing.only_actual > 0) {
-      verdict.notes.push_back(fmt::format("rows that only '{}' has were not judged: {}",
-                                          actual.name, pairing.only_actual));
+      obligations.ledger.trust(fmt::format("{} that the expected trace lacks",
+                                           reports::counted(pairing.only_actual, "row")));
     }
   }
   if (pairing.only_expected > 0) {
-    verdict.notes.push_back(
-        fmt::format("rows that only '{}' has: {}", expected.name, pairing.only_expected));
+    obligations.ledger.trust(fmt::format("{} that only the expected trace has",
+                                         reports::counted(pairing.only_expected, "row")));
   }
   const size_t vocab = model != nullptr
                            ? model->vocab()
                            : setting_of(expected.info.config, "vocab").value_or(SIZE_MAX);
-  conclude(verdict, model, sites,
-           wrong_token(verdict, actual, expected.timeline, pairing, model, vocab));
-  require_coverage(verdict, actual, model, options.judge);
+  std::optional<reports::Finding> token = wrong_choice(verdict, obligations.ledger, actual, vocab);
+  if (!token && pairing.token_difference) {
+    token = pairing.token_difference;
+    explain_tokens(*token, expected.timeline, actual.timeline,
+                   model != nullptr ? model->bos() : std::nullopt);
+  }
+  conclude(verdict, model, sites, token);
+  obligations.enter(sites, verdict);
+  obligations.close(verdict);
   if (options.limits) return verdict;
   suggest_option(verdict, actual, actual_order, options.judge, [&](const JudgeOptions& other) {
     DiffOptions again = options;

@@ -123,6 +123,7 @@ class Checker {
     const bool fails = !verdict.findings.empty();
     invariants_.push_back({name, claim, verdict.method.empty() ? "replay" : verdict.method,
                            fails ? std::optional(verdict.findings.front()) : std::nullopt});
+    shown_.add_weaknesses_of(verdict);
     if (invariants_.size() == 1 || (fails && shown_.findings.empty())) shown_ = std::move(verdict);
   }
 

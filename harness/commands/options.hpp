@@ -31,6 +31,8 @@ struct JudgeOptions {
   std::string_view excuse_for_gaps = "--allow-partial excuses that";
   bool requires_batch_invariance = false;
   bool names_causes = true;
+  // A rerun that only asks where it diverges need not measure its power, or verify the dump's seal.
+  bool audits = true;
 
   // Scalar products for a short job and cuBLAS or else OpenBLAS for a long one, unless the user
   // chose.

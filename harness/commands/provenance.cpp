@@ -9,44 +9,66 @@
 namespace lockstep {
 namespace {
 
-// Another order of rounding in 8 bits moves the logits by a few percent.
-constexpr double most_change_by_rounding = 0.2;
-
-double unobserved_change(const Trace& trace) {
-  const std::string& text = trace.info.unobserved_change;
-  return text.empty() ? 0 : parse_real(text, "unobserved_change");
+bool are_both_of_transformers(const Trace& trace, const AnyModel& model) {
+  return trace.info.backend == "transformers" && model.origin().maker.starts_with("transformers");
 }
 
-std::string describe_change(const Trace& trace) {
-  return fmt::format(
-      "recording changed the logits by {:.2g} of their size, so some kernels that run unobserved "
-      "were not judged",
-      unobserved_change(trace));
+// A mistake in shared code agrees with itself. An engine that states no version may have any.
+bool shares_code_with_graph(const Trace& trace, const AnyModel& model) {
+  const std::string& engine = trace.info.engine;
+  const std::string maker = model.origin().maker;
+  return are_both_of_transformers(trace, model) &&
+         (engine.empty() || engine == maker ||
+          (engine.ends_with(with_own_code) && maker.ends_with(with_own_code)));
 }
 
-void note_pairing(reports::Verdict& verdict, const Trace& trace,
-                  std::vector<SiteJudgement>& sites) {
-  const SiteMap map = SiteMap::parse(trace.info.map);
-  for (SiteJudgement& site : sites) {
-    if (site.finding && map.sources.contains(site.site))
-      site.finding->tensor = map.sources.at(site.site).text();
-  }
-  if (!map.unpaired.empty()) {
-    verdict.notes.push_back(
-        fmt::format("tensors of the engine that are paired with no site, which `show` lists: {}",
-                    map.unpaired.size()));
+void enter_unobserved_change(Ledger& ledger, const Trace& trace) {
+  constexpr double by_rounding_in_f32 = 1e-5;
+  constexpr double by_rounding_in_8_bits = 0.2;
+  if (trace.info.unobserved_change.empty()) return;
+  const double change = std::abs(parse_real(trace.info.unobserved_change, "unobserved_change"));
+  const std::string words = fmt::format(
+      "the kernels that run unobserved, since recording changed the logits by {:.2g} of their size",
+      change);
+  if (change > by_rounding_in_8_bits) {
+    ledger.leave_gap(fmt::format(
+        "nothing judged {} (`lockstep-llama --observe logits` leaves them all on)", words));
+  } else if (change > by_rounding_in_f32) {
+    ledger.trust(words);
   }
 }
 
 }  // namespace
 
-void note_provenance(reports::Verdict& verdict, const ReplayPlan& plan, const AnyModel& model,
-                     std::vector<SiteJudgement>& sites) {
+bool is_of_another_version(const Trace& trace, const AnyModel& model) {
+  return are_both_of_transformers(trace, model) && trace.info.engine != model.origin().maker;
+}
+
+void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const ReplayPlan& plan,
+                           const AnyModel& model) {
+  const GraphOrigin origin = model.origin();
+  verdict.graph = origin.maker;
+  verdict.claim = "model";
   if (model.has_engines_graph()) {
+    verdict.claim = "kernels";
+    ledger.trust("the wiring and masks of llama.cpp's own graph");
     verdict.notes.emplace_back(
         "the graph is the engine's own, so only its kernels are judged; give the source folder as "
         "--model to judge its wiring and conversion too");
+  } else if (shares_code_with_graph(*plan.trace, model)) {
+    verdict.claim = "kernels";
+    ledger.trust(fmt::format("the model's code in {}, which also made the graph", origin.maker));
+    verdict.notes.emplace_back(
+        "a graph of the engine's own code judges only its kernels; to judge that code too, name a "
+        "Python with another version of transformers in LOCKSTEP_PYTHON");
   }
+  if (!origin.doubt.empty()) ledger.trust(origin.doubt);
+  if (const Model* family = model.built_in();
+      family != nullptr && !family->files().ignored_settings.empty()) {
+    ledger.trust(fmt::format("the model's unknown settings, which were left aside: {}",
+                             fmt::join(family->files().ignored_settings, ", ")));
+  }
+
   std::vector<reports::Place> unconverted;
   for (size_t node : model.unconverted()) {
     while (!plan.graph[node].is_site) ++node;
@@ -57,24 +79,34 @@ void note_provenance(reports::Verdict& verdict, const ReplayPlan& plan, const An
         "the GGUF file has nothing like the source's matrix of {}, which is replayed as it is",
         reports::by_site(unconverted)));
   }
-  if (plan.trace->takes_embeddings())
-    verdict.notes.emplace_back(
-        "the engine was fed embeddings, which are taken on trust: embed is not judged");
-  if (const size_t ranks = Shares::parse(plan.trace->info.shares).ranks; ranks > 0)
-    verdict.notes.push_back(fmt::format("the dumps of {} ranks were joined", ranks));
-  if (!plan.trace->info.map.empty()) note_pairing(verdict, *plan.trace, sites);
-  if (unobserved_change(*plan.trace) > 0) verdict.notes.push_back(describe_change(*plan.trace));
 }
 
-std::string gap_in_provenance(const reports::Verdict& verdict, const Trace& trace,
-                              const SiteFilter& filter) {
-  if (unobserved_change(trace) > most_change_by_rounding)
-    return describe_change(trace) + " (`lockstep-llama --observe logits` leaves them all on)";
+void enter_origin_of_tensors(reports::Verdict& verdict, Ledger& ledger, const Trace& trace,
+                             const SiteFilter& filter, std::vector<SiteJudgement>& sites) {
+  enter_unobserved_change(ledger, trace);
+  if (const size_t ranks = Shares::parse(trace.info.shares).ranks; ranks > 0)
+    verdict.notes.push_back(fmt::format("the dumps of {} ranks were joined", ranks));
+  if (!trace.info.ranks.empty())
+    ledger.trust(fmt::format("the others of its {} ranks", trace.info.ranks));
+  if (trace.info.map.empty()) return;
+
+  const SiteMap map = SiteMap::parse(trace.info.map);
+  for (SiteJudgement& site : sites) {
+    if (site.finding && map.sources.contains(site.site))
+      site.finding->tensor = map.sources.at(site.site).text();
+  }
+  if (!map.unpaired.empty()) {
+    verdict.notes.push_back(
+        fmt::format("tensors of the engine that are paired with no site, which `show` lists: {}",
+                    map.unpaired.size()));
+  }
+  if (!filter.judges({sites::logits})) return;
+  if (!map.rival_logits.empty())
+    ledger.trust("what the map leaves out but may be the logits: " + first_few(map.rival_logits));
   // Tensors that agree may be only those before a fault.
-  if (!trace.info.map.empty() && filter.judges({sites::logits}) && !verdict.reaches_logits &&
-      !trace.sites.contains({sites::logits}))
-    return "no tensor holds the logits, so those that are paired may stop short of a fault";
-  return "";
+  if (!trace.sites.contains({sites::logits}))
+    ledger.leave_gap(
+        "no tensor holds the logits, so those that are paired may stop short of a fault");
 }
 
 }  // namespace lockstep

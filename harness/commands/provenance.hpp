@@ -1,17 +1,21 @@
 #pragma once
 
+#include "harness/findings/ledger.hpp"
 #include "harness/models/any_model.hpp"
 #include "harness/replay/replay.hpp"
 
+// Where the graph and the tensors came from, and what a pass must therefore take on trust.
 namespace lockstep {
 
-// Enters what a reader must know of where the graph and the tensors came from, and gives findings
-// the engine's own names.
-void note_provenance(reports::Verdict& verdict, const ReplayPlan& plan, const AnyModel& model,
-                     std::vector<SiteJudgement>& sites);
+// Sets the verdict's claim, which is `model` only if the graph is independent of the engine.
+void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const ReplayPlan& plan,
+                           const AnyModel& model);
 
-// Why a pass would say too little of the engine as it really runs. Empty if nothing does.
-std::string gap_in_provenance(const reports::Verdict& verdict, const Trace& trace,
-                              const SiteFilter& filter);
+// How the tensors were observed and paired. This gives findings the engine's own names.
+void enter_origin_of_tensors(reports::Verdict& verdict, Ledger& ledger, const Trace& trace,
+                             const SiteFilter& filter, std::vector<SiteJudgement>& sites);
+
+// Whether the engine is transformers, in another version than made the graph.
+bool is_of_another_version(const Trace& trace, const AnyModel& model);
 
 }  // namespace lockstep

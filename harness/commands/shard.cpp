@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "harness/support/checksum.hpp"
+#include "harness/trace/seal.hpp"
 
 namespace lockstep {
 
@@ -17,26 +18,20 @@ RowRange nodes_of(const reports::Shard& shard, const reference::Graph& graph) {
           starts[layers * shard.index / shard.count]};
 }
 
-std::string job_id(const Trace& trace, const JudgeOptions& options,
-                   const reports::NumericsUsed& numerics) {
+std::string job_id(const Trace& trace, const AnyModel& model, const JudgeOptions& options,
+                   std::span<const Token> input) {
   const SiteFilter& filter = options.filter;
-  std::string text = fmt::format(
-      "{} {} {} {} {} {} {} {}", numerics.precision, numerics.kv, numerics.profile,
-      options.numerics, options.qk_order ? name_of(*options.qk_order) : "", options.allow_partial,
-      fmt::join(filter.named_layers(), ","), trace.info.weights_id);
-  for (const SiteName name : filter.named_sites()) text += fmt::format(" {}", name.text());
-  if (options.sample) text += fmt::format(" {} {}", options.sample->count, options.sample->seed);
+  const Numerics numerics = resolve_numerics(trace, options).numerics;
   Checksum checksum;
-  checksum.add(std::as_bytes(std::span(text)));
-  checksum.add(std::as_bytes(std::span(trace.timeline.rows())));
-  // Nearly any change to an engine reaches the end of the last layer. The logits are far larger.
-  std::vector<Site> sites = trace.sites_in_order();
-  if (sites.size() > 1 && sites.back().name == sites::logits) sites.pop_back();
-  if (!sites.empty()) {
-    const size_t end = trace.rows_of(sites.back()).runs().back().end;
-    const Matrix last = trace.read(sites.back(), {end - 1, end});
-    checksum.add(std::as_bytes(std::span(last.values)));
-  }
+  for (const std::string& part :
+       {std::string(LOCKSTEP_VERSION), content_id(trace), model.architecture_id(),
+        model.weights_id(), model.origin().id, numerics_details(numerics),
+        fmt::format("{} {} {} {}", info(numerics.precision).name, numerics.cache.name(),
+                    options.qk_order ? name_of(*options.qk_order) : "", options.allow_partial),
+        fmt::format("{} {} {}", filter.named_layers(), input, options.prompts),
+        options.sample ? fmt::format("{} {}", options.sample->count, options.sample->seed) : ""})
+    checksum.add(part);
+  for (const SiteName name : filter.named_sites()) checksum.add(name.text());
   return checksum.hex();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/findings/ledger.hpp"
 #include "harness/trace/trace.hpp"
 #include "reports/verdict.hpp"
 
@@ -14,9 +15,13 @@ struct WrongSample {
   std::string reason = {};
 };
 
+// The rows that a token is chosen from. Where the trace does not say, they are those that end a
+// sequence or come before a step of one row.
+RowSet rows_chosen_from(const Trace& trace);
+
 // The first id that the engine says it chose, and that its own logits and settings do not allow, or
-// that it did not feed next. Logit columns from `vocab` on are ignored.
-std::optional<WrongSample> find_wrong_sample(const Trace& trace, size_t vocab,
-                                             std::vector<std::string>& notes);
+// that it did not go on from. Each choice gets its entry in the ledger. Logit columns from `vocab`
+// on are ignored.
+std::optional<WrongSample> find_wrong_sample(const Trace& trace, size_t vocab, Ledger& ledger);
 
 }  // namespace lockstep

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "harness/findings/groups.hpp"
-#include "harness/numerics/noise.hpp"
 #include "reports/breakdown.hpp"
 
 namespace lockstep {
@@ -38,10 +37,11 @@ SiteJudgement not_recorded(Site site) {
           {}};
 }
 
-Tally::Tally(Site site, reference::RowShape shape, const Timeline& timeline)
+Tally::Tally(Site site, reference::RowShape shape, const Timeline& timeline, double noises)
     : site_(site),
       shape_(shape),
       timeline_(timeline),
+      noises_(noises),
       pattern_(timeline, shape.width),
       detail_(site, shape, timeline),
       gains_(std::max<size_t>(shape.heads, 1)),
@@ -101,8 +101,10 @@ void Tally::add_row(size_t row, std::span<const Cell> cells) {
   row_ratios_[row] = worst->ratio;
   pattern_.add_row(row, worst->ratio > 1);
   const Failure here{row, static_cast<size_t>(worst - cells.begin()), *worst};
-  const double rms_ratio =
-      noise_limit * std::sqrt(squares / static_cast<double>(values)) / row_rms_limit;
+  const double rms =
+      noises_ * std::sqrt(squares / static_cast<double>(std::max<size_t>(values, 1)));
+  total_rms_ += rms;
+  const double rms_ratio = rms / row_rms_limit;
   rows_past_rms_limit_ += rms_ratio > 1 ? 1 : 0;
   if (rms_ratio > largest_rms_ratio_) {
     largest_rms_ratio_ = rms_ratio;
@@ -148,7 +150,9 @@ SiteJudgement Tally::finish(std::string_view method) {
   judgement.result.detail = detail_.finish();
   judgement.gains = gains_;
   judgement.rows = rows_;
+  judgement.mean_rms = total_rms_ / static_cast<double>(rows_.size());
   if (!sensitivities_.empty()) {
+    judgement.least_factor = std::ranges::min(sensitivities_);
     const auto middle = sensitivities_.begin() + std::ssize(sensitivities_) / 2;
     std::ranges::nth_element(sensitivities_, middle);
     judgement.result.sensitivity = *middle;

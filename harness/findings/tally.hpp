@@ -6,6 +6,7 @@
 #include "harness/findings/cell.hpp"
 #include "harness/findings/detail.hpp"
 #include "harness/findings/pattern.hpp"
+#include "harness/numerics/noise.hpp"
 #include "harness/trace/row_set.hpp"
 #include "reference/graph/graph.hpp"
 #include "reports/verdict.hpp"
@@ -19,6 +20,12 @@ Site site_at(const reports::Place& place);
 reports::Finding finding_at(Site site, const Timeline& timeline, size_t row,
                             std::string_view method);
 
+// The least relative error in a sublayer's output at which a site would fail.
+struct Sight {
+  Site sublayer;
+  double least_error = 0;
+};
+
 struct SiteJudgement {
   Site site;
   reports::SiteResult result;
@@ -29,6 +36,11 @@ struct SiteJudgement {
   std::optional<Site> span_start = {};  // if it was judged across sites that are missing
   std::vector<GainFit> gains = {};      // by head
   RowSet rows = {};                     // that were compared
+  double mean_rms = 0;                  // of its rows' errors, in units of the noise
+  double least_factor = HUGE_VAL;       // the least relative error in scale that would fail it
+  std::vector<Sight> sights = {};
+  std::string unknown_op = {};  // that the reference lacks, if it is unjudged for that
+  std::string remark = {};      // a sentence on its finding
 };
 
 // For a site that was chosen but is not in the trace.
@@ -37,7 +49,9 @@ SiteJudgement not_recorded(Site site);
 // Sums up the cells of one site.
 class Tally {
  public:
-  Tally(Site site, reference::RowShape shape, const Timeline& timeline);
+  // Under replay, a value's limit is `noises` times its noise.
+  Tally(Site site, reference::RowShape shape, const Timeline& timeline,
+        double noises = noise_limit);
 
   struct JudgedRow {
     size_t row = 0;
@@ -71,6 +85,8 @@ class Tally {
   Site site_;
   reference::RowShape shape_;
   const Timeline& timeline_;
+  double noises_;
+  double total_rms_ = 0;
   std::optional<Failure> first_;
   std::optional<Failure> largest_rms_;
   double largest_rms_ratio_ = 0;

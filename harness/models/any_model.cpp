@@ -6,6 +6,7 @@
 #include "harness/models/converted_weights.hpp"
 #include "harness/models/described_folder.hpp"
 #include "harness/models/listed_gguf.hpp"
+#include "harness/models/own_code.hpp"
 #include "harness/support/checksum.hpp"
 #include "harness/support/progress.hpp"
 #include "harness/trace/identity.hpp"
@@ -113,7 +114,9 @@ void AnyModel::open_folder(const SpecOptions& options) {
   try {
     open_built_in(options);
     path_ = owned_->path();
-    if (!wants_description) return;
+    const bool runs_own_code =
+        options.trusts_remote_code && options.spec == Spec::Auto && has_own_code(path_);
+    if (!wants_description && !runs_own_code) return;
   } catch (const Error& error) {
     const bool is_of_another_kind =
         dynamic_cast<const Unsupported*>(&error) != nullptr && folder_if_any(path_);
@@ -169,6 +172,8 @@ KnownSites AnyModel::sites(size_t tokens) const {
                                 node.site);
     }
   }
+  // A module may be called as a site is, such as `embed`, and then gives `embed.out`.
+  for (const Site site : known.order) known.aliases.erase(replace_all(site.path(), "/", "."));
   return known;
 }
 
@@ -201,6 +206,11 @@ size_t AnyModel::weight_count() const {
       count += std::reduce(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies());
   }
   return count;
+}
+
+GraphOrigin AnyModel::origin() const {
+  if (is_described()) return described_->origin();
+  return {.doubt = has_own_code(path_) ? own_code_left_aside : ""};
 }
 
 std::string AnyModel::architecture() const {

@@ -44,6 +44,7 @@ class AnyModel {
   bool is_described() const { return described_ != nullptr; }
   // Such a graph shows that the kernels are right, and nothing of the wiring.
   bool has_engines_graph() const { return has_engines_graph_; }
+  GraphOrigin origin() const;
   // Null unless it is of a built-in family.
   const Model* built_in() const { return built_in_; }
   bool runs_on_backends() const { return why_not_on_backends().empty(); }

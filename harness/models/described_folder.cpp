@@ -8,6 +8,7 @@
 #include "engine/model/safetensors.hpp"
 #include "engine/model/tokenizer/readers.hpp"
 #include "harness/models/describer.hpp"
+#include "harness/models/own_code.hpp"
 #include "harness/support/checksum.hpp"
 #include "harness/trace/identity.hpp"
 
@@ -25,6 +26,15 @@ void add_samples(Checksum& checksum, const TensorStore& store, bool takes_any_ty
     const size_t stride = (stored.size() / values.size() - 1) | 1;
     for (size_t i = 0; i < values.size(); ++i) values[i] = stored[i * stride];
     checksum.add(std::as_bytes(std::span(values)));
+  }
+}
+
+void require_same_code(const std::map<std::string, std::string>& of_graph,
+                       const std::filesystem::path& folder) {
+  std::map<std::string, std::string> now = checksums_of_code(folder);
+  for (const auto& [file, checksum] : of_graph) {
+    if (now[file] != checksum)
+      throw Error("the model's {} has changed since the graph was made; run describe again", file);
   }
 }
 
@@ -59,18 +69,23 @@ const reference::Graph& DescribedFolder::graph(size_t tokens) const {
 
 void DescribedFolder::load(size_t tokens) const {
   std::optional<reference::Description> found;
+  const auto take = [&](std::string_view text) {
+    found.emplace(text);
+    id_ = checksum_of_bytes(text);
+  };
   if (stored_graph_) {
     const MappedFile file(*stored_graph_);
     file.reject_placeholder();
-    found.emplace(file.text());
+    take(file.text());
+    if (found->code && !found->code->empty()) require_same_code(*found->code, folder_);
   } else {
     // Lengths go in powers of two, so that the cache serves many inputs.
     constexpr size_t shortest = 64;
     DescribeRequest request{folder_, std::bit_ceil(std::max(tokens, shortest)), false,
                             trusts_remote_code_, &checkpoint_};
-    found.emplace(describe_with_transformers(request));
+    take(describe_with_transformers(request));
     request.may_pass_context = true;
-    if (found->length < tokens) found.emplace(describe_with_transformers(request));
+    if (found->length < tokens) take(describe_with_transformers(request));
   }
   if (found->length < tokens) {
     throw Error(
@@ -98,6 +113,20 @@ std::string DescribedFolder::weights_id() const {
 GraphSource::Sizes DescribedFolder::sizes() const {
   const reference::Description& any = description(1);
   return {any.layers, any.vocab, any.context};
+}
+
+GraphOrigin DescribedFolder::origin() const {
+  const reference::Description& any = description(1);
+  const bool ran_own_code = any.code && !any.code->empty();
+  GraphOrigin origin{
+      fmt::format("transformers {}{}", any.transformers, ran_own_code ? with_own_code : ""), id_};
+  if (!ran_own_code && has_own_code(folder_)) {
+    origin.doubt =
+        any.code
+            ? own_code_left_aside
+            : "the folder's own code, to which the stored graph is not tied; run describe again";
+  }
+  return origin;
 }
 
 TokenizerSpec DescribedFolder::read_tokenizer() const {

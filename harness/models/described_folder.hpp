@@ -18,6 +18,7 @@ class DescribedFolder final : public GraphSource {
 
   const reference::Graph& graph(size_t tokens) const override;
   Sizes sizes() const override;
+  GraphOrigin origin() const override;
   const std::string& settings() const override { return settings_; }
   const TensorStore& store() const override { return store_; }
   TokenizerSpec read_tokenizer() const override;
@@ -37,6 +38,7 @@ class DescribedFolder final : public GraphSource {
   const reference::Adapter* adapter_;
   mutable std::optional<reference::Description> description_;
   mutable reference::Graph graph_;
+  mutable std::string id_;
 };
 
 }  // namespace lockstep

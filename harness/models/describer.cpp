@@ -1,6 +1,7 @@
 #include "harness/models/describer.hpp"
 
 #include "engine/model/json_file.hpp"
+#include "harness/models/own_code.hpp"
 #include "harness/support/child.hpp"
 #include "harness/support/files.hpp"
 
@@ -60,7 +61,12 @@ std::string describe_with_transformers(const DescribeRequest& request) {
   }
   std::string text(MappedFile(output).text());
   if (end->was_killed || end->status != 0) throw Error("{}", text.substr(0, text.find('\n')));
-  return text;
+  // This ties the graph to the code that it was made from.
+  Json graph = parse_json_object(text);
+  graph["code"] =
+      field(graph, "own_code", false) ? Json(checksums_of_code(request.folder)) : Json::object();
+  graph.erase("own_code");
+  return graph.dump() + "\n";
 }
 
 }  // namespace lockstep

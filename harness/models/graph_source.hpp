@@ -5,6 +5,15 @@
 
 namespace lockstep {
 
+// Ends the name of an engine, or of a graph's maker, that ran the Python files in a model's folder.
+inline constexpr std::string_view with_own_code = ", with the folder's own code";
+
+struct GraphOrigin {
+  std::string maker = {};  // "transformers 5.27.1"; empty for a built-in graph
+  std::string id = {};     // a checksum of its content
+  std::string doubt = {};  // what it may not stand for, in words
+};
+
 // A model's files together with a graph that was not written here.
 class GraphSource {
  public:
@@ -19,6 +28,7 @@ class GraphSource {
   // It serves sequences of `tokens`.
   virtual const reference::Graph& graph(size_t tokens) const = 0;
   virtual Sizes sizes() const = 0;
+  virtual GraphOrigin origin() const = 0;
   // As JSON: those that may change the arithmetic.
   virtual const std::string& settings() const = 0;
   virtual const TensorStore& store() const = 0;

@@ -4,6 +4,7 @@
 #include "engine/model/tokenizer/readers.hpp"
 #include "harness/support/checksum.hpp"
 #include "reference/import/ggml/importer.hpp"
+#include "reference/import/ggml/stated_settings.hpp"
 
 namespace lockstep {
 
@@ -15,7 +16,11 @@ ListedGguf::ListedGguf(const std::filesystem::path& model, const std::filesystem
       listing_(listing) {
   concerning(fmt::format("graph '{}'", listing.string()), [&] {
     const Json file = read_json_object(listing);
-    const std::vector<reference::ggml::Entry> entries = reference::ggml::read_listing(file);
+    id_ = checksum_of_bytes(file.dump());
+    std::vector<reference::ggml::Entry> entries = reference::ggml::read_listing(file);
+    reference::ggml::restore_stated_settings(entries, [&](std::string_view key) {
+      return metadata_.number(fmt::format("{}.{}", architecture_, key));
+    });
     length_ = field<size_t>(file, "length");
     graph_ = reference::ggml::Importer(entries, store_).run();
   });

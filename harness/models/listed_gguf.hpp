@@ -15,6 +15,7 @@ class ListedGguf final : public GraphSource {
 
   const reference::Graph& graph(size_t tokens) const override;
   Sizes sizes() const override;
+  GraphOrigin origin() const override { return {"llama.cpp", id_}; }
   const std::string& settings() const override { return settings_; }
   const TensorStore& store() const override { return store_; }
   TokenizerSpec read_tokenizer() const override;
@@ -26,6 +27,7 @@ class ListedGguf final : public GraphSource {
   std::string architecture_;
   std::string settings_;
   std::filesystem::path listing_;
+  std::string id_;
   size_t length_ = 0;  // of the run whose masks it has
   reference::Graph graph_;
 };

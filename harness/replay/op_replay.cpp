@@ -267,10 +267,12 @@ double misfit(const Replayed& replayed, const Matrix& actual, size_t row) {
   return squares;
 }
 
-Replayed attempt_on(const OpReplay& op, const Rounding& way, RowRange rows, size_t width) {
+Replayed attempt_on(const OpReplay& op, const Rounding& way, RowRange rows, const Matrix& actual,
+                    size_t width) {
   Attempt attempt(op, way, rows, false);
   attempt.add_spread_of_queries_and_keys();
   Replayed replayed = attempt.run();
+  if (may_shift(op.node)) take_out_shift(replayed.values, actual);
   add_span_noise(replayed, width);
   replayed.values.noisy.clear();
   return replayed;
@@ -297,9 +299,9 @@ bool put_likeliest_first(OpReplay op, std::span<Rounding> ways, size_t row, size
   std::pair<double, size_t> best{INFINITY, 0};
   for (size_t i = 0; i < ways.size() && !(op.with_noise && best.first <= good_enough); ++i) {
     best = std::min(
-        best,
-        {misfit(attempt_on(op, ways[i], {row, row + 1}, is_cut ? few_outputs : width), actual, row),
-         i});
+        best, {misfit(attempt_on(op, ways[i], {row, row + 1}, actual, is_cut ? few_outputs : width),
+                      actual, row),
+               i});
   }
   const auto likeliest = ways.begin() + static_cast<ptrdiff_t>(best.second);
   std::rotate(ways.begin(), likeliest, likeliest + 1);
@@ -313,7 +315,7 @@ Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
       put_likeliest_first(op, ways, rows.begin + rows.size() / 2, rows.size(), actual, width);
   std::optional<Replayed> quick;
   if (op.may_screen) quick = Attempt(op, ways.front(), rows, false).run_if_right(actual);
-  Replayed best = quick ? std::move(*quick) : attempt_on(op, ways.front(), rows, width);
+  Replayed best = quick ? std::move(*quick) : attempt_on(op, ways.front(), rows, actual, width);
   const auto is_settled = [&](size_t row) {
     return op.with_noise && misfit(best, actual, row) <= fitting;
   };
@@ -328,7 +330,7 @@ Replayed best_of(const OpReplay& op, std::vector<Rounding> ways, RowRange rows,
       is_promising = put_likeliest_first(op, std::span(ways).subspan(next), rows.begin, rows.size(),
                                          actual, width);
     }
-    const Replayed other = attempt_on(op, ways[next], rows, width);
+    const Replayed other = attempt_on(op, ways[next], rows, actual, width);
     for (size_t row = rows.begin; row < rows.end; ++row) {
       if (is_settled(row) || !(misfit(other, actual, row) < misfit(best, actual, row))) continue;
       std::ranges::copy(other.values.exact[row], best.values.exact[row].begin());

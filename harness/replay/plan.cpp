@@ -13,7 +13,9 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
       timeline(aligned->timeline),
       options(how),
       graph(std::move(of_model)),
+      embedded_(trace->embedded_rows()),
       computed_(graph.size()),
+      mixing_layers_(graph.size()),
       skips_a_site_(graph.size()),
       follows_open_choice_(graph.size()),
       unknown_ops_(graph.size()),
@@ -22,16 +24,23 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
   for (const auto& [site, stored] : trace->sites) {
     if (index_of(site) == graph.size()) {
       const bool is_of_a_module = !site.name.is_built_in();
-      if (options.passes_over_other_sites && (is_of_a_module || site.layout() == SiteLayout::Keys))
-        continue;
+      const bool is_of_every_model = site.name == sites::layer_out || site.layer == no_layer;
+      if (options.passes_over_other_sites && (is_of_a_module || !is_of_every_model)) continue;
       throw Error("trace '{}' holds '{}', which this model does not have{}", trace->name,
                   site.path(), is_of_a_module ? "; --spec transformers gives it its modules" : "");
     }
-    trace.require_shape(site, shape_of(index_of(site)));
+    const size_t index = index_of(site);
+    const bool is_a_choice = reference::kind_of(graph[index].op) == reference::OpKind::Choice;
+    const size_t choice = is_a_choice ? index : graph[index].order_of.value_or(graph.size());
+    if (choice < graph.size() && stored.shape.cols() != shape_of(index).cols()) {
+      miscounts_[choice] = stored.shape.cols() * shape_of(choice).cols() / shape_of(index).cols();
+    } else {
+      trace.require_shape(site, shape_of(index));
+    }
   }
   const Site embed{sites::embed};
-  if (trace->takes_embeddings() &&
-      !(options.filter.trusts(embed) && trace->rows_of(embed).contains({0, timeline.size()})))
+  if (!embedded_.empty() &&
+      !(options.filter.trusts(embed) && trace->rows_of(embed).contains(embedded_)))
     throw Error("trace '{}' was fed embeddings, so all of embed must be recorded and chosen",
                 trace->name);
   plan_spans();
@@ -62,10 +71,16 @@ RowRange ReplayPlan::rows_read(size_t index, size_t input, RowRange rows) const 
   return computed_[source] || trusted_rows(source).contains(steps) ? steps : rows;
 }
 
+std::optional<size_t> ReplayPlan::miscount(size_t choice) const {
+  const auto found = miscounts_.find(choice);
+  return found == miscounts_.end() ? std::nullopt : std::optional(found->second);
+}
+
 // Values in the order of a choice mean nothing without that choice.
 RowSet ReplayPlan::usable_rows(size_t index) const {
   const reference::Node& node = graph[index];
   const RowSet rows = trace->rows_of(node.site);
+  if (miscount(node.order_of.value_or(index))) return {};
   if (!node.order_of) return rows;
   const Site choice = graph[*node.order_of].site;
   return options.filter.trusts(choice) ? rows.intersect(trace->rows_of(choice)) : RowSet();
@@ -73,8 +88,9 @@ RowSet ReplayPlan::usable_rows(size_t index) const {
 
 RowSet ReplayPlan::rows_to_judge(size_t index) const {
   const Site site = graph[index].site;
-  if (site.name == sites::embed && trace->takes_embeddings()) return {};
-  return options.filter.judges(site) ? usable_rows(index).intersect(options.rows) : RowSet();
+  if (!options.filter.judges(site)) return {};
+  const RowSet rows = usable_rows(index).intersect(options.rows);
+  return site.name == sites::embed ? rows.without(embedded_) : rows;
 }
 
 RowSet ReplayPlan::trusted_rows(size_t index) const {
@@ -85,7 +101,8 @@ RowSet ReplayPlan::trusted_rows(size_t index) const {
 
 bool ReplayPlan::is_listed(size_t index) const {
   const Site site = graph[index].site;
-  const bool is_given = site.name == sites::embed && trace->takes_embeddings();
+  const bool is_given = site.name == sites::embed && !embedded_.empty();
+  if (miscount(index)) return options.filter.judges(site);
   return options.filter.judges(site) &&
          (site.name.is_built_in() && !is_given ? !is_constant(index)
                                                : !rows_to_judge(index).empty());
@@ -105,6 +122,8 @@ void ReplayPlan::plan_spans() {
     unknown_ops_[index] = reference::unknown_op(graph[index].op);
     for (const size_t input : graph[index].inputs) {
       if (is_constant(input)) continue;
+      if (computed_[input])
+        mixing_layers_[index].insert(mixing_layers_[input].begin(), mixing_layers_[input].end());
       if (computed_[input] && (graph[input].is_site || skips_a_site_[input]))
         skips_a_site_[index] = true;
       if (computed_[input] && !unknown_ops_[input].empty())
@@ -112,6 +131,10 @@ void ReplayPlan::plan_spans() {
       starts_[index] =
           std::max(starts_[index], computed_[input] ? starts_[input] : std::optional(input));
     }
+    const reference::OpKind kind = reference::kind_of(graph[index].op);
+    if ((kind == reference::OpKind::Attention || kind == reference::OpKind::Sequence) &&
+        !crosses_layers(index))
+      mixing_layers_[index].insert(graph[index].site.layer);
   }
 }
 

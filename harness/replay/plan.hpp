@@ -14,6 +14,7 @@ struct ReplayOptions {
   reference::Compute compute;
   // A recorder takes whatever a model's modules give, some of which a graph cannot have as a site.
   bool passes_over_other_sites = false;
+  bool measures_power = false;
 };
 
 // A trace laid over a graph: which sites it gives, and which must be computed.
@@ -40,11 +41,16 @@ class ReplayPlan {
   RowSet rows_to_judge(size_t index) const;
   RowSet trusted_rows(size_t index) const;
 
+  // How many experts the engine chose for each row, if that is not as many as the model does.
+  std::optional<size_t> miscount(size_t choice) const;
+
   // A module that an engine has not recorded is no gap, as many engines have no such module.
   bool is_listed(size_t index) const;
   // Whether a later site reads rows of this one that the trace lacks.
   bool is_computed(size_t index) const { return computed_[index]; }
   bool has_computed_input(size_t index) const;
+  // Whether the span that ends in it has the attention or scan of more than one layer.
+  bool crosses_layers(size_t index) const { return mixing_layers_[index].size() > 1; }
   // Whether it is a choice that the trace lacks and that can be tried row by row, or is computed
   // from one.
   bool follows_open_choice(size_t index) const { return follows_open_choice_[index]; }
@@ -59,7 +65,10 @@ class ReplayPlan {
   void find_open_choices();
   RowSet usable_rows(size_t index) const;
 
+  RowSet embedded_;
+  std::map<size_t, size_t> miscounts_;
   std::vector<bool> computed_;
+  std::vector<std::set<int>> mixing_layers_;  // the first two
   std::vector<bool> skips_a_site_;
   std::vector<bool> follows_open_choice_;
   std::vector<std::string_view> unknown_ops_;

@@ -54,22 +54,31 @@ std::vector<RowRange> rows_to_compute(const ReplayPlan& plan, const Portion& por
 std::vector<SiteJudgement> replay_in_order(const ReplayPlan& plan, const Portion& portion,
                                            const Timeline& run,
                                            const std::vector<std::vector<size_t>>& released,
+                                           std::span<const size_t> sublayers,
                                            const std::function<void()>& on_node) {
   const std::vector<RowRange> computed = rows_to_compute(plan, portion);
   std::vector<SiteJudgement> judgements;
   Recomputer recomputer(plan, true);
   recomputer.screens_products = true;
+  Probes probes{sublayers, sublayer_errors(plan, recomputer, portion.nodes, sublayers),
+                likely_faults(plan, recomputer, portion.nodes)};
   for (size_t index = 0; index < portion.nodes.end; ++index) {
     throw_if_interrupted();
     if (index >= portion.nodes.begin) {
       on_node();
       if (plan.is_listed(index))
         judgements.push_back(
-            judge_node(plan, index, rows_of(portion, plan, index), recomputer, run));
+            judge_node(plan, index, rows_of(portion, plan, index), recomputer, probes, run));
     }
-    if (computed[index].size() > 0 && plan.unknown_op_behind(index).empty())
+    if (computed[index].size() > 0 && plan.unknown_op_behind(index).empty()) {
       recomputer.hold(index, computed[index]);
-    for (const size_t done : released[index]) recomputer.release(done);
+      for (Responses* responses : {&probes.sublayers, &probes.faults})
+        responses->carry(index, computed[index]);
+    }
+    for (const size_t done : released[index]) {
+      recomputer.release(done);
+      for (Responses* responses : {&probes.sublayers, &probes.faults}) responses->release(done);
+    }
   }
   return judgements;
 }
@@ -105,10 +114,12 @@ std::vector<SiteJudgement> replay_nodes(const ReplayPlan& plan, const Portion& p
                                         const Timeline& run) {
   const RowRange nodes{portion.nodes.begin, std::min(portion.nodes.end, plan.graph.size())};
   const std::vector<std::vector<size_t>> released = released_after(plan);
+  const std::vector<size_t> sublayers =
+      plan.options.measures_power ? sublayer_outputs(plan.graph) : std::vector<size_t>();
   Progress progress("replaying");
   std::atomic<size_t> begun = 0;
   const auto replay_part = [&](RowRange part) {
-    return replay_in_order(plan, {part, portion.rows}, run, released, [&] {
+    return replay_in_order(plan, {part, portion.rows}, run, released, sublayers, [&] {
       progress.update(static_cast<double>(begun++) / static_cast<double>(nodes.size()));
     });
   };

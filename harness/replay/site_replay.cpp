@@ -1,11 +1,14 @@
 #include "harness/replay/site_replay.hpp"
 
+#include <fmt/format.h>
+
 #include "harness/findings/groups.hpp"
 #include "harness/products/library.hpp"
 #include "harness/replay/choice_search.hpp"
 #include "harness/replay/expert_blame.hpp"
 #include "harness/replay/rank_nodes.hpp"
 #include "reports/breakdown.hpp"
+#include "reports/wording.hpp"
 
 namespace lockstep {
 namespace {
@@ -81,13 +84,18 @@ reports::Breakdown by_share(const ReplayPlan& plan, size_t index, const RowSet& 
 }
 
 SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
-                         const Recomputer& recomputer, const Timeline& run) {
+                         const Recomputer& recomputer, const Timeline& run, SiteErrors& errors) {
   const reference::Node& node = plan.graph[index];
-  Tally tally(node.site, plan.shape_of(index), run);
+  const double limit = limit_of_values(plan, index);
+  Tally tally(node.site, plan.shape_of(index), run, limit);
   replay_rows(
       plan, index, rows, recomputer,
       [&](size_t row, RowValues expected, RowValues actual, RowValues noise) {
-        return tally.judge_row(plan.timeline.original(row), expected, actual, noise, noise_limit);
+        if (const auto kept = errors.find(row); kept != errors.end()) {
+          kept->second = {std::vector<double>(actual.size()), {noise.begin(), noise.end()}};
+          std::ranges::transform(actual, expected, kept->second.errors.begin(), std::minus());
+        }
+        return tally.judge_row(plan.timeline.original(row), expected, actual, noise, limit);
       },
       [&](const Tally::JudgedRow& row) { tally.add_row(row); });
   SiteJudgement judgement = tally.finish("replay");
@@ -129,7 +137,8 @@ bool fails_again(const ReplayPlan& plan, size_t index, const RowSet& rows,
   }
   Replayed replayed = recomputer.replay(index, actual, alteration);
   search.mend(replayed, actual);
-  return compare_elements(replayed.values.exact[row], actual[row], replayed.noise[row], noise_limit)
+  return compare_elements(replayed.values.exact[row], actual[row], replayed.noise[row],
+                          limit_of_values(plan, index))
              .ratio > 1;
 }
 
@@ -153,29 +162,61 @@ bool inherits_within_step(const ReplayPlan& plan, size_t index, const SiteJudgem
   return false;
 }
 
+SiteJudgement wrong_count_of_experts(const ReplayPlan& plan, size_t index, size_t count,
+                                     const Timeline& run) {
+  const reference::Node& node = plan.graph[index];
+  const size_t due = plan.shape_of(index).cols();
+  Tally tally(node.site, {0, 1}, run);
+  for (size_t row = 0; row < run.size(); ++row) {
+    tally.add_row(tally.judge_row(row, std::array{static_cast<double>(due)},
+                                  std::array{static_cast<double>(count)}, std::array{0.0}));
+  }
+  SiteJudgement judgement = tally.finish("replay");
+  reports::Finding& finding = judgement.finding.value();
+  finding.pattern.reset();
+  if (!node.module.empty()) finding.module = node.module;
+  judgement.remark = fmt::format("the engine chooses {} for each token, where the model chooses {}",
+                                 reports::counted(count, "expert"), due);
+  return judgement;
+}
+
 }  // namespace
 
 SiteJudgement judge_node(const ReplayPlan& plan, size_t index, const RowSet& rows,
-                         const Recomputer& recomputer, const Timeline& run) {
+                         const Recomputer& recomputer, const Probes& probes, const Timeline& run) {
   const reference::Node& node = plan.graph[index];
+  if (const auto count = plan.miscount(index))
+    return wrong_count_of_experts(plan, index, *count, run);
   if (rows.empty()) return not_recorded(node.site);
-  if (!plan.unknown_op_behind(index).empty())
-    return {node.site, {place_of(node.site), reports::SiteStatus::Unjudged}, {}};
+  if (const std::string_view op = plan.unknown_op_behind(index); !op.empty())
+    return {.site = node.site,
+            .result = {place_of(node.site), reports::SiteStatus::Unjudged},
+            .finding = {},
+            .unknown_op = std::string(op)};
 
-  SiteJudgement judgement = judge_rows(plan, index, rows, recomputer, run);
+  SiteErrors errors;
+  for (const RowRange window : {probes.faults.window, probes.sublayers.window}) {
+    for (size_t row = window.begin; row < window.end && plan.has_computed_input(index); ++row) {
+      if (rows.contains(row)) errors.try_emplace(row);
+    }
+  }
+  SiteJudgement judgement = judge_rows(plan, index, rows, recomputer, run, errors);
   // The scalar code has the last word on a divergence that a library found.
   if (judgement.finding && multiplies_matrices(node) && uses_library(recomputer.compute)) {
     Recomputer scalar = recomputer;
     scalar.compute.products = &reference::scalar_products;
     if (!fails_again(plan, index, rows, judgement, scalar))
-      judgement = judge_rows(plan, index, rows, scalar, run);
+      judgement = judge_rows(plan, index, rows, scalar, run, errors);
   }
+  judge_pooled(plan, index, probes.faults, errors, judgement);
+  measure_power(plan, index, std::ranges::binary_search(probes.sublayer_outputs, index),
+                probes.sublayers, errors, judgement);
   if (inherits_within_step(plan, index, judgement, recomputer))
     judgement.result.status = reports::SiteStatus::Inherits;
   judgement.span_start = plan.span_start(index);
   for (auto* finding : {&judgement.finding, &judgement.largest_rms}) {
     if (!*finding) continue;
-    (*finding)->noise = (*finding)->limit / noise_limit;
+    (*finding)->noise = (*finding)->limit / limit_of_values(plan, index);
     if (!node.module.empty()) (*finding)->module = node.module;
     if (judgement.span_start) (*finding)->after = place_of(*judgement.span_start);
   }

@@ -57,6 +57,33 @@ Matrix spread_of(const SpanValues& values) {
   return spread;
 }
 
+void take_out_shift(SpanValues& values, const Matrix& actual) {
+  constexpr double most_shift = noise_limit * noise_limit;  // times the spread of the runs
+  const auto count = static_cast<double>(values.exact.cols);
+  for (size_t row = values.exact.rows.begin; row < values.exact.rows.end && !values.noisy.empty();
+       ++row) {
+    const auto exact = values.exact[row];
+    const auto mean_of = [&](std::span<const double> other, int power) {
+      double sum = 0;
+      for (size_t i = 0; i < exact.size(); ++i)
+        sum += power == 1 ? other[i] - exact[i] : std::pow(other[i] - exact[i], 2);
+      return sum / count;
+    };
+    double variance = 0;
+    for (const Matrix& run : values.noisy)
+      variance += mean_of(run[row], 2) / static_cast<double>(values.noisy.size());
+    const double own = mean_of(actual[row], 1);
+    if (!std::isfinite(own + variance)) continue;
+    const double shift =
+        std::copysign(std::min(std::abs(own), most_shift * std::sqrt(variance)), own);
+    for (Matrix& run : values.noisy) {
+      const double moved = shift - mean_of(run[row], 1);
+      for (double& value : run[row]) value += moved;
+    }
+    for (double& value : exact) value += shift;
+  }
+}
+
 void add_span_noise(Replayed& replayed, size_t width) {
   if (replayed.values.noisy.empty()) return;
   const std::vector<double>& exact = replayed.values.exact.values;

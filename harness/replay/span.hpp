@@ -28,6 +28,13 @@ size_t noisy_runs_for(const Timeline& timeline);
 // For each value, the RMS of how far the noisy runs are from it.
 Matrix spread_of(const SpanValues& values);
 
+// Logits mean the same whatever is added to a whole row.
+inline bool may_shift(const reference::Node& node) { return node.site.name == sites::logits; }
+// That shift is most of their error across a span, and as one random number it is known too badly
+// from a few runs. This gives the exact values the engine's shift, within a wide limit, and takes
+// it out of the noise.
+void take_out_shift(SpanValues& values, const Matrix& actual);
+
 // For a site that ends a span: its own noise with that of the span, pooled over `width` values.
 void add_span_noise(Replayed& replayed, size_t width);
 

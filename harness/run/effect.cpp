@@ -28,7 +28,7 @@ std::string fingerprint(const AnyModel& model, RunSpec spec, const Job& job,
   spec.injections = std::move(injections);
   Fingerprint sink;
   const RunResult result = run(model, spec, job, &sink);
-  for (const auto& [row, token] : result.samples) {
+  for (const auto& [row, token, scores] : result.samples) {
     if (token != sink.tops[static_cast<size_t>(result.timeline[row].step)])
       sink.checksum.add(std::as_bytes(std::span(&token, 1)));
   }

@@ -23,4 +23,15 @@ std::string Checksum::hex() const {
   return fmt::format("{:016x}", XXH3_64bits_digest(state_.get()));
 }
 
+void Checksum::add(std::string_view text) {
+  add(std::as_bytes(std::span(text)));
+  add(std::as_bytes(std::span("")));
+}
+
+std::string checksum_of_bytes(std::string_view bytes) {
+  Checksum checksum;
+  checksum.add(std::as_bytes(std::span(bytes)));
+  return checksum.hex();
+}
+
 }  // namespace lockstep

@@ -1,6 +1,8 @@
 #include "harness/trace/continued.hpp"
 
-#include "engine/model/error.hpp"
+#include <set>
+
+#include "engine/model/json_file.hpp"
 
 namespace lockstep {
 namespace {
@@ -20,6 +22,7 @@ class Continued final : public Trace {
         throw Error("traces '{}' and '{}' differ in '{}'", first_->name, second_->name, attribute);
       info.*member = theirs.empty() ? mine : theirs;
     }
+    renumber_steps();
     add(*first_);
     add(*second_);
   }
@@ -36,10 +39,37 @@ class Continued final : public Trace {
   }
 
  private:
+  // In the attributes that name steps. Those of the second trace follow the first one's.
+  void renumber_steps() {
+    std::set<int32_t> embedded;
+    Json generations = Json::array();
+    int32_t first_step = 0;
+    for (const Trace* part : {first_.get(), second_.get()}) {
+      for (const RowRange row : part->embedded_rows().parts(1, 1))
+        embedded.insert(first_step + part->timeline[row.begin].step);
+      const std::string& own = part->info.generations;
+      for (Json& one :
+           field<std::vector<Json>>(parse_as_field("all", own.empty() ? "[]" : own), "all")) {
+        auto rows = field<std::vector<std::pair<int32_t, int32_t>>>(one, "rows");
+        std::erase_if(rows, [&](const auto& row) {
+          return !std::ranges::binary_search(part->timeline.rows(), row.first, {}, &RowInfo::step);
+        });
+        for (auto& [step, place] : rows) step += first_step;
+        one["rows"] = rows;
+        generations.push_back(one);
+      }
+      first_step = part->timeline.rows().back().step + 1;
+    }
+    info.embedded_steps = embedded.empty() ? "" : Json(embedded).dump();
+    info.generations = generations.empty() ? "" : generations.dump();
+  }
+
   void add(const Trace& part) {
     const size_t first_row = timeline.size();
     timeline.append_run(part.timeline);
-    for (const auto& [row, token] : part.samples) samples.push_back({first_row + row, token});
+    for (const auto& [row, token, scores] : part.samples)
+      samples.push_back({first_row + row, token, scores});
+    add_storage_of(part, std::filesystem::path(part.name).filename());
     for (const auto& [site, stored] : part.sites) {
       if (site.layout() == SiteLayout::Keys) continue;
       StoredSite& whole = sites.try_emplace(site, StoredSite{stored.shape, {}}).first->second;

@@ -1,55 +1,18 @@
 #include <algorithm>
 
 #include "engine/model/json_file.hpp"
-#include "harness/support/files.hpp"
 #include "harness/trace/array_file.hpp"
+#include "harness/trace/dump_files.hpp"
 #include "harness/trace/dump_shape.hpp"
 #include "harness/trace/dumped_tensor.hpp"
+#include "harness/trace/layout.hpp"
 #include "harness/trace/ranks.hpp"
+#include "harness/trace/seal.hpp"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
-
-// One step's arrays, by name without the extension.
-using StepFiles = std::map<std::string, fs::path>;
-
-StepFiles list_arrays(const fs::path& folder) {
-  StepFiles files;
-  for (const fs::path& path : fs::directory_iterator(folder)) {
-    // macOS leaves hidden twins of the files that it copies.
-    if (!ArrayFile::has_known_extension(path) || path.filename().string().starts_with('.'))
-      continue;
-    if (!files.emplace(path.stem().string(), path).second)
-      throw Error("'{}' is there in two formats", path.stem().string());
-  }
-  return files;
-}
-
-// The folders such as step3 or rank0, by number.
-std::map<size_t, fs::path> list_numbered(const fs::path& folder, const std::string& prefix) {
-  std::map<size_t, fs::path> found;
-  for (const fs::path& path : fs::directory_iterator(folder)) {
-    const std::string name = path.filename().string();
-    if (!fs::is_directory(path) || !name.starts_with(prefix)) continue;
-    const size_t number = concerning(
-        name, [&] { return parse_count(name.substr(prefix.size()), prefix + " number"); });
-    if (!found.emplace(number, path).second)
-      throw Error("there are two folders for {} {}", prefix, number);
-  }
-  return found;
-}
-
-std::map<size_t, fs::path> list_steps(const fs::path& folder) {
-  std::map<size_t, fs::path> steps = list_numbered(folder, "step");
-  if (steps.empty()) return {{0, folder}};
-  if (const StepFiles stray = list_arrays(folder); !stray.empty()) {
-    throw Error("'{}' is beside the step folders, not in one",
-                stray.begin()->second.filename().string());
-  }
-  return steps;
-}
 
 TraceInfo read_meta(const Json& json) {
   require_format_version(field(json, "format_version", trace_format_version));
@@ -59,21 +22,6 @@ TraceInfo read_meta(const Json& json) {
       info.*member = json[name].is_string() ? json[name].get<std::string>() : json[name].dump();
   }
   return info;
-}
-
-void require_finished(const fs::path& folder) {
-  if (fs::exists(folder / "UNFINISHED")) {
-    throw Error(
-        "its writer did not finish, or found an older dump there; delete the file UNFINISHED to "
-        "judge what is there");
-  }
-  // A writer that is still alive may be the one that asks for the verdict.
-  if (fs::exists(folder / writer_lock_file) && !InputFile(folder / writer_lock_file).is_locked()) {
-    throw Error(
-        "its writer did not finish: it ended without lockstep_dump_close or a normal exit; delete "
-        "the file {} to judge what is there",
-        writer_lock_file);
-  }
 }
 
 class DumpFolder final : public Trace {
@@ -88,6 +36,8 @@ class DumpFolder final : public Trace {
     std::vector<std::pair<StepFiles, RowRange>> steps;
     for (const auto& [number, path] : list_steps(folder))
       steps.push_back(add_step(static_cast<int32_t>(number), path));
+    read_seal(folder, fs::exists(meta) ? MappedFile(meta).text() : "", *this);
+    passed_over = list_passed_over(folder);
     known_ = sites_for(info, timeline.longest());
     known_.add_declared(info.sites);
     for (auto& [files, rows] : steps) add_sites(std::move(files), rows);
@@ -134,6 +84,7 @@ class DumpFolder final : public Trace {
   // Returns its rows, and the files that are left for its sites.
   std::pair<StepFiles, RowRange> add_step(int32_t step, const fs::path& path) {
     StepFiles files = list_arrays(path);
+    for (const auto& [array, file] : files) parts.push_back({shown(file), file});
     const std::vector<int32_t> tokens = take_integers(files, "tokens");
     if (tokens.empty())
       throw Error("{} is missing or empty",
@@ -167,6 +118,8 @@ class DumpFolder final : public Trace {
            sequence});
     }
     add_samples(take_integers(files, "sampled"), rows);
+    if (const auto scores = files.extract(layout::scores_file))
+      about(scores.mapped(), [&] { add_scores(scores.mapped(), rows); });
     return {std::move(files), rows};
   }
 
@@ -207,6 +160,25 @@ class DumpFolder final : public Trace {
                   chosen.size(), rows.size());
     }
     for (size_t i = 0; i < rows.size(); ++i) samples.push_back({rows[i], chosen[i]});
+  }
+
+  void add_scores(const fs::path& file, RowRange step) {
+    std::vector<Sample*> chosen;
+    for (Sample& sample : samples) {
+      if (sample.row >= step.begin && sample.token != nothing_chosen) chosen.push_back(&sample);
+    }
+    const ArrayFile array(file);
+    const size_t cols = array.size() / std::max<size_t>(chosen.size(), 1);
+    if (cols == 0 || cols * chosen.size() != array.size() ||
+        (array.shape().size() > 1 && array.shape().back() != cols))
+      throw Error("it must have a row for each of the {} ids that were chosen", chosen.size());
+    for (size_t i = 0; i < chosen.size(); ++i) {
+      chosen[i]->scores = [file, i, cols] {
+        std::vector<double> values(cols);
+        ArrayFile(file).read(i * cols, values);
+        return values;
+      };
+    }
   }
 
   static std::vector<size_t> rows_held(const std::vector<int32_t>& listed, size_t count,
@@ -287,9 +259,10 @@ class DumpFolder final : public Trace {
           pieces.size() == steps ||
           (!pieces.empty() && pieces.size() + 1 == steps &&
            timeline.step_of(pieces.back().rows.back()).end < timeline.size());
+      const size_t widest_row = shape.cols();
       if (!is_in_every_step || (grows && !std::ranges::all_of(pieces, has_its_heads))) tensor = {};
       loose.push_back({own_name, tensor.stored, grows,
-                       [held = &tensor](RowRange rows) { return held->read(rows); }});
+                       [held = &tensor](RowRange rows) { return held->read(rows); }, widest_row});
     }
     is_loose_in_order = std::ranges::all_of(
         loose, [&](const LooseTensor& one) { return listed_.contains(one.name); });
@@ -307,8 +280,7 @@ class DumpFolder final : public Trace {
 }  // namespace
 
 std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const SitesFor& sites_for) {
-  const bool has_ranks = list_numbered(folder, "step").empty() && list_arrays(folder).empty();
-  const auto folders = has_ranks ? list_numbered(folder, "rank") : std::map<size_t, fs::path>();
+  const NumberedFolders folders = list_ranks(folder);
   if (folders.empty()) return std::make_unique<DumpFolder>(folder, folder, sites_for);
   require_finished(folder);
   std::optional<KnownSites> known;
@@ -318,7 +290,6 @@ std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const SitesFor& 
   };
   std::vector<std::unique_ptr<Trace>> ranks;
   for (const auto& [number, path] : folders) {
-    if (number != ranks.size()) throw Error("the folder of rank {} is missing", ranks.size());
     ranks.push_back(concerning(path.filename().string(), [&, own = path] {
       return std::make_unique<DumpFolder>(own, folder, with_parts);
     }));

@@ -45,11 +45,24 @@ void write_rows_and_events(const Trace& trace, RowRange step, const fs::path& fo
     if (is_due(event.step)) aged.insert(aged.end(), {event.sequence, event.begin, event.end});
   }
   write_integers(folder, "quantize", aged, 3);
+}
+
+void write_choices(const Trace& trace, RowRange step, const fs::path& folder) {
   std::vector<int32_t> sampled;
-  for (const auto& [row, token] : trace.samples) {
-    if (row >= step.begin && row < step.end) sampled.push_back(token);
+  std::vector<double> scores;
+  size_t scored = 0;
+  for (const Sample& sample : trace.samples) {
+    if (sample.row < step.begin || sample.row >= step.end) continue;
+    sampled.push_back(sample.token);
+    if (!sample.scores) continue;
+    std::ranges::copy(sample.scores(), std::back_inserter(scores));
+    ++scored;
   }
   write_integers(folder, "sampled", sampled);
+  if (scored == 0) return;
+  NpyWriter<float> file(folder / fmt::format("{}.npy", layout::scores_file),
+                        {scored, scores.size() / scored});
+  file.append(scores).finish();
 }
 
 template <typename Stored>
@@ -88,6 +101,7 @@ void save_dump_folder(const Trace& trace, const fs::path& folder, bool float64) 
     const fs::path own = output.path() / fmt::format("step{}", trace.timeline[step.begin].step);
     fs::create_directory(own);
     write_rows_and_events(trace, step, own);
+    write_choices(trace, step, own);
     for (const auto& [site, stored] : trace.sites)
       (float64 ? write_site<double> : write_site<float>)(trace, site, step, own);
   }

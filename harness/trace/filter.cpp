@@ -63,6 +63,7 @@ bool SiteFilter::records(Site site, size_t tokens) const {
 }
 
 bool SiteFilter::judges(Site site) const {
+  if (left_out_.contains(site)) return false;
   if (site.layer == no_layer && !layers_.empty()) return names_.contains(site.name);
   return chooses_name(site.name) && chooses_layer(site.layer);
 }

@@ -25,6 +25,11 @@ class SiteFilter {
     narrowed.layers_ = {layer};
     return narrowed;
   }
+  SiteFilter without(Site site) const {
+    SiteFilter narrowed = *this;
+    narrowed.left_out_.insert(site);
+    return narrowed;
+  }
   bool operator==(const SiteFilter&) const = default;
 
   // Both are empty if the user named none.
@@ -56,6 +61,7 @@ class SiteFilter {
 
   std::set<int> layers_;
   std::set<SiteName> names_;
+  std::set<Site> left_out_;
   bool all_sites_ = false;
 };
 

@@ -41,6 +41,7 @@ class Hdf5Trace final : public Trace {
     }
     if (!info.drift_classes.empty()) read_drift();
     if (!unread_.empty()) throw Error("'{}' belongs to a site that is absent", *unread_.begin());
+    if (unchecked_datasets > 0) parts = {{"", path}};
   }
 
   Matrix read(Site site, RowRange rows) const override {
@@ -127,7 +128,8 @@ class Hdf5Trace final : public Trace {
     }
     if (!dataset.fits_in(mapping_.bytes().size()))
       throw Error("'{}' is damaged: its values lie outside the file", path);
-    if (!checksum_of(dataset)) ++unchecked_datasets;
+    parts.push_back({path, {}, checksum_of(dataset).value_or("")});
+    if (parts.back().checksum.empty()) ++unchecked_datasets;
     return dataset;
   }
 
@@ -185,6 +187,23 @@ class Hdf5Trace final : public Trace {
       if (row >= timeline.size())
         throw Error("'{}' names row {}, which is not there", layout::samples, pairs[i]);
       samples.push_back({row, pairs[i + 1]});
+    }
+    if (unread_.contains(layout::scores)) read_scores();
+  }
+
+  void read_scores() {
+    const std::vector<int32_t> scored = read_integers(layout::scored_samples);
+    const hdf5::Dataset all = take(layout::scores, H5T_FLOAT);
+    verify(all, layout::scores);
+    for (size_t i = 0; i < scored.size(); ++i) {
+      if (scored.size() != all.rows() || static_cast<size_t>(scored[i]) >= samples.size())
+        throw Error("'{}' must name a sample for each row of scores", layout::scored_samples);
+      samples[static_cast<size_t>(scored[i])].scores = [this, i, cols = all.cols()] {
+        const std::lock_guard lock(library_in_use);
+        std::vector<double> values(cols);
+        hdf5::Dataset(file_, layout::scores).read({i, i + 1}, H5T_NATIVE_DOUBLE, values.data());
+        return values;
+      };
     }
   }
 

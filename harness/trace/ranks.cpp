@@ -46,6 +46,7 @@ class JoinedRanks final : public Trace {
       join(order, site, known.shapes.at(site));
     }
     require_last_stage(known);
+    info.ranks.clear();
     info.sites = declaration_of(order);
     info.shares = shares_.to_json();
   }
@@ -60,9 +61,31 @@ class JoinedRanks final : public Trace {
     require_same_steps(timeline, own.timeline, rank);
     if (!own.loose.empty())
       throw Error("rank {} has tensors of its own names; ranks need the sites' names", rank);
-    if (samples.empty() && !own.samples.empty()) {
-      samples = own.samples;
-      info.sampling = own.info.sampling;
+    if (own.sites.empty()) throw Error("rank {} holds no tensor", rank);
+    if (!own.info.ranks.empty() && parse_count(own.info.ranks, "'ranks'") > ranks_.size())
+      throw Error("the engine had {} ranks, and only {} are there", own.info.ranks, ranks_.size());
+    // What any rank states holds for the run, so none may state anything else.
+    for (const auto member :
+         {&TraceInfo::weights_id, &TraceInfo::sampling, &TraceInfo::generations, &TraceInfo::inputs,
+          &TraceInfo::embedded_steps, &TraceInfo::unmodelled, &TraceInfo::engine}) {
+      if ((info.*member).empty()) info.*member = own.info.*member;
+      if (!(own.info.*member).empty() && own.info.*member != info.*member)
+        throw Error("rank {} differs from an earlier one in '{}'", rank,
+                    std::ranges::find(trace_attributes, member, &TraceAttribute::member)->name);
+    }
+    take_samples(own, rank);
+    add_storage_of(own, fmt::format("rank{}", rank));
+  }
+
+  void take_samples(const Trace& own, size_t rank) {
+    for (const Sample& sample : own.samples) {
+      const auto known = std::ranges::lower_bound(samples, sample.row, {}, &Sample::row);
+      if (known == samples.end() || known->row != sample.row) {
+        samples.insert(known, sample);
+      } else if (known->token != sample.token) {
+        throw Error("rank {} chose id {} in step {}, and an earlier rank id {}", rank, sample.token,
+                    timeline[sample.row].step, known->token);
+      }
     }
   }
 

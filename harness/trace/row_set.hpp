@@ -13,6 +13,16 @@ class RowSet {
   RowSet() = default;
   explicit RowSet(RowRange range) { add(range); }
 
+  // The rows below `end` that pass a test.
+  template <typename Test>
+  static RowSet where(size_t end, const Test& test) {
+    RowSet rows;
+    for (size_t row = 0; row < end; ++row) {
+      if (test(row)) rows.add(row);
+    }
+    return rows;
+  }
+
   // In rising order.
   void add(RowRange range) {
     if (range.size() == 0) return;
@@ -52,6 +62,20 @@ class RowSet {
       }
     }
     return common;
+  }
+
+  RowSet without(const RowSet& other) const {
+    RowSet rest;
+    auto theirs = other.runs_.begin();
+    for (RowRange mine : runs_) {
+      for (; theirs != other.runs_.end() && theirs->begin < mine.end; ++theirs) {
+        if (theirs->begin > mine.begin) rest.add({mine.begin, theirs->begin});
+        mine.begin = std::clamp(theirs->end, mine.begin, mine.end);
+        if (theirs->end > mine.end) break;
+      }
+      rest.add(mine);
+    }
+    return rest;
   }
 
   // The most values in a part that stays small in memory, and in one that stays in a core's cache.

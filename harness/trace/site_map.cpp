@@ -26,10 +26,14 @@ class MappedTrace final : public Trace {
       add(site, shape->second, *by_name[source.tensor], source.column);
       used.insert(source.tensor);
     }
-    map.unpaired.clear();
+    const std::vector<std::string> listed = std::exchange(map.unpaired, {});
     for (const LooseTensor& tensor : inner_->loose) {
-      if (!used.contains(tensor.name)) map.unpaired.push_back(tensor.name);
+      if (used.contains(tensor.name)) continue;
+      map.unpaired.push_back(tensor.name);
+      if (!listed.empty() && std::ranges::count(listed, tensor.name) == 0)
+        passed_over.push_back(fmt::format("{}, which is newer than the map", tensor.name));
     }
+    find_rival_logits(map);
     std::vector<Site> order = of_model.order;
     std::erase_if(order, [&](Site site) { return !sites.contains(site); });
     info.sites = declaration_of(order);
@@ -45,6 +49,29 @@ class MappedTrace final : public Trace {
   }
 
  private:
+  // An op after the tensor that is paired with the logits would go unseen.
+  void find_rival_logits(SiteMap& map) const {
+    const Site site{sites::logits};
+    const auto paired = parts_.find(site);
+    if (paired == parts_.end()) return;
+    const LooseTensor& logits = *paired->second.first;
+    const auto is_a_copy = [&](const LooseTensor& other) {
+      const RowSet& rows = other.stored.rows;
+      const auto is_equal = [&](RowRange part) {
+        return other.read(part).values == logits.read(part).values;
+      };
+      return !rows.empty() && logits.stored.rows.contains(rows) &&
+             std::ranges::all_of(rows.parts(other.widest_row), is_equal);
+    };
+    map.rival_logits.clear();
+    for (const LooseTensor& other : inner_->loose) {
+      const bool comes_before = inner_->is_loose_in_order && &other <= &logits;
+      if (!comes_before && other.widest_row == logits.widest_row &&
+          std::ranges::count(map.unpaired, other.name) > 0 && !is_a_copy(other))
+        map.rival_logits.push_back(other.name);
+    }
+  }
+
   void add(Site site, RowShape shape, const LooseTensor& tensor, std::optional<size_t> column) {
     const size_t cols = tensor.stored.shape.cols();
     const bool may_be_wider = site.layout() == SiteLayout::Keys || site.name == sites::logits;
@@ -78,7 +105,9 @@ SiteMap SiteMap::parse(std::string_view text) {
     throw Error("format version {} is not supported; this release reads {}", version,
                 map_format_version);
   }
-  SiteMap map{{}, field(json, "unpaired", std::vector<std::string>())};
+  SiteMap map{{},
+              field(json, "unpaired", std::vector<std::string>()),
+              field(json, "rival_logits", std::vector<std::string>())};
   for (const auto& [path, entry] : field<std::map<std::string, Json>>(json, "sites")) {
     map.sources[parse_open_site(path)] = concerning(path, [&entry = entry] {
       if (entry.is_string()) return Source{entry.get<std::string>()};
@@ -94,10 +123,11 @@ std::string SiteMap::to_json(bool is_indented) const {
     sites[site.path()] = source.column ? Json{{"tensor", source.tensor}, {"column", *source.column}}
                                        : Json(source.tensor);
   }
-  const Json json = {{"format", "lockstep-map"},
-                     {"version", map_format_version},
-                     {"sites", sites},
-                     {"unpaired", unpaired}};
+  Json json = {{"format", "lockstep-map"},
+               {"version", map_format_version},
+               {"sites", sites},
+               {"unpaired", unpaired}};
+  if (!rival_logits.empty()) json["rival_logits"] = rival_logits;
   return json.dump(is_indented ? 1 : -1, ' ', false, Json::error_handler_t::replace);
 }
 

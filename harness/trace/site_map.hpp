@@ -19,6 +19,7 @@ struct SiteMap {
 
   std::map<Site, Source> sources;
   std::vector<std::string> unpaired;
+  std::vector<std::string> rival_logits = {};  // unpaired ones that may be the engine's last word
 };
 
 // The trace with its loose tensors as sites, and the map among its attributes. Throws if the map

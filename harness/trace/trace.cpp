@@ -2,8 +2,7 @@
 
 #include <set>
 
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
+#include "engine/model/json_file.hpp"
 
 namespace lockstep {
 
@@ -23,6 +22,32 @@ std::vector<Site> Trace::sites_in_order() const {
   for (const std::string_view path : split(info.sites, " ")) add(parse_open_site(path));
   for (const auto& [site, stored] : sites) add(site);
   return order;
+}
+
+RowSet Trace::embedded_rows() const {
+  if (info.inputs != "embeddings") return {};
+  if (!info.embedded_steps.empty()) {
+    const auto steps = concerning("'embedded_steps'", [&] {
+      return field<std::set<int32_t>>(parse_as_field("steps", info.embedded_steps), "steps");
+    });
+    return RowSet::where(timeline.size(),
+                         [&](size_t row) { return steps.contains(timeline[row].step); });
+  }
+  // An id that the engine chose and then fed to itself is no mere placeholder.
+  std::map<size_t, Token> chosen;
+  for (const Sample& sample : samples) chosen[sample.row] = sample.token;
+  return RowSet::where(timeline.size(), [&](size_t row) {
+    const auto choice = chosen.find(timeline.previous(row).value_or(SIZE_MAX));
+    return choice == chosen.end() || choice->second != timeline[row].token;
+  });
+}
+
+void Trace::add_storage_of(const Trace& other, const std::string& folder) {
+  const auto within = [&](const std::string& file) { return folder + "/" + file; };
+  for (const auto& [own, file, checksum] : other.parts)
+    parts.push_back({within(own), file, checksum});
+  std::ranges::transform(other.altered, std::back_inserter(altered), within);
+  std::ranges::transform(other.passed_over, std::back_inserter(passed_over), within);
 }
 
 bool KnownSites::has(std::string_view text) const {

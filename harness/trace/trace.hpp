@@ -40,6 +40,12 @@ struct TraceInfo {
   std::string sampling = {};  // JSON: the sampler's settings. Without them it is greedy.
   std::string inputs = {};    // "embeddings", if it was fed those in place of some ids
   std::string shares = {};    // JSON: which ranks hold which columns, if it was joined from several
+  std::string engine = {};    // its name and version
+  std::string generations = {};     // JSON: for each reply, the rows that its ids were chosen from
+  std::string embedded_steps = {};  // JSON: with `inputs`, the only steps that were fed embeddings
+  std::string unmodelled = {};      // inputs of the engine that no graph has, such as its own mask
+  std::string ranks = {};           // how many the engine ran on
+  std::string altered = {};  // in a copy of a dump: the files that had changed since its recording
 };
 
 struct TraceAttribute {
@@ -67,6 +73,12 @@ inline constexpr auto trace_attributes = std::to_array<TraceAttribute>({
     {"sampling", &TraceInfo::sampling},
     {"inputs", &TraceInfo::inputs},
     {"shares", &TraceInfo::shares},
+    {"engine", &TraceInfo::engine},
+    {"generations", &TraceInfo::generations},
+    {"embedded_steps", &TraceInfo::embedded_steps},
+    {"unmodelled", &TraceInfo::unmodelled},
+    {"ranks", &TraceInfo::ranks},
+    {"altered", &TraceInfo::altered},
 });
 
 struct StoredSite {
@@ -80,12 +92,25 @@ struct LooseTensor {
   StoredSite stored;
   bool grows = false;  // its heads widen from step to step, as scores do
   std::function<Matrix(RowRange)> read;
+  size_t widest_row = 0;  // also if only some steps have it, which leaves `stored` empty
 };
 
 // An id that the engine chose from a row's logits.
 struct Sample {
   size_t row;
   Token token;
+  // What a logits processor made of them, if the trace has that.
+  std::function<std::vector<double>()> scores = {};
+};
+
+// In place of a sampled id.
+inline constexpr Token nothing_chosen = -1;
+
+// A file or dataset that a trace is read from.
+struct StoredPart {
+  std::string name;
+  std::filesystem::path file = {};  // empty if it is verified whenever it is read
+  std::string checksum = {};        // as its writer states it, if it does
 };
 
 // A recorded run. Values stay in the file until they are read.
@@ -104,7 +129,11 @@ class Trace {
   }
 
   std::vector<Site> sites_in_order() const;
-  bool takes_embeddings() const { return info.inputs == "embeddings"; }
+  // The rows that were fed an embedding in place of an id.
+  RowSet embedded_rows() const;
+
+  // Of a trace that this one is made from.
+  void add_storage_of(const Trace& other, const std::string& folder);
 
   std::string name;  // for messages
   TraceInfo info;
@@ -115,6 +144,9 @@ class Trace {
   std::vector<Sample> samples;
   std::map<Site, Matrix> drift;   // a golden's limits, by row and drift class
   size_t unchecked_datasets = 0;  // those without a checksum
+  std::vector<StoredPart> parts;
+  std::vector<std::string> altered;      // what a dump's seal shows to be missing, new or edited
+  std::vector<std::string> passed_over;  // files that may hold tensors, and were not read
 };
 
 // What a model, or another trace of it, tells about a trace's sites.

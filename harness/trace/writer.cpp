@@ -92,6 +92,26 @@ void write_timeline(hid_t file, const Timeline& timeline) {
   if (!events.empty()) write_integers(file, layout::quantizations, events, {events.size() / 4, 4});
 }
 
+void write_samples(hid_t file, std::span<const Sample> samples) {
+  std::vector<int32_t> pairs;
+  std::vector<int32_t> scored;
+  for (const Sample& sample : samples) {
+    if (sample.scores) scored.push_back(static_cast<int32_t>(pairs.size() / 2));
+    pairs.insert(pairs.end(), {static_cast<int32_t>(sample.row), sample.token});
+  }
+  if (!pairs.empty()) write_integers(file, layout::samples, pairs, {samples.size(), 2});
+  if (scored.empty()) return;
+  write_integers(file, layout::scored_samples, scored, {scored.size()});
+  const size_t cols = samples[static_cast<size_t>(scored.front())].scores().size();
+  DatasetStream stream(file, layout::scores, H5T_IEEE_F32LE, {scored.size(), cols});
+  for (const int32_t index : scored) {
+    const std::vector<double> scores = samples[static_cast<size_t>(index)].scores();
+    if (scores.size() != cols) throw Error("the sampler's scores differ in width");
+    append_as<float, double>(stream, {0, cols}, scores, 1);
+  }
+  stream.finish();
+}
+
 }  // namespace
 
 struct TraceWriter::State {
@@ -167,10 +187,7 @@ void TraceWriter::finish(const TraceInfo& info, const Timeline& timeline,
   concerning(state_->subject, [&] {
     for (auto& [site, stream] : state_->streams) stream.finish();
     write_timeline(state_->file, timeline);
-    std::vector<int32_t> pairs;
-    for (const auto& [row, token] : samples)
-      pairs.insert(pairs.end(), {static_cast<int32_t>(row), token});
-    if (!pairs.empty()) write_integers(state_->file, layout::samples, pairs, {samples.size(), 2});
+    write_samples(state_->file, samples);
     for (const TraceAttribute& attribute : trace_attributes) {
       const std::string& text = info.*attribute.member;
       if (!text.empty()) hdf5::write_text(state_->file, attribute.name, text);

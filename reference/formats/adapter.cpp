@@ -1,7 +1,7 @@
 #include "reference/formats/adapter.hpp"
 
-#include "engine/model/json_file.hpp"
 #include "engine/model/safetensors.hpp"
+#include "engine/model/settings.hpp"
 #include "engine/model/tokenizer/unicode.hpp"
 #include "reference/formats/checkpoint.hpp"
 #include "reference/tensor/extents.hpp"
@@ -12,12 +12,21 @@ namespace {
 void require_plain_lora(const Json& config) {
   if (const auto type = field<std::string>(config, "peft_type"); type != "LORA")
     throw Error("peft_type '{}' is not supported (supported: LORA)", type);
-  for (const char* key :
-       {"target_parameters", "layer_replication", "alora_invocation_tokens", "use_qalora",
-        "use_bdlora", "arrow_config", "kasa_config", "trainable_token_indices"}) {
-    if (has_field(config, key) && config[key] != false && !config[key].empty())
-      throw Error("setting '{}' is not supported", key);
-  }
+  constexpr std::string_view reproduced =
+      "peft_type lora_alpha alpha_pattern use_rslora use_dora fan_in_fan_out";
+  // The tensors that were saved show all of this, and any that the reference lacks is refused.
+  constexpr std::string_view in_the_tensors =
+      "r rank_pattern target_modules exclude_modules layers_to_transform layers_pattern "
+      "modules_to_save bias lora_bias";
+  constexpr std::string_view harmless =
+      "task_type auto_mapping peft_version base_model_name_or_path revision inference_mode "
+      "lora_dropout megatron_config megatron_core runtime_config qalora_group_size eva_config "
+      "velora_config loftq_config corda_config merge_weights";
+  // Other ways to start, such as PiSSA, take the adapter's first values out of the base's weights.
+  constexpr std::string_view leave_the_base =
+      R"(init_lora_weights=true init_lora_weights="gaussian" init_lora_weights="eva" )"
+      R"(init_lora_weights="orthogonal")";
+  require_known_settings(config, {reproduced, in_the_tensors, harmless, leave_the_base});
 }
 
 CodedWeight held_transposed(const CodedWeight& weight) {
@@ -57,9 +66,11 @@ Adapter::Adapter(const std::filesystem::path& folder)
   concerning(subject_, [&] {
     if (!std::filesystem::is_directory(folder))
       throw Error("name the folder that holds adapter_config.json");
+    bool is_dora = false;
     concerning("adapter_config.json", [&] {
       const Json config = read_json_object(folder / "adapter_config.json");
       require_plain_lora(config);
+      is_dora = field(config, "use_dora", false);
       stores_inputs_first_ = field(config, "fan_in_fan_out", false);
       settings_ = Json{{"lora_alpha", field<double>(config, "lora_alpha")},
                        {"use_rslora", field(config, "use_rslora", false)},
@@ -71,6 +82,11 @@ Adapter::Adapter(const std::filesystem::path& folder)
     store_ = concerning(file, [&] { return read_safetensors_file(folder / file); });
     if (store_.tensors.empty()) throw Error("it has no tensors");
     for (const auto& [name, tensor] : store_.tensors) names_[without_wrappers(name)] = name;
+    const auto is_a_length = [](const auto& entry) {
+      return entry.first.find("lora_magnitude_vector") != std::string::npos;
+    };
+    if (is_dora != std::ranges::any_of(names_, is_a_length))
+      throw Error("setting 'use_dora' is {}, and its tensors say otherwise", is_dora);
   });
 }
 

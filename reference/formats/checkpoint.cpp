@@ -1,6 +1,7 @@
 #include "reference/formats/checkpoint.hpp"
 
 #include "engine/model/named.hpp"
+#include "engine/model/settings.hpp"
 #include "reference/formats/parts.hpp"
 
 namespace lockstep::reference {
@@ -8,19 +9,63 @@ namespace {
 
 using namespace formats;
 
-using FormatReader = Found (*)(const Parts&, const Json&);
+struct Format {
+  std::string_view name;  // its quant_method
+  Found (*read)(const Parts&, const Json&);
+  std::string_view reproduced;  // the settings that `read` follows
+  // Those that tell how the weights were found, which kernel to use, or what the tensors show.
+  std::string_view harmless = {};
+};
 
-// By quant_method.
-constexpr auto format_readers =
-    std::to_array<Choice<FormatReader>>({{"awq", read_awq},
-                                         {"bitsandbytes", read_bitsandbytes},
-                                         {"compressed-tensors", read_compressed_tensors},
-                                         {"fbgemm_fp8", read_fbgemm_fp8},
-                                         {"fp8", read_fp8},
-                                         {"gptq", read_gptq},
-                                         {"mlx", read_mlx},
-                                         {"modelopt", read_modelopt},
-                                         {"mxfp4", read_mxfp4}});
+constexpr std::string_view harmless_in_any_format =
+    "quant_method modules_to_not_convert modules_to_convert ignored_layers ignore dequantize";
+// AWQ's settings in transformers derive from GPTQ's.
+constexpr std::string_view harmless_in_gptq_and_awq =
+    "sym damp_percent damp_auto_increment true_sequential static_groups act_group_aware mse "
+    "dataset tokenizer batch_size model_seqlen pad_token_id max_input_length cache_block_outputs "
+    "block_name_to_quantize module_name_preceding_first_block modules_in_block_to_quantize lm_head "
+    "meta backend pack_dtype=\"int32\" pack_impl use_exllama disable_exllama exllama_config "
+    "use_cuda_fp16 model_name_or_path model_file_base_name method do_fuse fuse_max_seq_len "
+    "modules_to_fuse zero_point";
+
+constexpr auto known_formats = std::to_array<Format>({
+    {"awq", read_awq, "bits w_bit group_size q_group_size version format checkpoint_format",
+     harmless_in_gptq_and_awq},
+    {"bitsandbytes", read_bitsandbytes, "llm_int8_threshold",
+     "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit llm_int8_skip_modules "
+     "llm_int8_enable_fp32_cpu_offload bnb_4bit_compute_dtype bnb_4bit_quant_type "
+     "bnb_4bit_use_double_quant bnb_4bit_quant_storage"},
+    {"compressed-tensors", read_compressed_tensors, "config_groups format kv_cache_scheme",
+     "quantization_status global_compression_ratio version run_compressed use_optimized_inference "
+     "sparsity_config"},
+    {"fbgemm_fp8", read_fbgemm_fp8, "activation_scale_ub"},
+    {"fp8", read_fp8, "activation_scheme weight_block_size kv_cache_scheme",
+     "fmt scale_fmt expert_dtype=\"fp8\""},
+    {"gptq", read_gptq, "bits group_size desc_act format checkpoint_format dynamic",
+     harmless_in_gptq_and_awq},
+    {"mlx", read_mlx, "bits group_size mode"},
+    {"modelopt", read_modelopt,
+     "quant_algo kv_cache_quant_algo=\"FP8\" kv_cache_scheme group_size=16",
+     "exclude_modules producer config_groups"},
+    {"mxfp4", read_mxfp4, ""},
+});
+
+void require_known(const Format& format, const Json& all, const TensorStore& store) {
+  Json config = all;
+  // MLX gives a module settings of its own under its path.
+  for (const auto& [key, own] : all.items()) {
+    const bool is_a_module =
+        key.find('.') != std::string::npos || store.tensors.contains(key + ".weight");
+    if (format.name != "mlx" || !is_a_module) continue;
+    if (own.is_object()) require_known_settings(own, {format.reproduced});
+    config.erase(key);
+  }
+  require_known_settings(config, {format.reproduced, format.harmless, harmless_in_any_format});
+  // Zeros among dense weights need no reading of their own.
+  if (const Json sparsity = field(config, "sparsity_config", Json::object());
+      field<std::string>(sparsity, "format", "dense") != "dense")
+    throw Error("setting 'sparsity_config' is not supported as {}", sparsity["format"].dump());
+}
 
 std::string_view last_word_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
@@ -38,10 +83,11 @@ Checkpoint::Checkpoint(const TensorStore& tensors, std::string_view quantisation
   const Json config = parse_json_object(quantisation);
   const auto method = field<std::string>(config, "quant_method");
   try {
-    const FormatReader read =
-        require_named(format_readers, method, "quantization_config's quant_method").value;
+    const Format& format =
+        require_named(known_formats, method, "quantization_config's quant_method");
+    concerning("quantization_config", [&] { require_known(format, config, store); });
     for (const auto& [name, tensor] : store.tensors) {
-      if (Found found = read(Parts(store, name, parts_), config))
+      if (Found found = format.read(Parts(store, name, parts_), config))
         quantised_.insert_or_assign(found->name, *found);
     }
     read_cache_scales(quantisation);
@@ -115,7 +161,6 @@ void Checkpoint::add_schemes(Graph& graph) const {
   }
 }
 
-// modules.
 std::string without_wrappers(std::string_view name) {
   std::string plain = replace_all(replace_all(name, "language_model.", ""), ".base_layer", "");
   for (const std::string_view prefix :

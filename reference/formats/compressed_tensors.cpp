@@ -1,4 +1,5 @@
 #include "engine/model/named.hpp"
+#include "engine/model/settings.hpp"
 #include "reference/formats/parts.hpp"
 
 // compressed-tensors, which llm-compressor writes.
@@ -42,10 +43,7 @@ void require_known_layout(const Json& config, const Json& group) {
                                                         {"mxfp8-quantized", true}});
   require_named(layouts, field(group, "format", field<std::string>(config, "format")),
                 "compressed-tensors' format");
-  if (!field(config, "transform_config", Json::object()).empty())
-    throw Error("compressed-tensors' transform_config is not supported");
-  if (has_field(group, "output_activations"))
-    throw Error("compressed-tensors' output_activations are not supported");
+  require_known_settings(group, {"targets weights input_activations format"});
 }
 
 // Packed integers are stored with half their range added.
@@ -88,6 +86,9 @@ std::vector<Scheme> inputs_of(const Parts& parts, const Json& group) {
 }  // namespace
 
 Scheme scheme_of_arguments(const Json& arguments) {
+  require_known_settings(
+      arguments, {"num_bits type symmetric strategy group_size block_structure dynamic scale_dtype",
+                  "actorder zp_dtype observer observer_kwargs"});
   const auto bits = field<size_t>(arguments, "num_bits", 8);
   const auto type = field<std::string>(arguments, "type", "int");
   const bool is_float = type == "float" && (bits == 4 || bits == 8);

@@ -1,4 +1,5 @@
 #include "engine/model/named.hpp"
+#include "engine/model/settings.hpp"
 #include "reference/formats/parts.hpp"
 
 // GPTQ and AWQ. Both store their levels, zero points and scales with the outputs along the rows.
@@ -26,6 +27,7 @@ Json settings_of_module(const Json& config, const Parts& parts) {
     if (pattern.starts_with("-:") || !own.is_object() ||
         !parts.module_matches(pattern.substr(pattern.starts_with("+:") ? 2 : 0)))
       continue;
+    require_known_settings(own, {"bits group_size desc_act", "sym mse damp_percent"});
     settings.update(own);
     break;
   }

@@ -57,6 +57,8 @@ Description::Description(std::string_view text)
   }
   model_type = field<std::string>(json, "model_type");
   config = field<std::string>(json, "config");
+  transformers = field<std::string>(json, "transformers", "");
+  if (has_field(json, "code")) code = field<std::map<std::string, std::string>>(json, "code");
   layers = index_in(json, "layers", most_layers + 1).value_or(0);
   context = field<size_t>(json, "context");
   length = field<size_t>(json, "length");

@@ -19,7 +19,10 @@ class Description {
   Graph graph_over(const Checkpoint& checkpoint) const;
 
   std::string model_type;
-  std::string config;  // the text of the config.json that it was made from
+  std::string config;        // the text of the config.json that it was made from
+  std::string transformers;  // the version that made it
+  // Checksums of the folder's own code, by file, if it was made from that. None if it does not say.
+  std::optional<std::map<std::string, std::string>> code;
   size_t layers = 0;
   size_t vocab = 0;
   size_t context = 0;  // 0 when the model declares none

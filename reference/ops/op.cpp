@@ -89,6 +89,11 @@ CodedWeight* large_weights(Op& op) {
   return const_cast<CodedWeight*>(large_weights(std::as_const(op)));
 }
 
+std::vector<double>* frequencies_of(Op& op) {
+  auto* rope = std::get_if<Rope>(&op);
+  return rope != nullptr ? &rope->frequencies : nullptr;
+}
+
 CodedWeight* bias_of(Op& op) {
   auto* product = std::get_if<Linear>(&op);
   return product != nullptr ? &product->bias : nullptr;

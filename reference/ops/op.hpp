@@ -43,6 +43,9 @@ std::string_view unknown_op(const Op& op);
 const AttentionShape* attention_shape(const Op& op);
 AttentionShape* attention_shape(Op& op);
 
+// Of RoPE's pairs, or null.
+std::vector<double>* frequencies_of(Op& op);
+
 // The weight that has a row for each of the op's outputs, or null.
 const CodedWeight* output_weights(const Op& op);
 CodedWeight* output_weights(Op& op);

@@ -56,6 +56,7 @@ json meta_of(const Arguments& arguments, const Session& session) {
   if (session.device != nullptr) numerics["ggml_gpu_kernels"] = true;
   return {{"model", fs::absolute(arguments["model"]).string()},
           {"backend", "llama.cpp"},
+          {"engine", std::string("llama.cpp, with ggml ") + ggml_version()},
           {"device", session.device != nullptr ? ggml_backend_dev_name(session.device) : "cpu"},
           {"precision", "f32"},
           {"kv", name_of(params.type_k)},

@@ -24,6 +24,7 @@ class Reproducer {
       options_.filter = options_.filter.within_layer(*target.place.layer);
     options_.names_causes = target.is_pooled;
     options_.allow_partial = true;  // only the target's site matters
+    options_.audits = false;
     options_.products = &quick_openblas_products;
   }
 
@@ -63,7 +64,7 @@ std::optional<reports::Blame> prove_blame(const AnyModel& model, RunSpec spec, c
   const bool is_one_op = !fault.first->after && fault.first->method == "replay";
   if (spec.external || model.is_described() || !is_one_op) return {};
   options.filter = SiteFilter("", "logits");
-  options.names_causes = false;
+  options.names_causes = options.audits = false;
   const reports::Verdict before = verify(model, spec, job, options, {});
   for (const reports::Place& place : fault.places) {
     const Site site = site_at(place);

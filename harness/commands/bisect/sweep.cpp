@@ -154,6 +154,7 @@ void Sweep::run(const AnyModel& model, const std::string& name, RunSpec spec,
       notes_.insert(fmt::format("three sequences together diverge in steps of {}",
                                 reports::step_sizes(job.steps)));
     if (has_diverged) continue;
+    verdict.add_weaknesses_of(shown_);
     if (warnings_.empty()) warnings_.insert(verdict.warnings.begin(), verdict.warnings.end());
     shown_ = fails && job.is_plain() ? bisect_with(shrink_steps, model, spec, job, options)
                                      : std::move(verdict);

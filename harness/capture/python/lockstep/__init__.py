@@ -1,8 +1,16 @@
 """Records inference engines for Lockstep, loads traces and judges them."""
 
-from lockstep.judging import CouldNotJudge, assert_agrees, check
+from lockstep.judging import CouldNotJudge, TakenOnTrust, assert_agrees, check
 from lockstep.loading import load
 from lockstep.recorders.sglang_dump import from_sglang
 from lockstep.recording import record
 
-__all__ = ["CouldNotJudge", "assert_agrees", "check", "from_sglang", "load", "record"]
+__all__ = [
+    "CouldNotJudge",
+    "TakenOnTrust",
+    "assert_agrees",
+    "check",
+    "from_sglang",
+    "load",
+    "record",
+]

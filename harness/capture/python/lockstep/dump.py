@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
+
+from lockstep.module_sites import FILES_OF_A_STEP
 
 PathLike = str | os.PathLike[str]
 
 _PRECISIONS = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 PRECISIONS = list(_PRECISIONS.values())  # from the finest to the coarsest
-_FILES_OF_A_STEP = "tokens positions sequences rewind fork quantize sampled logits".split()
 
 
 def coarsest_precision(dtypes: Collection[Any]) -> str:
@@ -36,11 +38,14 @@ class Request:
 
 
 class Dump:
+    """It is unfinished until `finish` is called."""
+
     def __init__(self, folder: PathLike, source: PathLike | None, skip: Collection[str]) -> None:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         if any(self.folder.iterdir()):
             raise FileExistsError(f"{self.folder} is not empty")
+        (self.folder / "UNFINISHED").touch()
         self.meta: dict[str, Any] = {"qk_order": "halves"}
         if source and Path(source).exists():
             self.meta["model"] = str(Path(source).resolve())
@@ -48,6 +53,8 @@ class Dump:
         self.step = -1
         self.rows = 0
         self.lengths: dict[Hashable, int] = {}  # by sequence, after this step
+        self.ends: list[list[int]] = []  # by step: the last row of each of its sequences
+        self._copies: dict[Hashable, tuple[Hashable, int]] = {}  # made since the last step
         self._steps_ended = 0
         self._tensors: dict[str, None] = {}  # of the engine's own names, in order
         self._uses: Counter[str] = Counter()
@@ -57,7 +64,6 @@ class Dump:
         owners = [one.key if one.source is None else one.source for one in requests]
         if any(one.cached > lengths.get(key, 0) for one, key in zip(requests, owners, strict=True)):
             raise ValueError("the cache holds tokens from before lockstep.record began")
-        (self.folder / "UNFINISHED").touch()  # so that half of a pass is not taken for all of it
         self.step += 1
         self.rows = len(tokens)
         self._uses.clear()
@@ -70,15 +76,29 @@ class Dump:
         numbers = [number[one.key] for one in requests]
         if any(numbers):
             self.save("sequences", np.repeat(numbers, [one.rows for one in requests]))
-        forks, rewinds = [], []
+        self.ends.append([*np.cumsum([one.rows for one in requests if one.rows]) - 1])
+        # A step's forks apply at once, so none may start from another.
+        copies, rewinds = dict(self._copies), []
         for one, owner in zip(requests, owners, strict=True):
             if owner != one.key:
-                forks.append([number[one.key], number[owner], one.cached])
+                copies[one.key] = self._origin_of(owner), one.cached
             elif one.cached < lengths.get(one.key, 0):
                 rewinds.append([number[one.key], one.cached])
+        self._copies.clear()
+        forks = [[number[key], number[source], kept] for key, (source, kept) in copies.items()]
         for name, events in (("fork", forks), ("rewind", rewinds)):
             if events:
                 self.save(name, events)
+
+    def copy_sequence(self, source: Hashable) -> int:
+        """Returns the key of a new sequence that holds what `source` holds now."""
+        key = len(self.lengths)
+        self.lengths[key] = self.lengths[source]
+        self._copies[key] = self._origin_of(source), self.lengths[source]
+        return key
+
+    def _origin_of(self, key: Hashable) -> Hashable:
+        return self._copies[key][0] if key in self._copies else key
 
     def file_of(self, name: str, step: int | None = None) -> Path:
         return self.folder / f"step{self.step if step is None else step}" / f"{name}.npy"
@@ -99,7 +119,7 @@ class Dump:
         if self.rows > 1 and self.rows not in values.shape:
             return
         name = re.sub(r"[^\w.-]+", ".", name).strip(".")[-200:] or "output"
-        name += ".out" if name in _FILES_OF_A_STEP or name.endswith(".rows") else ""
+        name += ".out" if name in (*FILES_OF_A_STEP, "logits") or name.endswith(".rows") else ""
         self._uses[name.lower()] += 1  # some file systems ignore case
         if earlier := self._uses[name.lower()] - 1:
             name += f".call{earlier}"
@@ -109,10 +129,22 @@ class Dump:
     def finish_step(self) -> None:
         if self._tensors:
             self.meta |= {"tensors": list(self._tensors), "sites": "logits"}
-        self.save_meta()
+        self._save_meta()
         self._steps_ended += 1
-        if self._steps_ended == self.step + 1:  # the caller may have caught an error and gone on
-            (self.folder / "UNFINISHED").unlink(missing_ok=True)
 
-    def save_meta(self) -> None:
+    def finish(self) -> None:
+        """Seals the dump, so that what happens to it later is not blamed on the engine."""
+        self._save_meta()
+        if self._steps_ended <= self.step:  # the caller has caught an error and gone on
+            return
+        self.meta["sealed"] = True
+        self._save_meta()
+        files = {
+            file.relative_to(self.folder).as_posix(): xxhash.xxh3_64_hexdigest(file.read_bytes())
+            for file in self.folder.glob("step*/*.npy")
+        }
+        (self.folder / "seal.json").write_text(json.dumps({"meta": self.meta, "files": files}))
+        (self.folder / "UNFINISHED").unlink()
+
+    def _save_meta(self) -> None:
         (self.folder / "meta.json").write_text(json.dumps(self.meta))

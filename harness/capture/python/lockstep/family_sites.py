@@ -4,10 +4,11 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from threading import get_ident
 from typing import Any
-from unittest.mock import patch
 
 from lockstep.module_sites import Tap
+from lockstep.patching import wrapped
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3")
 
@@ -58,7 +59,7 @@ class FamilyWatcher:
         self.tap, self.has_scores = tap, has_scores
         self.head_dim: int = self.decoder.layers[0].self_attn.head_dim
         self.layer = 0
-        self.attending = False
+        self.attending: int | None = None  # the thread, as other models call the same functions
 
     def attach(self, undo: ExitStack) -> None:
         from torch.nn import functional
@@ -76,10 +77,9 @@ class FamilyWatcher:
                     keep(module.register_forward_hook(partial(self._take_result, sites)))
         # RoPE and softmax are functions, which no hook reaches.
         source = sys.modules[type(self.decoder).__module__]
-        rotate = partial(self._rotate, source.apply_rotary_pos_emb)
-        keep(patch.object(source, "apply_rotary_pos_emb", rotate))
+        keep(wrapped(source, "apply_rotary_pos_emb", self._rotate))
         if self.has_scores:
-            keep(patch.object(functional, "softmax", partial(self._softmax, functional.softmax)))
+            keep(wrapped(functional, "softmax", self._softmax))
 
     def _tapped(self, site: str, tensor: Any, heads_first: bool = False) -> Any:
         shown = tensor.transpose(1, 2) if heads_first else tensor
@@ -92,10 +92,10 @@ class FamilyWatcher:
 
     def _enter(self, layer: int, _module: Any, _arguments: Any) -> None:
         self.layer = layer
-        self.attending = True
+        self.attending = get_ident()
 
     def _take_input(self, site: str, _module: Any, arguments: Any) -> Any:
-        self.attending = False
+        self.attending = None
         return self._tapped(_INPUTS[site], arguments[0]), *arguments[1:]
 
     def _take_result(self, sites: tuple[str, ...], _module: Any, _inputs: Any, result: Any) -> Any:
@@ -113,13 +113,13 @@ class FamilyWatcher:
 
     def _rotate(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         q, k = original(*arguments, **named)
-        if not self.attending:
+        if self.attending != get_ident():
             return q, k
         return self._tapped("q_rope", q, True), self._tapped("k_rope", k, True)
 
     def _softmax(self, original: Any, scores: Any, *arguments: Any, **named: Any) -> Any:
         probs = original(scores, *arguments, **named)
-        if self.attending:
+        if self.attending == get_ident():
             self._tapped("attn_scores", scores, True)
             self._tapped("attn_probs", probs.to(scores.dtype), True)
         return probs

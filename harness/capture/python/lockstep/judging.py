@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,10 @@ from lockstep.dump import PathLike
 
 class CouldNotJudge(RuntimeError):
     """Neither agreement nor divergence: the trace, the model or the options are at fault."""
+
+
+class TakenOnTrust(UserWarning):
+    """A pass that left something unjudged, which the verdict's `coverage.trusted` lists."""
 
 
 def _program() -> PathLike:
@@ -39,7 +44,10 @@ def _judge(
             ) from error
         if result.returncode not in (0, 1):
             raise CouldNotJudge(result.stderr.strip())
-        return json.loads(report.read_text()), result.stdout
+        verdict = json.loads(report.read_text(encoding="utf-8"))
+    if verdict["verdict"] == "pass" and (trusted := verdict["coverage"].get("trusted")):
+        warnings.warn(f"the pass takes on trust: {'; '.join(trusted)}", TakenOnTrust, stacklevel=3)
+    return verdict, result.stdout
 
 
 def check(trace: PathLike, model: PathLike | None = None, *options: str) -> dict[str, Any]:

@@ -15,7 +15,8 @@ Tap = Callable[[str, int | None, str | None, Any], Any]
 
 OF_EVERY_MODEL = ("embed", "layer_out", "final_norm", "logits")
 # Names that mean something else in a trace.
-_RESERVED = (*OF_EVERY_MODEL, "attn_scores", "attn_probs", "tokens", "positions", "steps", "drift")
+FILES_OF_A_STEP = "tokens positions sequences rewind fork quantize sampled sampled.scores".split()
+_RESERVED = (*OF_EVERY_MODEL, *FILES_OF_A_STEP, "attn_scores", "attn_probs", "steps", "drift")
 _HOLDERS = ("base_layer", "original_module", "_packed_params", "qweight")
 _NOT_TEXT = re.compile("vision|visual|audio|image|speech")
 

@@ -26,6 +26,7 @@ def record(
     The model is a PyTorch or MLX module or an ONNX Runtime session, and computes what it would
     without this. The sites and modules in `skip` are left out. `source` is the folder that it was
     loaded from, if it does not know that itself. `compiled` says that `generate` will compile it.
+    The dump is unfinished until the block ends without an exception.
     """
     packages = [kind.__module__.partition(".")[0] for kind in type(model).__mro__]
     name = next((_RECORDERS[one] for one in packages if one in _RECORDERS), None)
@@ -38,5 +39,5 @@ def record(
     options = {"compiled": compiled} if name == "torch_model" else {}
     with ExitStack() as undo:
         import_module(f"lockstep.recorders.{name}").attach(model, dump, undo, **options)
-        dump.save_meta()
         yield dump.folder
+    dump.finish()

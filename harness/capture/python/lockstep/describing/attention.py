@@ -9,9 +9,10 @@ import torch
 
 from lockstep.describing.known_values import NotKnown, evaluate
 from lockstep.describing.primitives import Product
-from lockstep.describing.views import Step, View, origin
+from lockstep.describing.views import CannotDescribe, Step, View, origin
 
 _HIDES = -1e4  # the highest value that models put in place of a masked score
+NOT_CAUSAL = "its attention sees later tokens, and Lockstep judges only causal language models"
 
 
 @dataclass
@@ -179,6 +180,8 @@ class AttentionFinder:
             return None
         keys = torch.arange(self.length)
         queries = keys[:, None]
+        if (~hidden & (keys > queries)).any():
+            raise CannotDescribe(NOT_CAUSAL)
         most = int((~hidden).sum(1).max())
         forms = [
             ({}, 0),

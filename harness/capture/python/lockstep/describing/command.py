@@ -18,15 +18,22 @@ from typing import Any
 
 
 def _stamp(file: Path) -> str:
-    return f"{file.stat().st_size} {file.stat().st_mtime_ns}" if file.exists() else ""
+    """A copy may keep the time of a file's last edit, but any write moves its ctime."""
+    return f"{file.stat().st_size} {file.stat().st_ctime_ns}" if file.exists() else ""
 
 
-def _cache_file(folder: Path, settings: list[str]) -> Path:
-    """Named by all that a graph depends on, but for the model's code, which the entry lists."""
-    digest = hashlib.sha256(json.dumps([sys.executable, *settings]).encode())
+def _cache_file(folder: Path, trusted: bool, settings: list[str]) -> Path:
+    """Named by all that a graph depends on, but for imported code, which the entry lists."""
+    # The first place on the path is this program's own, which is new each time.
+    digest = hashlib.sha256(json.dumps([sys.executable, sys.path[1:], *settings]).encode())
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    for file in [*sources, folder / "config.json", *sorted(folder.glob("*.py"))]:
+    for file in [*sources, folder / "config.json"]:
         digest.update(file.read_bytes())
+    # The folder's own code may read any small file beside it.
+    own_files = sorted(folder.rglob("*") if trusted else ())
+    for file in own_files:
+        if file.is_file() and file.stat().st_size < 2**20 and file.suffix != ".pyc":
+            digest.update(f"{file.relative_to(folder)} ".encode() + file.read_bytes())
     for file in sorted(folder.glob("*.safetensors")):
         with file.open("rb") as opened:
             header = int.from_bytes(opened.read(8), "little")
@@ -45,7 +52,10 @@ def _describe(
     folder: Path, tokens: int, past: bool, trusted: bool, quantised: str
 ) -> dict[str, Any]:
     warnings.simplefilter("ignore")
+    # transformers copies a folder's own code, and must not run an older copy.
+    scratch = Path(__file__).parents[2]
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    os.environ["HF_MODULES_CACHE"] = str(scratch / "modules")
     import transformers
 
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -53,13 +63,21 @@ def _describe(
     from lockstep.describing.model import describe
 
     graph = describe(folder, tokens, past, trusted, json.loads(quantised))
-    loaded = [module for name, module in sys.modules.items() if name.startswith("transformers")]
-    files = {Path(vars(module).get("__file__") or ".") for module in loaded} - {Path()}
+    # Its own code may import anything.
+    loaded = [
+        module
+        for name, module in sys.modules.items()
+        if name.startswith("transformers") or graph["own_code"]
+    ]
+    paths = {getattr(module, "__dict__", {}).get("__file__") for module in loaded}
+    files = {
+        Path(one) for one in paths if isinstance(one, str) and scratch not in Path(one).parents
+    }
     return {"graph": graph, "code": {str(file): _stamp(file) for file in files}}
 
 
 def graph_for(folder: Path, tokens: int, past: bool, trusted: bool, quantised: str) -> Any:
-    file = _cache_file(folder, [str(tokens), str(past), str(trusted), quantised])
+    file = _cache_file(folder, trusted, [str(tokens), str(past), str(trusted), quantised])
     with suppress(OSError, ValueError, KeyError):
         entry = json.loads(file.read_bytes())
         if all(_stamp(Path(name)) == stamp for name, stamp in entry["code"].items()):

@@ -16,6 +16,7 @@ from safetensors import safe_open
 from transformers.core_model_loading import revert_weight_conversion
 
 from lockstep import family_sites
+from lockstep.describing.attention import NOT_CAUSAL
 from lockstep.describing.graph_file import graph_of
 from lockstep.describing.nodes import NodeCutter, Site
 from lockstep.describing.tape import Tape
@@ -28,7 +29,10 @@ Checkpoint = dict[str, tuple[tuple[int, ...], Any]]  # by name: shape and dtype
 
 
 def _class_of(config: Any, folder: Path, trusted: bool) -> Any:
-    own = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+    classes_of_its_own = getattr(config, "auto_map", {})
+    own = classes_of_its_own.get("AutoModelForCausalLM") or classes_of_its_own.get(
+        "AutoModelForImageTextToText"
+    )
     if own and trusted:
         return transformers.dynamic_module_utils.get_class_from_dynamic_module(own, folder)
     mappings = (
@@ -202,6 +206,9 @@ def describe(
     stores as levels and scales, and the names of those "parts"."""
     config = _config_of(folder, trusted)
     kind = _class_of(config, folder, trusted)
+    runs_own_code = any(
+        one.__module__.startswith("transformers_modules") for one in (kind, type(config))
+    )
     checkpoint = _checkpoint_of(folder, kind, config)
     matrices, parts = (quantised["matrices"], set(quantised["parts"])) if quantised else ({}, set())
     checkpoint = {name: stored for name, stored in checkpoint.items() if name not in parts}
@@ -214,6 +221,10 @@ def describe(
     sizes = {size for shape, _ in checkpoint.values() for size in shape}
     tape = Tape(_length_for(tokens, context, sizes | {*_numbers_in(config.to_dict())}))
     model = _load(tape, kind, config, checkpoint, _to_transpose(matrices, kind, config))
+    # The mask shows this too, unless the model adds a bias to it.
+    is_an_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if is_an_encoder and getattr(model.config, "is_decoder", True) is False:
+        raise CannotDescribe(NOT_CAUSAL)
     layers = _trace(tape, model, text.vocab_size)
     if tape.asked_for_length:
         raise CannotDescribe(f"its ops change with the length of a sequence past {context} tokens")
@@ -227,6 +238,7 @@ def describe(
         "version": FORMAT_VERSION,
         "model_type": text.model_type,
         "transformers": transformers.__version__,
+        "own_code": runs_own_code,
         "config": (folder / "config.json").read_text(encoding="utf-8-sig"),
         "layers": layers,
         "context": context,

@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from lockstep.batch import Batch
+from lockstep.caches import Lines
 
 
 def batch_cache_in(cache: Any) -> Any:
@@ -21,7 +22,7 @@ class MlxBatches:
     """Caches are merged, cut and copied, so a sequence is known by its latest cached key."""
 
     def __init__(self, batch: Batch) -> None:
-        self.batch = batch
+        self.batch, self.lines = batch, Lines()
         self.sequences: dict[tuple[int, bytes], list[int]] = {}
         self.right_padding: Any = None
 
@@ -43,6 +44,7 @@ class MlxBatches:
             alike = self.sequences.get(self._mark_of(cache, line, length), []) if length > 0 else []
             # Sequences that are equal so far have the same mark.
             sources.append(next((one for one in alike if one not in sources), [*alike, None][0]))
+        self.batch.lines = self.lines
         self.batch.start_lines(ids, is_real, np.maximum(cached, 0), sources)
 
     def finish_step(self, cache: Any) -> None:

@@ -1,5 +1,7 @@
 """Records an MLX language model, such as those of mlx-lm."""
 
+import sys
+import threading
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -11,6 +13,7 @@ from mlx.utils import tree_flatten
 from lockstep.batch import Batch
 from lockstep.dump import Dump, coarsest_precision
 from lockstep.recorders.mlx_batches import MlxBatches, batch_cache_in
+from lockstep.recorders.mlx_sampling import SamplingWatcher
 
 _IS_COMPILED = "the model is being compiled; give lockstep.record a module that calls the result"
 
@@ -33,10 +36,12 @@ def _offset_of(cache: Any) -> int | None:
 
 
 class _Recorder:
-    def __init__(self, dump: Dump) -> None:
-        self.dump, self.batch = dump, Batch(dump)
+    def __init__(self, model: Any, dump: Dump, undo: ExitStack) -> None:
+        self.dump, self.batch = dump, Batch(dump, undo)
+        self.sampling = SamplingWatcher(model, self.batch)
+        self.sampling.attach(undo)
+        self.turn = threading.RLock()  # threads that call the same model make one step each
         self.batches = MlxBatches(self.batch)
-        self.cache: Any = None
         self.taken: list[tuple[str, Any]] | None = None  # None outside a step
 
     def step(self, call: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -54,10 +59,10 @@ class _Recorder:
             self.batches.start_step(ids, of_batch)
         else:
             cached = _offset_of(cache)
-            if cached is None:
-                cached = self.dump.lengths[0] if cache is not None and cache is self.cache else 0
-            self.batch.start_step(ids, cached)
-        self.cache = cache
+            if cached is None and self.batch.caches.lines_of(cache) is None:
+                cached = 0
+            self.batch.start_step(ids, cached := self.batch.switch_to(cache, cached))
+            self.sampling.note_step(cached)
         taken: list[tuple[str, Any]] = []
         self.taken = taken
         try:
@@ -87,7 +92,8 @@ class _Recorder:
 
         def call(own: Any, *arguments: Any, **named: Any) -> Any:
             if not path:
-                return self.step(kind.__call__.__get__(own), arguments, named)
+                with self.turn:
+                    return self.step(kind.__call__.__get__(own), arguments, named)
             if has_weights:
                 self.take(f"{path}.in", arguments[:1])
             result = kind.__call__(own, *arguments, **named)
@@ -104,11 +110,14 @@ def attach(model: Any, dump: Dump, undo: ExitStack) -> None:
     dtypes = {weight.dtype for _, weight in tree_flatten(model.parameters())}
     dump.meta |= {
         "backend": "MLX",
+        "engine": f"mlx-lm {sys.modules['mlx_lm'].__version__}"
+        if type(model).__module__.startswith("mlx_lm.")
+        else f"MLX {mx.__version__}",
         "numerics": {"stepwise_activation": True},
         "device": mx.default_device().type.name,
         "precision": coarsest_precision([one for one in dtypes if mx.issubdtype(one, mx.floating)]),
     }
-    recorder = _Recorder(dump)
+    recorder = _Recorder(model, dump, undo)
     for path, module in {id(one[1]): one for one in model.named_modules()}.values():
         if callable(module) and _is_module(module):
             recorder.tap(path, module, undo)

@@ -66,7 +66,8 @@ def attach(session: Any, dump: Dump, undo: ExitStack) -> None:
     outputs = [output.name for output in session.get_outputs()]
     of_logits = "logits" if "logits" in outputs else outputs[0]
     dump.meta |= {"backend": "ONNX Runtime", "device": session.get_providers()[0]}
-    run_unobserved, batch = session.run, Batch(dump)
+    dump.meta["engine"] = f"ONNX Runtime {onnxruntime.__version__}"
+    run_unobserved, batch = session.run, Batch(dump, undo)
 
     def run(wanted: Any, feeds: dict[str, Any], *rest: Any, **named: Any) -> Any:
         _start_step(batch, feeds)

@@ -83,4 +83,5 @@ def from_sglang(dumped: PathLike, folder: PathLike, source: PathLike | None = No
         dump.save_logits(as_array(_value_in(logits[-1]))[: len(ends)], ends - 1)
         dump.meta["precision"] = coarsest_precision(dtypes)
         dump.finish_step()
+    dump.finish()
     return dump.folder

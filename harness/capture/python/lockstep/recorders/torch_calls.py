@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,11 +12,12 @@ from lockstep import family_sites
 from lockstep.batch import Batch
 from lockstep.dump import Dump
 from lockstep.module_sites import OF_EVERY_MODEL, ModuleWatcher
+from lockstep.patching import wrapped
+from lockstep.recorders.torch_inputs import CACHES, unmodelled_inputs
 from lockstep.recorders.torch_ranks import PartialSums
 from lockstep.recorders.torch_sampling import SamplingWatcher
 from lockstep.recorders.torch_taps import as_array, tap_modules
 
-_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "kv_cache", "kv_caches")
 _POSITIONS = ("position_ids", "positions", "input_pos", "start_pos", "pos")
 
 # By a cache's method: the lines that it then holds, from those before and the method's argument.
@@ -50,14 +51,22 @@ def _is_unused(cache: Any) -> bool:
         return _tokens_in(cache) == 0
 
 
+def _engine_of(model: Any) -> str:
+    """In the words that name the maker of a graph, so that Lockstep sees if they are the same."""
+    import transformers
+
+    is_own = type(model).__module__.startswith("transformers_modules")
+    return f"transformers {transformers.__version__}" + ", with the folder's own code" * is_own
+
+
 class PlainCalls:
     """The tensors keep their modules' names, and Lockstep pairs them by value."""
 
     headless: frozenset[Any] = frozenset()
 
-    def __init__(self, model: Any, dump: Dump, _undo: ExitStack) -> None:
-        self.model, self.dump, self.batch = model, dump, Batch(dump)
-        dump.meta["backend"] = "PyTorch"
+    def __init__(self, model: Any, dump: Dump, undo: ExitStack) -> None:
+        self.model, self.dump, self.batch = model, dump, Batch(dump, undo)
+        dump.meta |= {"backend": "PyTorch", "engine": f"PyTorch {torch.__version__}"}
 
     def tap_every_module(self, undo: ExitStack, is_in_step: Callable[[], bool]) -> None:
         def keep(name: str, tensor: Any) -> None:
@@ -76,13 +85,11 @@ class PlainCalls:
         ids = as_array(tokens)
         is_column = ids.ndim == 2 and ids.shape[1] == 1 and len(self.batch.keys) != len(ids)
         ids = ids.reshape(1, -1) if ids.ndim < 2 or is_column else ids
-        position = _named_in(given, _POSITIONS)
+        position, cache = _named_in(given, _POSITIONS), _named_in(given, CACHES)
+        cached = None if ids.shape[1] == 1 or cache is not None else 0
         if position is not None:
             cached = int(torch.as_tensor(position).flatten()[0])
-        else:
-            goes_on = ids.shape[1] == 1 or _named_in(given, _CACHES) is not None
-            cached = self.dump.lengths.get(0, 0) if goes_on else 0
-        self.batch.start_step(ids, cached)
+        self.batch.start_step(ids, self.batch.switch_to(cache, cached))
 
     def finish(self, _result: Any) -> None:
         pass
@@ -93,11 +100,9 @@ class TransformersCalls:
 
     def __init__(self, model: Any, dump: Dump, undo: ExitStack) -> None:
         self.model, self.dump, self.undo = model, dump, undo
-        self.batch, self.partial_sums = Batch(dump), PartialSums(undo)
+        self.batch, self.partial_sums = Batch(dump, undo), PartialSums(dump, undo)
         self.sampling = SamplingWatcher(model, self.batch)
         self.sampling.attach(undo)
-        self.fed = 0  # ids in each line of the cache, with the padding
-        self.cache = 0  # the id of the latest one
         self.followed: set[type] = set()
         self.is_in_step: Callable[[], bool] = lambda: True
         self.is_family = False
@@ -113,6 +118,7 @@ class TransformersCalls:
         eager = model.config.get_text_config()._attn_implementation == "eager"
         dump.meta |= {
             "backend": "transformers",
+            "engine": _engine_of(model),
             "numerics": {"attention": "eager" if eager else "fused"},
         }
 
@@ -139,9 +145,9 @@ class TransformersCalls:
             self._keep_by_row(name, tensor, site in OF_EVERY_MODEL)
         elif site not in ("attn_scores", "attn_probs"):
             self.dump.save(name, as_array(tensor)[self.batch.is_real])
-        elif self.batch.is_plain and self.fed == self.dump.lengths[self.batch.keys[0]]:
+        elif self.batch.is_plain and self.batch.lines.fed == self.dump.lengths[self.batch.keys[0]]:
             # A sliding cache has dropped the oldest keys, but columns are positions.
-            dropped = max(0, self.fed - tensor.shape[-1])
+            dropped = max(0, self.batch.lines.fed - tensor.shape[-1])
             self.dump.save(name, as_array(torch.nn.functional.pad(tensor[0], (dropped, 0))))
         return tensor
 
@@ -166,15 +172,16 @@ class TransformersCalls:
     def start(self, given: dict[str, Any]) -> None:
         if given.get("pixel_values") is not None or given.get("mm_encoder_outputs"):
             raise ValueError("lockstep.record takes only text, not images")
-        ids, cache = self._ids_in(given), _named_in(given, _CACHES)
+        ids, cache = self._ids_in(given), _named_in(given, CACHES)
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         has_padding_mask = getattr(mask, "ndim", 0) == 2
         if mask is not None and not has_padding_mask and len(ids) > 1:
             raise ValueError("lockstep.record needs a batch's attention_mask as [batch, tokens]")
         if positions is not None:  # those for images have more axes before these
             positions = as_array(positions.reshape(-1, *positions.shape[-2:])[0])
-        cached = self._tokens_before(cache)
-        self.sampling.before_step(goes_on=cached > 0)
+        cached = self.batch.switch_to(cache, self._tokens_before(cache))
+        if others := sorted(unmodelled_inputs(self.model, given, cached)):
+            self.dump.meta.setdefault("unmodelled", " and ".join(others))
         is_alone = len(ids) == 1 and mask is None and cached == 0
         if is_alone and positions is not None and _is_packed(positions.ravel()):
             self.batch.start_packed_step(ids[0], positions.ravel())
@@ -182,7 +189,7 @@ class TransformersCalls:
             self.batch.start_step(
                 ids, cached, as_array(mask) if has_padding_mask else None, positions
             )
-        self.fed = cached + ids.shape[1]
+        self.sampling.note_step(cached)
         self._follow(cache)
         self.step_widths = {}
         self.watcher.start_again()
@@ -193,44 +200,34 @@ class TransformersCalls:
         if given.get("inputs_embeds") is None:
             raise ValueError("lockstep.record needs input_ids or inputs_embeds")
         self.dump.meta["inputs"] = "embeddings"
+        self.dump.meta.setdefault("embedded_steps", []).append(self.dump.step + 1)
         return np.zeros(given["inputs_embeds"].shape[:2], np.int32)
 
     def _follow(self, cache: Any) -> None:
         """Beam search reorders a cache's lines, and a server drops or repeats them."""
-        if cache is None:
-            return
-        self.cache = id(cache)
-        if type(cache) not in self.followed:
-            self.followed.add(type(cache))
-            for method in filter(lambda name: hasattr(cache, name), _MOVES_OF_LINES):
-                self._follow_method(type(cache), method)
+        self.batch.caches.follow(cache, self.batch.lines)
+        if (kind := type(cache)) not in self.followed:
+            self.followed.add(kind)
+            # On the class, so that a copy of the cache takes nothing of this with it.
+            for method in filter(partial(hasattr, cache), _MOVES_OF_LINES):
+                self.undo.enter_context(wrapped(kind, method, partial(self._move_lines, method)))
 
-    def _follow_method(self, kind: type, method: str) -> None:
-        """On the class, so that a copy of the cache takes nothing of this with it."""
-        original = getattr(kind, method)
+    def _move_lines(self, method: str, move: Any, cache: Any, argument: Any) -> Any:
+        if (lines := self.batch.caches.lines_of(cache)) is not None:
+            lines.sources = _MOVES_OF_LINES[method](torch.tensor(lines.held), argument).tolist()
+        return move(cache, argument)
 
-        def move(cache: Any, argument: Any) -> Any:
-            if id(cache) == self.cache:
-                lines = _MOVES_OF_LINES[method](torch.arange(self.batch.lines), argument)
-                self.batch.take_lines(lines.tolist())
-            return original(cache, argument)
-
-        self.undo.enter_context(patch.object(kind, method, move))
-
-    def _tokens_before(self, cache: Any) -> int:
-        if cache is None:
-            return 0
+    def _tokens_before(self, cache: Any) -> int | None:
+        """None if the cache has some, and does not count them."""
         cached = _tokens_in(cache) if self.cache_counts else None
-        if cached is None:
-            return 0 if _is_unused(cache) else self.fed
-        return cached
+        return 0 if cache is None or (cached is None and _is_unused(cache)) else cached
 
     def finish(self, result: Any) -> None:
-        self._follow(cache := _named_in(result, _CACHES))
+        self._follow(cache := _named_in(result, CACHES))
         if self.is_family:
             return
         if cache is not None:
-            self.cache_counts = _tokens_in(cache) == self.fed
+            self.cache_counts = _tokens_in(cache) == self.batch.lines.fed
         # A module that only some steps call, or that also sees the cached rows, is no site.
         for name in self.widths.keys() - self.step_widths.keys():
             for step in range(self.dump.step):

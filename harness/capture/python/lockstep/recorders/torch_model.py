@@ -1,5 +1,6 @@
 """Records any PyTorch language model, as it really runs: eagerly or compiled."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -46,6 +47,8 @@ class _Steps:
     def __init__(self, model: Any, dump: Dump, calls: Any) -> None:
         self.model, self.dump, self.calls = model, dump, calls
         self.depth = 0
+        self.turn = threading.Lock()  # threads that call the same model make one step each
+        self.thread: int | None = None
         self.of_layers: dict[str, Any] = {}
 
     def enter(self, module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -53,6 +56,9 @@ class _Steps:
             if self.depth == 0:
                 _refuse_to_run_eagerly()
             return
+        if self.thread != threading.get_ident():
+            self.turn.acquire()
+            self.thread = threading.get_ident()
         self.depth += 1
         if self.depth == 1:
             self.dump.meta["precision"] = precision_of(self.model, self.dump.meta["precision"])
@@ -77,8 +83,16 @@ class _Steps:
         self.dump.finish_step()
 
     def leave(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self.depth = max(self.depth - 1, 0)
+        if torch.compiler.is_compiling() or self.thread != threading.get_ident():
+            return
+        self.depth -= 1
+        if self.depth == 0:
+            self.end_turn()
+
+    def end_turn(self) -> None:
+        if self.thread is not None:
+            self.thread = None
+            self.turn.release()
 
     def around(self, call: Callable[..., Any]) -> Callable[..., Any]:
         """For a compiled call that has the model's hooks inside it."""
@@ -124,6 +138,7 @@ def attach(given: Any, dump: Dump, undo: ExitStack, compiled: bool) -> None:
     is_transformers = hasattr(model, "config") and hasattr(model, "get_output_embeddings")
     calls = (TransformersCalls if is_transformers else PlainCalls)(model, dump, undo)
     steps = _Steps(model, dump, calls)
+    undo.callback(steps.end_turn)  # which an interrupt skips
     keep = undo.enter_context
 
     entries = {given, model, *(() if is_compiled else calls.headless)}

@@ -1,30 +1,30 @@
 """Sees a rank's part of a sum, on its way into torch.distributed.all_reduce."""
 
+import threading
 from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+from lockstep.dump import Dump
+from lockstep.patching import wrapped
+
 
 class PartialSums:
-    def __init__(self, undo: ExitStack) -> None:
-        self._latest: Any = None
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return
-        all_reduce = torch.distributed.all_reduce
+    def __init__(self, dump: Dump, undo: ExitStack) -> None:
+        self._dump, self._latest = dump, threading.local()
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            undo.enter_context(wrapped(torch.distributed, "all_reduce", self._observe))
 
-        def observed(tensor: Any, *arguments: Any, **named: Any) -> Any:
-            self._latest = tensor.clone()
-            return all_reduce(tensor, *arguments, **named)
-
-        undo.enter_context(patch.object(torch.distributed, "all_reduce", observed))
+    def _observe(self, all_reduce: Any, tensor: Any, *arguments: Any, **named: Any) -> Any:
+        self._latest.part = tensor.clone()
+        self._latest.group = named.get("group", arguments[1] if len(arguments) > 1 else None)
+        return all_reduce(tensor, *arguments, **named)
 
     def part_of(self, result: Any) -> Any:
         """If the module that gave this result has summed it over the ranks. Else None."""
-        part, self._latest = self._latest, None
-        return (
-            part.reshape(result.shape)
-            if part is not None and part.numel() == result.numel()
-            else None
-        )
+        part = vars(self._latest).pop("part", None)
+        if part is None or part.numel() != result.numel():
+            return None
+        self._dump.meta["ranks"] = torch.distributed.get_world_size(self._latest.group)
+        return part.reshape(result.shape)

@@ -69,6 +69,7 @@ class WorkerExtension:
         recorder = _Recorder(dump)
         prepare, compute = runner.prepare_inputs, model.compute_logits
         with ExitStack() as undo:
+            undo.callback(dump.finish)
             undo.callback(recorder.finish)
             undo.enter_context(
                 patch.object(
