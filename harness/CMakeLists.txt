@@ -52,6 +52,7 @@ add_library(lockstep_harness
   replay/replay.cpp
   replay/responses.cpp
   replay/rounded_rows.cpp
+  replay/second_opinion.cpp
   replay/site_replay.cpp
   replay/span.cpp
   run/bench.cpp
@@ -103,6 +104,7 @@ add_library(lockstep_harness_cold OBJECT
   commands/gate/manifest.cpp
   commands/golden.cpp
   commands/invariants.cpp
+  commands/moved_modules.cpp
   commands/obligations.cpp
   commands/options.cpp
   commands/provenance.cpp

@@ -74,11 +74,6 @@ Block describe_pass(const Verdict& verdict) {
               ": " + what_agrees(verdict) + caveats_of(verdict) + on_trust(verdict),
               {},
               Tone::Good};
-  if (verdict.sees)
-    block.lines.push_back(
-        {"sees",
-         fmt::format("an error of {:.2g} in one attention's or FFN's output, relative to its size",
-                     *verdict.sees)});
   if (verdict.sweep || !verdict.invariants.empty()) return block;
   const auto last =
       std::find_if(verdict.sites.rbegin(), verdict.sites.rend(), std::mem_fn(&SiteResult::judged));
@@ -86,6 +81,11 @@ Block describe_pass(const Verdict& verdict) {
     block.lines.push_back({"but",
                            "the logits were not judged, nor anything after " + name_of(last->place),
                            Tone::Doubtful});
+  if (verdict.sees)
+    block.lines.push_back(
+        {"sees",
+         fmt::format("an error of {:.2g} in one attention's or FFN's output, relative to its size",
+                     *verdict.sees)});
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
   if (closest != verdict.sites.end() && closest->ratio > 0)
     block.lines.push_back({"closest", fmt::format("{}, at {:.2g} of the limit",

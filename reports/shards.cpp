@@ -19,8 +19,9 @@ std::string what_is_amiss(const std::vector<GateCase>& files) {
       return fmt::format("{}: {}", name,
                          verdict.outcome == Outcome::Error ? verdict.error : "it is no shard");
     if (verdict.shard->job != any.job || verdict.shard->count != any.count)
-      return fmt::format("{} and {} are shards of different traces, models or options", first->name,
-                         name);
+      return fmt::format(
+          "{} and {} are shards of different traces or options, or of different models",
+          first->name, name);
     if (!seen.insert(verdict.shard->index).second)
       return fmt::format("shard {}/{} is given twice", verdict.shard->index, any.count);
   }

@@ -45,7 +45,11 @@ TEXTS = {
     "short": "The capital of France is",
 }
 NEW_TOKENS = 4
-SITES = {"every site": "all", "layer outputs": "embed,layer_out,logits", "logits alone": "logits"}
+SITES = {
+    "every site": (),
+    "layer outputs": ("--sites", "layer_out,logits"),
+    "logits alone": ("--sites", "logits"),
+}
 
 
 @dataclass(frozen=True)
@@ -147,11 +151,8 @@ def recorded(run: Run, home: Path) -> Path:
 
 def judged(dump: Path, sites: str) -> dict[str, Any]:
     start = time.perf_counter()
-    chosen = SITES[sites]
-    if sites == "layer outputs" and (dump / "ggml-graph.json").exists():
-        chosen = "l_out,logits"
     try:
-        verdict = lockstep.check(dump, None, "--sites", chosen, "--allow-partial")
+        verdict = lockstep.check(dump, None, *SITES[sites])
     except lockstep.CouldNotJudge as error:
         return {"verdict": "error", "error": str(error)}
     return {

@@ -19,6 +19,8 @@ int export_command(const Arguments& arguments) {
     return arguments.model ? open_trace(input, AnyModel(*arguments.model, arguments.model_options))
                            : open_trace(input);
   });
+  // A copy must not look sounder than its source.
+  if (!trace->gaps.empty()) throw Error("trace '{}': {}", trace->name, trace->gaps.front());
   trace->info.altered = fmt::format("{}", fmt::join(find_altered(*trace), "\n"));
   if (output.extension() == ".h5" || output.extension() == ".hdf5") {
     save_trace(*trace, trace->info, output, {arguments.float64, arguments.compressed});

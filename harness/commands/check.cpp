@@ -3,6 +3,7 @@
 #include "engine/model/error.hpp"
 #include "harness/commands/advice.hpp"
 #include "harness/commands/conclude.hpp"
+#include "harness/commands/moved_modules.hpp"
 #include "harness/commands/provenance.hpp"
 #include "harness/commands/shard.hpp"
 #include "harness/compare/prompts.hpp"
@@ -248,37 +249,15 @@ reports::Verdict judge_by_replay(const Trace& trace, const AnyModel& model,
   return verdict;
 }
 
-// What a module does may move to its neighbour between versions of transformers. Its site is then
-// far off, and yet all agrees without it. A fault that large would show in the sites after it.
-void excuse_moved_modules(reports::Verdict& verdict, const Trace& trace, const AnyModel& model,
-                          JudgeOptions options, std::span<const Token> input) {
-  constexpr double far_off = 4;  // times the limit
-  std::vector<reports::Place> moved;
-  for (const reports::Finding& finding : verdict.findings) {
-    const Site site = site_at(finding.place);
-    const auto result =
-        std::ranges::find(verdict.sites, site, [](const auto& one) { return site_at(one.place); });
-    if (result == verdict.sites.end() || site.name == sites::logits || result->ratio < far_off)
-      continue;
-    moved.push_back(finding.place);
-    options.filter = options.filter.without(site);
-  }
-  if (moved.empty() || !trace.sites.contains({sites::logits})) return;
-  reports::Verdict again = judge_by_replay(trace, model, options, input);
-  again.trusted.push_back(fmt::format("what the engine's version of transformers gives at {}",
-                                      reports::by_site(moved)));
-  again.shard = verdict.shard;
-  if (again.findings.empty() && (again.reaches_logits || again.shard)) verdict = std::move(again);
-}
-
 }  // namespace
 
 reports::Verdict check(const Trace& trace, const AnyModel& model, const JudgeOptions& options,
                        std::span<const Token> input) {
   require_made_by(trace, model);
   reports::Verdict verdict = judge_by_replay(trace, model, options, input);
-  if (is_of_another_version(trace, model))
-    excuse_moved_modules(verdict, trace, model, options, input);
+  excuse_moved_modules(verdict, trace, model, options, [&](const JudgeOptions& other) {
+    return judge_by_replay(trace, model, other, input);
+  });
   suggest_option(verdict, trace, resolve_qk_order(trace, options.qk_order, model.qk_order()),
                  options,
                  [&](const JudgeOptions& other) { return check(trace, model, other, input); });

@@ -65,6 +65,11 @@ reports::Verdict start_verdict(const Trace& trace, const AnyModel* model) {
     const RowInfo& first = trace.timeline[(bin * verdict.rows + bins - 1) / bins];
     verdict.tokens.push_back({first.position, first.token, {}});
   }
+  const Model* family = model != nullptr ? model->built_in() : nullptr;
+  if (family != nullptr && !family->files().ignored_settings.empty()) {
+    verdict.notes.push_back(fmt::format("the model was run without its unknown settings: {}",
+                                        fmt::join(family->files().ignored_settings, ", ")));
+  }
   if (trace.unchecked_datasets > 0) {
     verdict.notes.push_back(fmt::format("{} datasets have no checksum", trace.unchecked_datasets));
   }

@@ -61,6 +61,7 @@ Obligations::Obligations(const Trace& trace, const AnyModel* model, const JudgeO
   if (model != nullptr) layers_ = static_cast<int>(model->layers());
   open_stages();
   require_same_sites_in_each_step();
+  for (const std::string& gap : trace.gaps) ledger.leave_gap(gap);
 }
 
 void Obligations::open_stages() {

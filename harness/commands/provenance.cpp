@@ -9,10 +9,6 @@
 namespace lockstep {
 namespace {
 
-bool are_both_of_transformers(const Trace& trace, const AnyModel& model) {
-  return trace.info.backend == "transformers" && model.origin().maker.starts_with("transformers");
-}
-
 // A mistake in shared code agrees with itself. An engine that states no version may have any.
 bool shares_code_with_graph(const Trace& trace, const AnyModel& model) {
   const std::string& engine = trace.info.engine;
@@ -22,26 +18,28 @@ bool shares_code_with_graph(const Trace& trace, const AnyModel& model) {
           (engine.ends_with(with_own_code) && maker.ends_with(with_own_code)));
 }
 
-void enter_unobserved_change(Ledger& ledger, const Trace& trace) {
+void enter_unobserved_change(reports::Verdict& verdict, Ledger& ledger, const Trace& trace) {
   constexpr double by_rounding_in_f32 = 1e-5;
   constexpr double by_rounding_in_8_bits = 0.2;
-  if (trace.info.unobserved_change.empty()) return;
-  const double change = std::abs(parse_real(trace.info.unobserved_change, "unobserved_change"));
-  const std::string words = fmt::format(
-      "the kernels that run unobserved, since recording changed the logits by {:.2g} of their size",
+  const std::string& text = trace.info.unobserved_change;
+  const double change = text.empty() ? 0 : std::abs(parse_real(text, "unobserved_change"));
+  if (change <= by_rounding_in_f32) return;
+  const std::string note = fmt::format(
+      "recording changed the logits by {:.2g} of their size, so some kernels that run unobserved "
+      "were not judged",
       change);
+  verdict.notes.push_back(note);
   if (change > by_rounding_in_8_bits) {
-    ledger.leave_gap(fmt::format(
-        "nothing judged {} (`lockstep-llama --observe logits` leaves them all on)", words));
-  } else if (change > by_rounding_in_f32) {
-    ledger.trust(words);
+    ledger.leave_gap(note + " (`lockstep-llama --observe logits` leaves them all on)");
+  } else {
+    ledger.trust("the kernels that run only unobserved");
   }
 }
 
 }  // namespace
 
-bool is_of_another_version(const Trace& trace, const AnyModel& model) {
-  return are_both_of_transformers(trace, model) && trace.info.engine != model.origin().maker;
+bool are_both_of_transformers(const Trace& trace, const AnyModel& model) {
+  return trace.info.backend == "transformers" && model.origin().maker.starts_with("transformers");
 }
 
 void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const ReplayPlan& plan,
@@ -63,11 +61,8 @@ void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const Repl
         "Python with another version of transformers in LOCKSTEP_PYTHON");
   }
   if (!origin.doubt.empty()) ledger.trust(origin.doubt);
-  if (const Model* family = model.built_in();
-      family != nullptr && !family->files().ignored_settings.empty()) {
-    ledger.trust(fmt::format("the model's unknown settings, which were left aside: {}",
-                             fmt::join(family->files().ignored_settings, ", ")));
-  }
+  if (model.built_in() != nullptr && !model.built_in()->files().ignored_settings.empty())
+    ledger.trust("the model's unknown settings");
 
   std::vector<reports::Place> unconverted;
   for (size_t node : model.unconverted()) {
@@ -83,7 +78,10 @@ void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const Repl
 
 void enter_origin_of_tensors(reports::Verdict& verdict, Ledger& ledger, const Trace& trace,
                              const SiteFilter& filter, std::vector<SiteJudgement>& sites) {
-  enter_unobserved_change(ledger, trace);
+  enter_unobserved_change(verdict, ledger, trace);
+  if (!trace.embedded_rows().empty())
+    verdict.notes.emplace_back(
+        "the engine was fed embeddings, so in those rows embed is taken on trust");
   if (const size_t ranks = Shares::parse(trace.info.shares).ranks; ranks > 0)
     verdict.notes.push_back(fmt::format("the dumps of {} ranks were joined", ranks));
   if (!trace.info.ranks.empty())

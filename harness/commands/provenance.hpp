@@ -15,7 +15,7 @@ void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const Repl
 void enter_origin_of_tensors(reports::Verdict& verdict, Ledger& ledger, const Trace& trace,
                              const SiteFilter& filter, std::vector<SiteJudgement>& sites);
 
-// Whether the engine is transformers, in another version than made the graph.
-bool is_of_another_version(const Trace& trace, const AnyModel& model);
+// The engine and the graph, in whatever versions.
+bool are_both_of_transformers(const Trace& trace, const AnyModel& model);
 
 }  // namespace lockstep

@@ -84,8 +84,10 @@ class Attempt {
       for (const Matrix& run : op.inputs[i]->noisy) source.noisy.push_back(run.slice(needed));
       for (size_t run = 0; op.rounds_every_run && run < source.noisy.size(); ++run)
         source.noisy[run] = RoundedRows({source.noisy[run], {}}, how, op.compute).values().exact;
-      if (is_one_of_several && op.with_noise && source.noisy.empty()) source.noisy = {source.exact};
+      if (is_one_of_several && op.with_noise && source.noisy.empty())
+        source.noisy.assign(op.noisy_runs, source.exact);
       rounded_[i].emplace(std::move(source), how, op.compute);
+      if (!op.rounds_every_run) rounded_[i]->vary_errors(op.inputs[i]->exact, i);
     }
   }
 
@@ -406,7 +408,7 @@ SpanValues OpReplay::unseen(RowRange rows, uint64_t seed) const {
       });
   SpanValues& values = replayed.values;
   if (with_noise && reference::kind_of(node.op) == reference::OpKind::Choice) {
-    values.noisy.assign(choice_is_noise ? noisy_runs_for(timeline) : 0, values.exact);
+    values.noisy.assign(choice_is_noise ? noisy_runs : 0, values.exact);
     for (size_t row = rows.begin; choice_is_noise && row < rows.end; ++row) {
       const Ranking own = ranking(row);
       for (size_t run = 0; run < values.noisy.size(); ++run) own.vary(run, values.noisy[run][row]);
@@ -414,8 +416,7 @@ SpanValues OpReplay::unseen(RowRange rows, uint64_t seed) const {
   }
   const bool adds_noise =
       with_noise && node.type.dtype != reference::Dtype::Integer && !reference::is_exact(node.op);
-  return adds_noise ? continue_span(std::move(replayed), noisy_runs_for(timeline), seed)
-                    : std::move(values);
+  return adds_noise ? continue_span(std::move(replayed), noisy_runs, seed) : std::move(values);
 }
 
 }  // namespace lockstep

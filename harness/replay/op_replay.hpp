@@ -17,6 +17,7 @@ struct OpReplay {
   reference::Compute compute;
   Alteration alteration = {};  // a supposed fault
   bool with_noise = true;
+  size_t noisy_runs = noisy_runs_for(timeline);
   bool inputs_are_recorded = false;  // none is computed across missing sites
   // For a choice: the roundoff of its scores, and whether noisy runs take other allowed choices.
   double score_roundoff = 0;

@@ -99,6 +99,25 @@ RowSet ReplayPlan::trusted_rows(size_t index) const {
   return options.filter.trusts(site) ? usable_rows(index) : RowSet();
 }
 
+std::vector<RowRange> ReplayPlan::rows_to_compute(
+    const std::function<RowSet(size_t)>& wanted) const {
+  const auto widen = [](RowRange& range, RowRange more) {
+    range = range.size() == 0
+                ? more
+                : RowRange{std::min(range.begin, more.begin), std::max(range.end, more.end)};
+  };
+  std::vector<RowRange> needed(graph.size());
+  for (size_t index = graph.size(); index-- > 0;) {
+    RowRange own = needed[index];
+    if (const RowSet rows = wanted(index); !rows.empty()) widen(own, rows.hull());
+    const std::vector<size_t>& inputs = graph[index].inputs;
+    for (size_t i = 0; i < inputs.size() && own.size() > 0; ++i) {
+      if (computed_[inputs[i]]) widen(needed[inputs[i]], rows_read(index, i, own));
+    }
+  }
+  return needed;
+}
+
 bool ReplayPlan::is_listed(size_t index) const {
   const Site site = graph[index].site;
   const bool is_given = site.name == sites::embed && !embedded_.empty();

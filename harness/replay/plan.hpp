@@ -40,6 +40,9 @@ class ReplayPlan {
   RowRange rows_read(size_t index, size_t input, RowRange rows) const;
   RowSet rows_to_judge(size_t index) const;
   RowSet trusted_rows(size_t index) const;
+  // By node that the trace lacks, the rows of it that are needed to judge wanted(node) of each
+  // node.
+  std::vector<RowRange> rows_to_compute(const std::function<RowSet(size_t)>& wanted) const;
 
   // How many experts the engine chose for each row, if that is not as many as the model does.
   std::optional<size_t> miscount(size_t choice) const;

@@ -138,8 +138,7 @@ void judge_pooled(const ReplayPlan& plan, size_t index, const Responses& faults,
         fmt::format("the errors at {} lean as they would if {} were about {:.2g} times the model's",
                     node.site.path(), fault.what, std::exp(leaning.fitted_size()));
   };
-  if (!rows.empty())
-    faults.for_each_slope(index, {rows.runs().front().begin, rows.runs().back().end}, project);
+  if (!rows.empty()) faults.for_each_slope(index, rows.hull(), project);
   if (ratio <= 1) return;
   judgement.finding = std::exchange(judgement.largest_rms, std::nullopt);
   judgement.finding->ratio = judgement.result.ratio = ratio;

@@ -94,13 +94,10 @@ void measure_power(const ReplayPlan& plan, size_t index, bool is_a_sublayer,
   if (is_a_sublayer) judgement.sights.push_back({plan.graph[index].site, judgement.least_factor});
   const RowSet rows = judgement.rows.intersect(RowSet(sublayers.window));
   if (rows.empty() || plan.graph[index].type.dtype == reference::Dtype::Integer) return;
-  sublayers.for_each_slope(
-      index, {rows.runs().front().begin, rows.runs().back().end},
-      [&](const Nudge& nudge, const Matrix& slope) {
-        judgement.sights.push_back(
-            {plan.graph[nudge.scaled.value()].site,
-             least_error_seen(plan, index, slope, errors, judgement.mean_rms)});
-      });
+  sublayers.for_each_slope(index, rows.hull(), [&](const Nudge& nudge, const Matrix& slope) {
+    judgement.sights.push_back({plan.graph[nudge.scaled.value()].site,
+                                least_error_seen(plan, index, slope, errors, judgement.mean_rms)});
+  });
 }
 
 void enter_power(const std::vector<SiteJudgement>& sites, Ledger& ledger,
@@ -124,24 +121,24 @@ void enter_power(const std::vector<SiteJudgement>& sites, Ledger& ledger,
     return ledger.leave_gap(
         "the values that were judged are zero, which no wrong scale or weight would change");
 
-  std::map<const SiteJudgement*, int> majority_unseen;  // by the site that ends a span
+  std::map<const SiteJudgement*, bool> sees_any;  // by the site that ends a span
   std::set<size_t> layers;
   for (const auto& [sublayer, sight] : best) {
     const auto& [least_error, site] = sight;
     if (std::getenv("SPY") && site->span_start)
       fmt::print(stderr, "SPY sees {} {:.3g}\n", sublayer.path(), least_error);
     if (std::isinf(least_error)) continue;  // it adds nothing, so there is nothing to drop
-    majority_unseen[site] += least_error > 1 ? 1 : -1;
+    sees_any[site] |= least_error <= 1;
     if (least_error > 1) {
       layers.insert(static_cast<size_t>(sublayer.layer));
     } else {
       verdict.sees = std::max(verdict.sees.value_or(0), least_error);
     }
   }
-  for (const auto& [site, majority] : majority_unseen) {
-    if (majority <= 0) continue;
+  for (const auto& [site, sees_one] : sees_any) {
+    if (sees_one) continue;
     ledger.leave_gap(
-        fmt::format("the noise at {} is so large that a whole attention or FFN could be missing; "
+        fmt::format("the noise at {} is so large that any attention or FFN could be missing; "
                     "record more sites",
                     site->site.path()));
   }

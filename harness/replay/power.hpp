@@ -20,7 +20,7 @@ void measure_power(const ReplayPlan& plan, size_t index, bool is_a_sublayer,
                    const Responses& sublayers, const SiteErrors& errors, SiteJudgement& judgement);
 
 // Sets the verdict's `sees`. A sublayer that could be dropped unseen is taken on trust, and a span
-// that has mostly such sublayers is a gap.
+// that has only such sublayers is a gap.
 void enter_power(const std::vector<SiteJudgement>& sites, Ledger& ledger,
                  reports::Verdict& verdict);
 

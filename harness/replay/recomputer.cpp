@@ -3,7 +3,10 @@
 namespace lockstep {
 
 Recomputer::Recomputer(const ReplayPlan& plan, bool with_noise)
-    : compute(plan.options.compute), plan_(plan), with_noise_(with_noise) {}
+    : compute(plan.options.compute),
+      noisy_runs(noisy_runs_for(plan.timeline)),
+      plan_(plan),
+      with_noise_(with_noise) {}
 
 template <typename Use>
 auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alteration,
@@ -14,6 +17,7 @@ auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alterati
                         plan_.trace.wanted_order()};
   OpReplay op{node, plan_.timeline, {},         plan_.options.numerics,
               keys, compute,        alteration, with_noise_};
+  op.noisy_runs = noisy_runs;
   op.inputs_are_recorded = !plan_.has_computed_input(index);
   op.may_screen = screens_products && reference::kind_of(node.op) == reference::OpKind::Product;
   if (reference::kind_of(node.op) == reference::OpKind::Choice) {

@@ -27,6 +27,7 @@ class Recomputer {
   Replayed replay(size_t index, const Matrix& actual, const Alteration& alteration = {}) const;
 
   reference::Compute compute;
+  size_t noisy_runs;
   bool screens_products = false;  // as OpReplay::may_screen
 
  private:

@@ -30,33 +30,14 @@ RowSet rows_of(const Portion& portion, const ReplayPlan& plan, size_t index) {
                       : plan.rows_to_judge(index);
 }
 
-// By node that the trace lacks, the rows of it that the portion needs.
-std::vector<RowRange> rows_to_compute(const ReplayPlan& plan, const Portion& portion) {
-  const auto widen = [](RowRange& range, RowRange more) {
-    range = range.size() == 0
-                ? more
-                : RowRange{std::min(range.begin, more.begin), std::max(range.end, more.end)};
-  };
-  std::vector<RowRange> needed(plan.graph.size());
-  for (size_t index = plan.graph.size(); index-- > 0;) {
-    RowRange own = needed[index];
-    if (const RowSet rows = rows_of(portion, plan, index); !rows.empty())
-      widen(own, {rows.runs().front().begin, rows.runs().back().end});
-    const std::vector<size_t>& inputs = plan.graph[index].inputs;
-    for (size_t i = 0; i < inputs.size() && own.size() > 0; ++i) {
-      if (plan.is_computed(inputs[i])) widen(needed[inputs[i]], plan.rows_read(index, i, own));
-    }
-  }
-  return needed;
-}
-
 // Calls on_node() before each node of the portion.
 std::vector<SiteJudgement> replay_in_order(const ReplayPlan& plan, const Portion& portion,
                                            const Timeline& run,
                                            const std::vector<std::vector<size_t>>& released,
                                            std::span<const size_t> sublayers,
                                            const std::function<void()>& on_node) {
-  const std::vector<RowRange> computed = rows_to_compute(plan, portion);
+  const std::vector<RowRange> computed =
+      plan.rows_to_compute([&](size_t index) { return rows_of(portion, plan, index); });
   std::vector<SiteJudgement> judgements;
   Recomputer recomputer(plan, true);
   recomputer.screens_products = true;

@@ -35,6 +35,10 @@ class RoundedRows {
   // Rounds the rows that a mixed cache has quantised by `step` once more. Steps must not go back.
   void age(const Timeline& timeline, int32_t step, Grid cold);
 
+  void vary_errors(const Matrix& unrounded, uint64_t seed) {
+    if (values_.noisy.size() > 1) vary_rounding_errors(values_, unrounded, seed);
+  }
+
   const SpanValues& values() const { return values_; }
   const Matrix* ties() const { return rounding_.has_ties ? &ties_ : nullptr; }
 

@@ -7,6 +7,7 @@
 #include "harness/replay/choice_search.hpp"
 #include "harness/replay/expert_blame.hpp"
 #include "harness/replay/rank_nodes.hpp"
+#include "harness/replay/second_opinion.hpp"
 #include "reports/breakdown.hpp"
 #include "reports/wording.hpp"
 
@@ -33,7 +34,7 @@ void replay_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
   const bool is_whole = multiplies_matrices(node) || !search.is_empty() || is_a_scan;
   const size_t piece_size = is_whole ? RowSet::large_part : RowSet::small_part;
   // A scan passes through the rows between those that are wanted anyway.
-  const RowRange hull{rows.runs().front().begin, rows.runs().back().end};
+  const RowRange hull = rows.hull();
   const RowSet replayed_rows =
       is_a_scan && plan.trusted_rows(index).contains(hull) ? RowSet(hull) : rows;
   for (const RowRange part : replayed_rows.parts(cols)) {
@@ -84,13 +85,18 @@ reports::Breakdown by_share(const ReplayPlan& plan, size_t index, const RowSet& 
 }
 
 SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
-                         const Recomputer& recomputer, const Timeline& run, SiteErrors& errors) {
+                         const Recomputer& recomputer, const Timeline& run, SiteErrors& errors,
+                         const ReplayedRows& mended = {}) {
   const reference::Node& node = plan.graph[index];
   const double limit = limit_of_values(plan, index);
   Tally tally(node.site, plan.shape_of(index), run, limit);
   replay_rows(
       plan, index, rows, recomputer,
       [&](size_t row, RowValues expected, RowValues actual, RowValues noise) {
+        if (const auto again = mended.find(row); again != mended.end()) {
+          expected = again->second.values.exact[row];
+          noise = again->second.noise[row];
+        }
         if (const auto kept = errors.find(row); kept != errors.end()) {
           kept->second = {std::vector<double>(actual.size()), {noise.begin(), noise.end()}};
           std::ranges::transform(actual, expected, kept->second.errors.begin(), std::minus());
@@ -105,7 +111,11 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
     finding->is_choice = is_choice;
     std::vector<double> ratios(plan.timeline.size());
     for (size_t row = 0; row < ratios.size(); ++row)
-      ratios[row] = tally.row_ratios()[plan.timeline.original(row)];
+      ratios[row] = rows.contains(row) ? tally.row_ratios()[plan.timeline.original(row)] : 0;
+    if (const ReplayedRows again =
+            mended.empty() ? second_opinion(plan, index, ratios) : ReplayedRows();
+        !again.empty())
+      return judge_rows(plan, index, rows, recomputer, run, errors, again);
     const RowsByExpert chosen = rows_by_expert(plan, index, recomputer, rows);
     finding->experts = experts_to_blame(chosen, rows, ratios);
     if (const size_t id = reference::place_of(finding->actual, INT32_MAX);

@@ -45,6 +45,19 @@ SpanValues continue_span(Replayed replayed, size_t noisy_runs, uint64_t seed) {
   return values;
 }
 
+void vary_rounding_errors(SpanValues& rounded, const Matrix& unrounded, uint64_t seed) {
+  const Matrix& exact = rounded.exact;
+  for (size_t row = exact.rows.begin; row < exact.rows.end; ++row) {
+    for (size_t column = 0; column < exact.cols; ++column) {
+      const double error = unrounded[row][column] - exact[row][column];
+      if (!std::isfinite(error)) continue;
+      const uint64_t signs = Random({seed, column, leading_bits(exact[row][column])}).bits();
+      for (size_t run = 1; run < rounded.noisy.size(); ++run)
+        rounded.noisy[run][row][column] -= (signs >> run % 64 & 1) != 0 ? 2 * error : 0;
+    }
+  }
+}
+
 Matrix spread_of(const SpanValues& values) {
   Matrix spread(values.exact.rows, values.exact.cols);
   for (size_t i = 0; i < spread.values.size(); ++i) {

@@ -25,6 +25,11 @@ struct Replayed {
 SpanValues continue_span(Replayed replayed, size_t noisy_runs, uint64_t seed);
 size_t noisy_runs_for(const Timeline& timeline);
 
+// Noisy runs start from unrounded values, so each is off from the rounded ones by the same error.
+// A sum of such errors is then one sample, which may be near 0 by chance. This gives each value's
+// error a random sign in every run but the first.
+void vary_rounding_errors(SpanValues& rounded, const Matrix& unrounded, uint64_t seed);
+
 // For each value, the RMS of how far the noisy runs are from it.
 Matrix spread_of(const SpanValues& values);
 

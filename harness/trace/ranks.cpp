@@ -61,9 +61,10 @@ class JoinedRanks final : public Trace {
     require_same_steps(timeline, own.timeline, rank);
     if (!own.loose.empty())
       throw Error("rank {} has tensors of its own names; ranks need the sites' names", rank);
-    if (own.sites.empty()) throw Error("rank {} holds no tensor", rank);
+    if (own.sites.empty()) gaps.push_back(fmt::format("rank {} holds no tensor", rank));
     if (!own.info.ranks.empty() && parse_count(own.info.ranks, "'ranks'") > ranks_.size())
-      throw Error("the engine had {} ranks, and only {} are there", own.info.ranks, ranks_.size());
+      throw Error("the engine had {} ranks, and {} are there, so a rank may be missing",
+                  own.info.ranks, ranks_.size());
     // What any rank states holds for the run, so none may state anything else.
     for (const auto member :
          {&TraceInfo::weights_id, &TraceInfo::sampling, &TraceInfo::generations, &TraceInfo::inputs,
@@ -73,6 +74,8 @@ class JoinedRanks final : public Trace {
         throw Error("rank {} differs from an earlier one in '{}'", rank,
                     std::ranges::find(trace_attributes, member, &TraceAttribute::member)->name);
     }
+    if (own.info.run != info.run)
+      altered.insert(altered.begin(), fmt::format("rank{}, which is of another run", rank));
     take_samples(own, rank);
     add_storage_of(own, fmt::format("rank{}", rank));
   }
@@ -83,8 +86,8 @@ class JoinedRanks final : public Trace {
       if (known == samples.end() || known->row != sample.row) {
         samples.insert(known, sample);
       } else if (known->token != sample.token) {
-        throw Error("rank {} chose id {} in step {}, and an earlier rank id {}", rank, sample.token,
-                    timeline[sample.row].step, known->token);
+        gaps.push_back(fmt::format("rank {} chose id {} in step {}, and an earlier rank id {}",
+                                   rank, sample.token, timeline[sample.row].step, known->token));
       }
     }
   }

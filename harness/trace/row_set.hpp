@@ -32,6 +32,8 @@ class RowSet {
   void add(size_t row) { add({row, row + 1}); }
 
   const std::vector<RowRange>& runs() const { return runs_; }
+  // From the first row to the last. There must be one.
+  RowRange hull() const { return {runs_.front().begin, runs_.back().end}; }
   bool empty() const { return runs_.empty(); }
   size_t size() const { return count_before(empty() ? 0 : runs_.back().end); }
 

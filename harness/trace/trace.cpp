@@ -46,6 +46,7 @@ void Trace::add_storage_of(const Trace& other, const std::string& folder) {
   const auto within = [&](const std::string& file) { return folder + "/" + file; };
   for (const auto& [own, file, checksum] : other.parts)
     parts.push_back({within(own), file, checksum});
+  gaps.insert(gaps.end(), other.gaps.begin(), other.gaps.end());
   std::ranges::transform(other.altered, std::back_inserter(altered), within);
   std::ranges::transform(other.passed_over, std::back_inserter(passed_over), within);
 }

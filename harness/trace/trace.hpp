@@ -45,6 +45,7 @@ struct TraceInfo {
   std::string embedded_steps = {};  // JSON: with `inputs`, the only steps that were fed embeddings
   std::string unmodelled = {};      // inputs of the engine that no graph has, such as its own mask
   std::string ranks = {};           // how many the engine ran on
+  std::string run = {};             // the same for all the ranks of one recording
   std::string altered = {};  // in a copy of a dump: the files that had changed since its recording
 };
 
@@ -78,6 +79,7 @@ inline constexpr auto trace_attributes = std::to_array<TraceAttribute>({
     {"embedded_steps", &TraceInfo::embedded_steps},
     {"unmodelled", &TraceInfo::unmodelled},
     {"ranks", &TraceInfo::ranks},
+    {"run", &TraceInfo::run},
     {"altered", &TraceInfo::altered},
 });
 
@@ -146,6 +148,7 @@ class Trace {
   size_t unchecked_datasets = 0;  // those without a checksum
   std::vector<StoredPart> parts;
   std::vector<std::string> altered;      // what a dump's seal shows to be missing, new or edited
+  std::vector<std::string> gaps;         // in how it was joined from ranks; they hide no divergence
   std::vector<std::string> passed_over;  // files that may hold tensors, and were not read
 };
 

@@ -42,7 +42,9 @@ FAULTS = [
 
 def test_built_in_model_passes_with_every_site_judged():
     verdict = passes("verify")
+    assert 0 < verdict["coverage"].pop("sees") < 2e-5
     assert verdict["coverage"] == {
+        "trusted": [],
         "judged": 4 * 17 + 3,
         "rows": 40,
         "missing": [],

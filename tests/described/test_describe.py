@@ -65,7 +65,7 @@ def test_check_needs_no_option_and_keeps_the_graph(opt, tmp_path, monkeypatch):
     model = tiny_models.load(opt)
     with lockstep.record(model, tmp_path / "dump"):
         model.generate(torch.tensor([[5, 6, 7, 8]]), max_new_tokens=3, min_new_tokens=3)
-    assert passes("check", tmp_path / "dump")["claim"] == "model"
+    assert passes("check", tmp_path / "dump")["claim"] == "kernels"
     (kept,) = (tmp_path / "cache" / "graphs").iterdir()
     written = kept.stat().st_mtime_ns
     passes("check", tmp_path / "dump")

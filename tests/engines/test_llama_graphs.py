@@ -2,18 +2,27 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support.program import PROGRAM, first, judge, listed, make_model, passes, place, refusal
+from tests.support.llama_cpp import CAPTURE
+from tests.support.program import (
+    first,
+    judge,
+    listed,
+    make_model,
+    passes,
+    place,
+    refusal,
+    trusted,
+)
 
-CAPTURE = Path(PROGRAM).with_name("lockstep-llama")
 if not CAPTURE.exists():
     pytest.skip("needs a build that found libllama", allow_module_level=True)
 pytest.importorskip("gguf")
 
+from tests.support.gguf_files import rewrite  # noqa: E402
 from tests.support.tiny_ggufs import ARCHITECTURES, converted_qwen3_moe, tiny_gguf  # noqa: E402
 
 TOKENS = listed((index * 37 + 5) % 150 for index in range(40))
@@ -113,7 +122,23 @@ def test_a_built_in_family_is_held_to_its_own_graph(tmp_path):
     finding = first("check", dump)
     assert (place(finding), finding["cause"]) == ((0, "q_rope"), "rope-theta")
     assert finding["tensor"] == "layers.0.Qcur.rope"
-    assert passes("check", dump, "--spec", "engine")["claim"] == "kernels"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "key", "stated", "used"),
+    [
+        ("gpt-oss", "rope.freq_base", 10000.0, 500),
+        ("gpt-oss", "attention.layer_norm_rms_epsilon", 1e-5, 0.1),
+        ("gpt2", "attention.layer_norm_epsilon", 1e-5, 0.1),
+    ],
+)
+def test_its_own_graph_is_held_to_what_the_file_states(tmp_path, architecture, key, stated, used):
+    key, plain = f"{architecture}.{key}", tiny_gguf(tmp_path / "plain.gguf", architecture)
+    model = rewrite(plain, tmp_path / "m.gguf", {key: stated})
+    assert "masks" in trusted("check", capture(model, tmp_path / "right"))
+    assert (
+        first("check", capture(model, tmp_path / "wrong", "--set", f"{key}={used}"))["layer"] == 0
+    )
 
 
 @pytest.fixture(scope="module")

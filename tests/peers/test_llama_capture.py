@@ -3,13 +3,12 @@
 import shutil
 import subprocess
 from itertools import product
-from pathlib import Path
 
 import pytest
 
 from tests.support.families import RECIPES
+from tests.support.llama_cpp import CAPTURE, needs_capture
 from tests.support.program import (
-    PROGRAM,
     first,
     listed,
     make_model,
@@ -20,8 +19,7 @@ from tests.support.program import (
     run,
 )
 
-CAPTURE = Path(PROGRAM).with_name("lockstep-llama")
-pytestmark = pytest.mark.skipif(not CAPTURE.exists(), reason="needs a build that found libllama")
+pytestmark = needs_capture
 
 WIDE = ("--hidden", 256, "--ffn", 512, "--heads", 4, "--kv-heads", 2, "--layers", 2)
 

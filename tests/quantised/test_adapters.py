@@ -121,3 +121,22 @@ def test_a_gate_states_the_adapter_and_the_schemes(source, tmp_path, run):
     assert judge("gate", tmp_path / "gate.toml")["verdict"] == "diverged"
     (tmp_path / "gate.toml").write_text(manifest + 'activations = "int8:token"')
     assert judge("gate", tmp_path / "gate.toml")["verdict"] == "pass"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "olora"},
+        {"use_dora": True},
+        {"ensure_weight_tying": True},
+        {"of_a_later_version": 3},
+    ],
+    ids=str,
+)
+def test_a_setting_that_is_not_reproduced_is_refused_by_name(source, tmp_path, setting):
+    adapted(load(source), tmp_path / "lora")
+    config = tmp_path / "lora" / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
+    command = ("generate", source, "--tokens", "1", "--adapter", tmp_path / "lora")
+    assert f"setting '{next(iter(setting))}'" in refusal(*command)

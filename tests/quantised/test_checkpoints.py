@@ -194,3 +194,14 @@ def test_the_backends_decline_and_the_reference_runs_it(source, tmp_path, run):
     output("golden", checkpoint.folder, "--tokens", listed(TOKENS[:24]), "-o", golden)
     passes("diff", golden, run(checkpoint.engine()), "--no-replay")
     assert first("diff", golden, run(load(source)), "--no-replay")["layer"] == 0
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_setting_that_is_not_reproduced_is_refused_by_name(source, tmp_path, kind):
+    folder = Checkpoint(source, tmp_path / "model", kind).folder
+    config = json.loads((folder / "config.json").read_text())
+    command = ("generate", folder, "--tokens", 1, "-n", 1, "--ids")
+    for rotation in (None, "hadamard"):
+        config["quantization_config"]["rotation"] = rotation
+        (folder / "config.json").write_text(json.dumps(config))
+        assert "setting 'rotation'" in refusal(*command) if rotation else output(*command)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.described import tiny
-from tests.support.program import first, listed, output, passes, place, refusal
+from tests.support.program import first, listed, output, passes, place, refusal, trusted
 from tests.support.transformers_runs import TOKENS, load, lockstep, torch, transformers
 
 PROMPTS = [TOKENS[start : start + size] for start, size in [(0, 9), (5, 14), (20, 3), (30, 11)]]
@@ -84,7 +84,7 @@ def test_beams_and_a_cache_that_does_not_follow_them(folder, tmp_path, monkeypat
     model = load(folder)
     dump = generated(model, tmp_path / "right", PROMPTS[:2], num_beams=3)
     assert list(dump.glob("step*/fork.npy"))
-    assert any("not judged" in note and "beam" in note for note in passes("check", dump)["notes"])
+    assert trusted("check", dump) == "the sampler (beam_search)"
     output("export", dump, "-o", tmp_path / "trace.h5")
     output("export", tmp_path / "trace.h5", "-o", tmp_path / "again")
     passes("check", tmp_path / "again")
@@ -125,7 +125,7 @@ def test_embeddings_are_taken_on_trust(folder, tmp_path):
             model(inputs_embeds=embeddings)
         return tmp_path / name
 
-    assert any("taken on trust" in note for note in passes("check", recorded("right"))["notes"])
+    assert trusted("check", recorded("right")) == "given embeddings"
     model.model.layers[0].input_layernorm.weight.data *= 1.01
     assert place(first("check", recorded("wrong"))) == (0, "attn_norm")
 

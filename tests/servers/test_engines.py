@@ -2,26 +2,24 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support.program import PROGRAM, first, judge, listed, output, passes, place, refusal
+from tests.support.llama_cpp import CAPTURE, needs_capture
+from tests.support.program import first, judge, listed, output, passes, place, refusal
 
-LLAMA = Path(PROGRAM).with_name("lockstep-llama")
-needs_llama = pytest.mark.skipif(not LLAMA.exists(), reason="needs a build that found libllama")
 PROMPTS = [[*range(5, 25), *range(40 * n, 40 * n + 3 + 2 * n)] for n in range(1, 5)]
 
 
-@needs_llama
+@needs_capture
 def test_llama_cpp_with_four_sequences_and_a_shared_prefix(gguf, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("\n".join(map(listed, PROMPTS)))
 
     def recorded(name, *options):
         job = ["--prompts-file", prompts, "--steps", "4,1", "--output", tmp_path / name]
-        subprocess.run([LLAMA, "--model", gguf, *job, *options], check=True)
+        subprocess.run([CAPTURE, "--model", gguf, *job, *options], check=True)
         return tmp_path / name
 
     verdict = passes("check", recorded("right"), "--prompts-file", prompts)
@@ -30,15 +28,15 @@ def test_llama_cpp_with_four_sequences_and_a_shared_prefix(gguf, tmp_path):
     assert first("check", wrong)["cause"] == "rope-theta"
 
 
-@needs_llama
+@needs_capture
 def test_an_engine_that_takes_batches_gets_more_invariants_and_a_batched_sweep(gguf):
-    engine = ("--run", LLAMA, "--kv", "f16")
+    engine = ("--run", CAPTURE, "--kv", "f16")
     verdict = passes("invariants", gguf, *engine, "--batches")
     assert {"rollback", "sequences", "reset"} < {one["name"] for one in verdict["invariants"]}
     assert any(note.startswith("batch invariance:") for note in verdict["notes"])
     sweep = ("sweep", gguf, *engine, "--max-tokens", 3)
     assert passes(*sweep, "--batches")["sweep"]["runs"] == 2 * passes(*sweep)["sweep"]["runs"]
-    ignoring = f"env -u LOCKSTEP_SEQUENCES_FILE {LLAMA}"
+    ignoring = f"env -u LOCKSTEP_SEQUENCES_FILE {CAPTURE}"
     assert "LOCKSTEP_SEQUENCES_FILE" in refusal("invariants", gguf, "--run", ignoring, "--batches")
 
 

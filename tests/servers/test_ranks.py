@@ -1,4 +1,5 @@
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support.program import first, make_model, output, passes, place, refusal
+from tests.support.mishaps import assert_no_mishap_misleads
+from tests.support.program import first, judge, make_model, output, passes, place, refusal
 
 
 @pytest.fixture(scope="module")
@@ -142,3 +144,19 @@ def test_experts_in_parallel(tmp_path):
     passes("check", write(parts), *subject.options)
     finding = first("check", write([parts[0], parts[0]]), *subject.options)
     assert (place(finding), finding["rank"], finding["partial"]) == ((1, "mlp.experts"), 1, True)
+
+
+def test_no_mishap_misleads(runs, tmp_path):
+    wrong = runs / "all-reduce-dropped"
+    assert_no_mishap_misleads(runs / "none", wrong, tmp_path, random.Random(0), 60)
+
+
+def test_a_rank_of_another_run_is_not_blamed(runs, dump):
+    """Both runs are fed the same prompt, but not the same ids after it."""
+    shutil.rmtree(dump / "rank1")
+    shutil.copytree(runs / "bias-doubled" / "rank1", dump / "rank1")
+    for step in dump.glob("rank*/step[1-9]"):
+        shutil.rmtree(step)
+    verdict = judge("check", dump)
+    assert (verdict["verdict"], verdict["first"]["cause"]) == ("diverged", None)
+    assert "rank1, which is of another run" in verdict["warnings"][0]

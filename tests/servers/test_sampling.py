@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.program import first, judge, output, passes, record, refusal
+from tests.support.program import first, judge, listed, output, passes, record, refusal, trusted
 
 
 @pytest.fixture
@@ -58,10 +58,84 @@ def test_greedy_and_negligible_ids(dump):
     )
 
 
-def test_scores_that_are_not_reproduced_raise_no_alarm(dump):
-    settings = {"temperature": 0, "repetition_penalty": 1.3}
-    notes = passes("check", choose(dump, settings, ranked(dump)[0][-1]))["notes"]
-    assert "sampling was not judged, as these change the scores: repetition_penalty" in notes
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"max_tokens": 16},
+        {"repetition_penalty": 1.0},
+        {"typical_p": 1, "grammar": None},
+        {"min_tokens": 4},
+        {"ignore_eos": True},
+        {"presence_penalty": 0.1, "logit_bias": {"7": -1}},
+    ],
+    ids=str,
+)
+def test_no_usual_setting_hides_a_wrong_choice(dump, more):
+    order, settings = ranked(dump)[0], {"temperature": 0} | more
+    passes("check", choose(dump, settings, order[0]))
+    assert first("check", choose(dump, settings, order[300]))["site"] == "tokens"
+
+
+@pytest.mark.parametrize(
+    ("settings", "winner"),
+    [
+        ({"presence_penalty": -99}, 9),
+        ({"frequency_penalty": -99, "frequency_context_size": 1}, 9),
+        ({"logit_bias": [[40, 99], [41, False]]}, 40),
+        ({"allowed_token_ids": [33]}, 33),
+    ],
+    ids=str,
+)
+def test_the_settings_of_servers(dump, settings, winner):
+    # The bias makes the first step choose the id that the second is fed.
+    settings = settings | {"temperature": 0, "sequence_bias": [[[7, 9], 999]]}
+    np.save(dump / "step0" / "sampled.npy", [-1 if "allowed_token_ids" in settings else 9])
+    assert trusted("check", choose(dump, settings, winner)) == ""
+    assert first("check", choose(dump, settings, ranked(dump)[0][0]))["step"] == 1
+
+
+def test_an_unknown_setting_is_refused_unless_the_scores_are_there(dump):
+    np.save(dump / "step0" / "sampled.npy", [-1])
+    last = ranked(dump)[0][-1]
+    assert "'mirostat'" in refusal("check", choose(dump, {"temperature": 0, "mirostat": 2}, last))
+    np.save(dump / "step1" / "sampled.scores.npy", -np.load(dump / "step1" / "logits.npy"))
+    assert trusted("check", dump) == "the scores from mirostat"
+    assert first("check", choose(dump, {"temperature": 0, "mirostat": 2}, 0))["site"] == "tokens"
+
+
+def test_a_sampler_that_cannot_be_followed_is_trusted(dump):
+    assert trusted("check", choose(dump, {"beam_search": True}, 0)) == "the sampler (beam_search)"
+    assert "not recorded" in trusted("check", choose(dump, {"temperature": 0}, ranked(dump)[0][0]))
+
+
+@pytest.mark.parametrize(
+    ("kept", "fed", "is_right"), [(4, 20, True), (4, 21, False), (6, 22, False)]
+)
+def test_rejected_drafts(gguf, tmp_path, kept, fed, is_right):
+    """The second step chooses 20 after its first row, and so rejects its drafts, 10 and 11."""
+    ids = [5, 6, 7, 9, 10, 11]
+    for name, tokens, steps in (("dump", ids, "3"), ("on", [*ids[:kept], fed], f"{kept},1")):
+        trace = record(
+            gguf,
+            tmp_path / f"{name}.h5",
+            "--tokens",
+            listed(tokens),
+            "--steps",
+            steps,
+            "--sites",
+            "layer_out,logits",
+        )
+        output("export", trace, "-o", tmp_path / name)
+    dump = tmp_path / "dump"
+    (tmp_path / "on" / "step1").rename(dump / "step2")
+    np.save(dump / "step2" / "rewind.npy", [0, kept])
+    np.save(dump / "step1" / "sampled.npy", [20, 21, 22])
+    choose(dump, {"temperature": 50}, 9, step=0)
+    if is_right:
+        passes("check", dump, "--tokens", listed([*ids[:4], 20]))
+        assert first("check", dump, "--tokens", listed([*ids[:4], 19]))["actual"] == 20
+    else:
+        assert first("check", dump)["cause"] == "token-not-fed"
 
 
 def test_the_chosen_id_must_be_fed(dump):
@@ -95,9 +169,7 @@ def test_generate_writes_its_settings_and_choices(folder, tmp_path, monkeypatch)
     }
     assert np.load(dump / "step7" / "sampled.npy").tolist() == ids[:, -1].tolist()
     passes("check", generated("one ends early", eos_token_id=int(ids[0, 7]))[0])
-    assert (
-        "not judged" in passes("check", generated("penalty", repetition_penalty=9.0)[0])["notes"][0]
-    )
+    assert trusted("check", generated("penalty", repetition_penalty=9.0)[0]) == ""
 
     monkeypatch.setattr(torch, "multinomial", lambda chances, **_: chances.argmax(-1, True).flip(0))
     assert first("check", generated("exchanged")[0])["cause"] == "sampled-impossible"

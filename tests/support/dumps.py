@@ -1,5 +1,6 @@
 """Writes dump folders with numpy. Run as a script it is an engine, with the options of trace."""
 
+import json
 import os
 import shlex
 import sys
@@ -22,6 +23,12 @@ def engine(*arguments):
 
 def save_npy(path, values):
     np.save(f"{path}.npy", values)
+
+
+def edit_meta(folder, **changes):
+    file = folder / "meta.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    return folder
 
 
 def dump(trace, folder, wanted=lambda name: True, save=save_npy):

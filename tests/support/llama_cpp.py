@@ -9,6 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.program import PROGRAM
+
+CAPTURE = Path(PROGRAM).with_name("lockstep-llama")
+needs_capture = pytest.mark.skipif(not CAPTURE.exists(), reason="needs a build that found libllama")
+
 
 def tool(name, *arguments):
     beside_python = str(Path(sys.executable).parent)

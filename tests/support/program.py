@@ -54,6 +54,14 @@ def passes(*arguments):
     return verdict
 
 
+def trusted(*arguments):
+    """What a pass takes on trust, which also ends its headline."""
+    words = "; ".join(passes(*arguments)["coverage"]["trusted"])
+    headline = output(*arguments).partition("\n")[0]
+    assert headline.endswith(f"(on trust: {words})") if words else "on trust" not in headline
+    return words
+
+
 def first(*arguments):
     verdict = judge(*arguments)
     assert verdict["verdict"] == "diverged", verdict.get("error")

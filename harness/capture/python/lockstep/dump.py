@@ -38,14 +38,13 @@ class Request:
 
 
 class Dump:
-    """It is unfinished until `finish` is called."""
+    """From its first step it is unfinished, until `finish` is called."""
 
     def __init__(self, folder: PathLike, source: PathLike | None, skip: Collection[str]) -> None:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         if any(self.folder.iterdir()):
             raise FileExistsError(f"{self.folder} is not empty")
-        (self.folder / "UNFINISHED").touch()
         self.meta: dict[str, Any] = {"qk_order": "halves"}
         if source and Path(source).exists():
             self.meta["model"] = str(Path(source).resolve())
@@ -64,6 +63,7 @@ class Dump:
         owners = [one.key if one.source is None else one.source for one in requests]
         if any(one.cached > lengths.get(key, 0) for one, key in zip(requests, owners, strict=True)):
             raise ValueError("the cache holds tokens from before lockstep.record began")
+        (self.folder / "UNFINISHED").touch()
         self.step += 1
         self.rows = len(tokens)
         self._uses.clear()
@@ -129,22 +129,22 @@ class Dump:
     def finish_step(self) -> None:
         if self._tensors:
             self.meta |= {"tensors": list(self._tensors), "sites": "logits"}
-        self._save_meta()
+        self.save_meta()
         self._steps_ended += 1
 
     def finish(self) -> None:
         """Seals the dump, so that what happens to it later is not blamed on the engine."""
-        self._save_meta()
+        self.save_meta()
         if self._steps_ended <= self.step:  # the caller has caught an error and gone on
             return
         self.meta["sealed"] = True
-        self._save_meta()
+        self.save_meta()
         files = {
             file.relative_to(self.folder).as_posix(): xxhash.xxh3_64_hexdigest(file.read_bytes())
             for file in self.folder.glob("step*/*.npy")
         }
         (self.folder / "seal.json").write_text(json.dumps({"meta": self.meta, "files": files}))
-        (self.folder / "UNFINISHED").unlink()
+        (self.folder / "UNFINISHED").unlink(missing_ok=True)
 
-    def _save_meta(self) -> None:
+    def save_meta(self) -> None:
         (self.folder / "meta.json").write_text(json.dumps(self.meta))

@@ -39,5 +39,6 @@ def record(
     options = {"compiled": compiled} if name == "torch_model" else {}
     with ExitStack() as undo:
         import_module(f"lockstep.recorders.{name}").attach(model, dump, undo, **options)
+        dump.save_meta()
         yield dump.folder
     dump.finish()

@@ -26,8 +26,8 @@ class _Step:
 class _Generation:
     """One call of generate, with a reply for each line."""
 
-    def __init__(self, settings: Settings, width: int, speculates: bool) -> None:
-        self.settings, self.speculates = settings, speculates
+    def __init__(self, settings: Settings, width: int) -> None:
+        self.settings, self.speculates = settings, False
         self.prompt_width = self.width = width
         self.replies: list[Reply] = []
         self.has_ended: Any = False  # by line
@@ -72,6 +72,7 @@ class SamplingWatcher:
         undo.enter_context(wrapped(self.model, "generate", self._generate))
         undo.enter_context(wrapped(self.model, "_get_logits_processor", self._processors))
         undo.enter_context(wrapped(self.model, "_get_stopping_criteria", self._criteria))
+        undo.enter_context(wrapped(self.model, "_get_candidate_generator", self._drafter))
 
     def note_step(self, cached: int) -> None:
         self.own.step = _Step(self.batch.dump.step, self.batch.row_numbers(), cached)
@@ -106,7 +107,7 @@ class SamplingWatcher:
         is_padded = mask is not None and not bool(mask.all())
         settings, opaque = settings_of(processors, Prompt(width, is_padded))
         settings |= {} if config.do_sample else {"temperature": 0}
-        self.own.generation = _Generation(settings, width, mode == "assisted_generation")
+        self.own.generation = _Generation(settings, width)
         if opaque:
             self._tap_scores(processors, opaque, self.own.generation)
         return processors
@@ -124,6 +125,11 @@ class SamplingWatcher:
 
         processors.insert(opaque, _Tap(keep))
         processors.insert(0, _Tap(note_step))
+
+    def _drafter(self, make: Any, *arguments: Any, **named: Any) -> Any:
+        if (generation := getattr(self.own, "generation", None)) is not None:
+            generation.speculates = True
+        return make(*arguments, **named)
 
     def _criteria(self, make: Any, *arguments: Any, **named: Any) -> Any:
         """They are asked after each choice, with the ids so far."""
