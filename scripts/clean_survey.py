@@ -128,7 +128,7 @@ Recorder = Callable[[Path, str, list[int], Path], None]
 # The first variant of each engine is the only one that the largest model runs.
 ENGINES: dict[str, tuple[Recorder, tuple[str, ...]]] = {
     "transformers": (under_transformers, ("bfloat16-sdpa", "float16-eager", "float32-sdpa")),
-    "mlx-lm": (under_mlx, ("bfloat16", "float32")),
+    "mlx-lm": (under_mlx, ("float32", "bfloat16")),  # on a CPU its experts need float32
     "llama.cpp": (under_llama_cpp, ("F16", "Q4_K_M")),
 }
 

@@ -184,11 +184,14 @@ class Attempt {
   // trial's op as it was evaluated.
   SpanValues evaluate_stacked(Trial& trial) const {
     const RowRange rows = trial.rows;
-    Matrix x = input(0).exact.slice(rows);
-    for (size_t run = 0; run < noisy_runs(); ++run) x.append(input(0).run(run).slice(rows));
-    x.rows = {0, rows.size() * (1 + noisy_runs())};
-    Trial all(op_.node, op_.timeline, x.rows, op_.numerics, op_.compute);
-    all.inputs = {&x};
+    const RowRange stacked{0, rows.size() * (1 + noisy_runs())};
+    Trial all(op_.node, op_.timeline, stacked, op_.numerics, op_.compute);
+    for (size_t i = 0; i < rounded_.size(); ++i) {
+      Matrix x = input(i).exact.slice(rows);
+      for (size_t run = 0; run < noisy_runs(); ++run) x.append(input(i).run(run).slice(rows));
+      x.rows = stacked;
+      all.inputs.push_back(all.keep(std::move(x)));
+    }
     all.weight_scheme = rounding_.weights;
     const Matrix y = all.evaluate();
     trial.op = all.op;
@@ -204,10 +207,10 @@ class Attempt {
 
   SpanValues evaluate_runs(Trial& trial) const {
     const size_t runs = op_.with_noise ? noisy_runs() : 0;
-    const reference::CodedWeight* weight = reference::output_weights(op_.node.op);
-    if (weight != nullptr && runs > 0 && !op_.alteration &&
-        trial.rows.size() <=
-            RowSet::rows_per_part((1 + runs) * std::max(weight->rows, weight->cols)))
+    const size_t cols =
+        std::max(op_.node.type.row().cols(), op_.inputs.empty() ? 0 : input(0).exact.cols);
+    if (reference::multiplies_by_weights(op_.node.op) && runs > 0 && !op_.alteration &&
+        trial.rows.size() <= RowSet::rows_per_part((1 + runs) * cols))
       return evaluate_stacked(trial);
     SpanValues values{trial.evaluate(), {}};
     for (size_t run = 0; run < runs; ++run)

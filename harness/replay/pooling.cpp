@@ -47,10 +47,6 @@ class Leaning {
     const double mean = std::reduce(cosines_.begin(), cosines_.end()) / rows;
     const double variance = (reference::dot(cosines_, cosines_) - rows * mean * mean) / (rows - 1);
     const double scatter = std::max(std::sqrt(std::max(variance, 0.0)), least_scatter);
-    if (std::getenv("SPY"))
-      fmt::print(stderr, "SPY lean rows {} mean {:.2f} sd {:.2f} size {:.3g} ratio {:.2f}\n", rows,
-                 mean, std::sqrt(variance), fitted_size(),
-                 std::abs(mean) / (usual_leaning + noise_limit * scatter / std::sqrt(rows)));
     return std::abs(mean) / (usual_leaning + noise_limit * scatter / std::sqrt(rows));
   }
 
@@ -112,9 +108,6 @@ Responses likely_faults(const ReplayPlan& plan, const Recomputer& recomputer, Ro
 
 void judge_pooled(const ReplayPlan& plan, size_t index, const Responses& faults,
                   const SiteErrors& errors, SiteJudgement& judgement) {
-  if (std::getenv("SPY") && plan.span_start(index))
-    fmt::print(stderr, "SPY site {} max {:.2f} rms {:.2f} of {:.2f}\n", judgement.site.path(),
-               judgement.result.ratio, judgement.mean_rms, limit_of_rms(plan, index));
   if (!plan.crosses_layers(index) || judgement.finding || !judgement.largest_rms) return;
   double ratio = judgement.mean_rms / limit_of_rms(plan, index);
   // A correct engine may round any constant, and the frequencies that follow from it.

@@ -125,8 +125,6 @@ void enter_power(const std::vector<SiteJudgement>& sites, Ledger& ledger,
   std::set<size_t> layers;
   for (const auto& [sublayer, sight] : best) {
     const auto& [least_error, site] = sight;
-    if (std::getenv("SPY") && site->span_start)
-      fmt::print(stderr, "SPY sees {} {:.3g}\n", sublayer.path(), least_error);
     if (std::isinf(least_error)) continue;  // it adds nothing, so there is nothing to drop
     sees_any[site] |= least_error <= 1;
     if (least_error > 1) {

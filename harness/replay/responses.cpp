@@ -8,12 +8,6 @@ namespace {
 // Small enough to stand for a derivative, and far above the rounding of f64.
 constexpr double nudge_size = 1.0 / 64;
 
-// Its rows are independent, and most of its cost is in decoding the weights.
-bool gains_by_stacking(const reference::Node& node) {
-  const reference::OpKind kind = reference::kind_of(node.op);
-  return kind == reference::OpKind::Product || kind == reference::OpKind::Experts;
-}
-
 }  // namespace
 
 Responses::Responses(const ReplayPlan& plan, const Recomputer& recomputer, RowRange rows,
@@ -46,7 +40,7 @@ Matrix Responses::input_under(size_t index, size_t input, RowRange rows, size_t 
 Responses::Runs Responses::evaluate(size_t index, RowRange rows,
                                     std::span<const size_t> nudges) const {
   const reference::Node& node = plan_.graph[index];
-  const size_t together = gains_by_stacking(node) ? nudges.size() : 1;
+  const size_t together = reference::multiplies_by_weights(node.op) ? nudges.size() : 1;
   Runs runs;
   for (; !nudges.empty(); nudges = nudges.subspan(together)) {
     std::vector<Matrix> inputs(node.inputs.size());

@@ -30,6 +30,10 @@ bool reads_history(const Op& op, size_t input);
 
 // Whether it reads keys and values, which an engine holds in a cache.
 inline bool reads_cache(const Op& op) { return kind_of(op) == OpKind::Attention; }
+// Such an op takes each row alone and spends much of its time on decoding, so more rows are cheap.
+inline bool multiplies_by_weights(const Op& op) {
+  return kind_of(op) == OpKind::Product || kind_of(op) == OpKind::Experts;
+}
 // Whether it only passes values on, so that a correct engine gives them exactly.
 bool is_exact(const Op& op);
 // Whether it is made of steps, which have their own dtypes.
