@@ -158,7 +158,7 @@ def judged(dump: Path, sites: str) -> dict[str, Any]:
     return {
         "verdict": verdict["verdict"],
         "first": verdict["first"],
-        "ratio": max(site["ratio"] for site in verdict["sites"]),
+        "ratio": max(site["ratio"] or 0 for site in verdict["sites"]),
         "sees": verdict["coverage"].get("sees"),
         "trusted": verdict["coverage"].get("trusted"),
         "seconds": round(time.perf_counter() - start, 1),

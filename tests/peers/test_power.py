@@ -43,17 +43,23 @@ def test_fewer_sites_see_less_in_a_described_model(kind, tmp_path):
     assert 0 < every < outputs < logits < 0.01
 
 
-def test_limits_that_would_miss_a_whole_sublayer_give_no_pass(folder, tmp_path):
-    dump = run_recorded(load(folder), TOKENS[:24], tmp_path)
-    noisy = ("--sites", "logits", "--activations", "int4:noise")
-    assert "could be missing" in refusal("check", dump, *noisy)
+def faint_run(folder, tmp_path, is_faint):
+    model = load(folder, DTYPES["bf16"])
+    for name, weight in model.named_parameters():
+        if is_faint(name):
+            weight.data /= 1024
+    model.save_pretrained(tmp_path / "faint")
+    return run_recorded(load(tmp_path / "faint", DTYPES["bf16"]), TOKENS[:24], tmp_path)
+
+
+def test_limits_that_would_miss_every_sublayer_give_no_pass(folder, tmp_path):
+    dump = faint_run(folder, tmp_path, lambda name: "o_proj" in name or "down_proj" in name)
+    assert passes("check", dump)["coverage"]["trusted"] == []
+    assert "could be missing" in refusal("check", dump, "--sites", "logits")
 
 
 def test_a_sublayer_too_faint_to_show_is_trusted(folder, tmp_path):
-    model = load(folder, DTYPES["bf16"])
-    model.model.layers[2].mlp.down_proj.weight.data /= 1024
-    model.save_pretrained(tmp_path / "faint")
-    dump = run_recorded(load(tmp_path / "faint", DTYPES["bf16"]), TOKENS[:24], tmp_path)
+    dump = faint_run(folder, tmp_path, lambda name: "2.mlp.down_proj" in name)
     assert passes("check", dump)["coverage"]["trusted"] == []
     assert passes("check", dump, "--sites", "layer_out,logits")["coverage"]["trusted"] == [
         "an attention or FFN whose loss would not show, in layer 2"

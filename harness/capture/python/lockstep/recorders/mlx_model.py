@@ -3,6 +3,7 @@
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
@@ -112,7 +113,7 @@ def attach(model: Any, dump: Dump, undo: ExitStack) -> None:
         "backend": "MLX",
         "engine": f"mlx-lm {sys.modules['mlx_lm'].__version__}"
         if type(model).__module__.startswith("mlx_lm.")
-        else f"MLX {mx.__version__}",
+        else f"MLX {version('mlx')}",
         "numerics": {"stepwise_activation": True},
         "device": mx.default_device().type.name,
         "precision": coarsest_precision([one for one in dtypes if mx.issubdtype(one, mx.floating)]),

@@ -95,7 +95,8 @@ class SamplingWatcher:
     def _generate(self, generate: Any, *arguments: Any, **named: Any) -> Iterator[Any]:
         given = named | dict(zip(("prompt", "model"), arguments, strict=False))
         if given["model"] is not self.model:
-            return (yield from generate(*arguments, **named))
+            yield from generate(*arguments, **named)
+            return
         steps: list[tuple[int, int, int]] = []  # number, rows, and tokens before it
         reply: Reply | None = None
         with closing(generate(*arguments, **named)) as results:
