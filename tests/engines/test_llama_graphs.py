@@ -127,7 +127,8 @@ def test_a_built_in_family_is_held_to_its_own_graph(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "key", "stated", "used"),
     [
-        ("gpt-oss", "rope.freq_base", 10000.0, 500),
+        ("gpt-oss", "rope.freq_base", 20000.0, 500),
+        ("gpt-oss", "rope.freq_base", None, 500),  # which then means 10,000
         ("gpt-oss", "attention.layer_norm_rms_epsilon", 1e-5, 0.1),
         ("gpt2", "attention.layer_norm_epsilon", 1e-5, 0.1),
     ],

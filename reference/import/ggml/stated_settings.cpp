@@ -12,8 +12,8 @@ struct Stated {
   std::string_view op;
   size_t slot;
   std::vector<std::string_view> keys;
-  // What llama.cpp gives some layers or ops by itself, beside those that have the stated value.
-  float built_in = 0;
+  // What a file without the first key means. llama.cpp also gives it to some layers by itself.
+  float usual = 0;
 };
 
 const std::vector<Stated>& stated_table() {
@@ -29,7 +29,7 @@ const std::vector<Stated>& stated_table() {
 
 void restore_stated_settings(std::vector<Entry>& entries,
                              const std::function<std::optional<float>(std::string_view)>& stated) {
-  for (const auto& [op, slot, keys, built_in] : stated_table()) {
+  for (const auto& [op, slot, keys, usual] : stated_table()) {
     std::vector<float> unused;
     std::set<double> unstated;
     for (const Entry& entry : entries) {
@@ -37,12 +37,12 @@ void restore_stated_settings(std::vector<Entry>& entries,
     }
     const std::set<double> used = unstated;
     for (const std::string_view key : keys) {
-      const std::optional<float> value = stated(key);
-      if (!value || !(*value > 0)) continue;
-      unstated.erase(*value);
-      if (!used.contains(*value)) unused.push_back(*value);
+      const float value = stated(key).value_or(key == keys.front() ? usual : 0);
+      if (!(value > 0)) continue;
+      unstated.erase(value);
+      if (!used.contains(value)) unused.push_back(value);
     }
-    if (unstated.size() > 1) unstated.erase(built_in);
+    if (unstated.size() > 1) unstated.erase(usual);
     for (Entry& entry : entries) {
       if (!unused.empty() && entry.op == op && slot < entry.settings.size() &&
           unstated.contains(entry.real(slot)))
