@@ -33,9 +33,11 @@ ReplayedRows second_opinion(const ReplayPlan& plan, size_t index, std::span<cons
     const Matrix actual = plan.read(index, own);
     Replayed& again = replayed[row] = recomputer.replay(index, actual);
     ChoiceSearch(plan, index, recomputer).mend(again, actual);
-    if (compare_elements(again.values.exact[row], actual[row], again.noise[row], noise_limit)
-            .ratio > 1)
-      return {};
+    const Cell cell =
+        compare_elements(again.values.exact[row], actual[row], again.noise[row], noise_limit);
+    // Chance may misjudge the noise of a few values, but not that of a whole row.
+    const double rms = noise_limit * std::sqrt(cell.squares / static_cast<double>(cell.values));
+    if (cell.ratio > 1 || rms > row_rms_limit) return {};
   }
   return replayed;
 }

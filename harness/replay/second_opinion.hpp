@@ -8,8 +8,8 @@ using ReplayedRows = std::map<size_t, Replayed>;  // by row
 
 // A few noisy runs now and then make a value's noise several times too small, most of all in the
 // large channels of trained models. So if only a few rows of a span fail, and not by far, this
-// replays them with many runs. It returns them if they then all pass, and else none. `ratios` has
-// each row's worst error over its limit.
+// replays them with many runs. It returns them if they then all pass, also by their RMS, and else
+// none. `ratios` has each row's worst error over its limit.
 ReplayedRows second_opinion(const ReplayPlan& plan, size_t index, std::span<const double> ratios);
 
 }  // namespace lockstep
