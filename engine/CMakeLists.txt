@@ -22,7 +22,8 @@ add_library(lockstep_model
   model/tokenizer/json_reader.cpp
   model/tokenizer/stages.cpp
   model/tokenizer/tokenizer.cpp
-  model/tokenizer/unicode.cpp)
+  model/tokenizer/unicode.cpp
+  model/tokenizer/word_rules.cpp)
 target_link_libraries(lockstep_model
   PUBLIC lockstep_common
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::utf8proc)

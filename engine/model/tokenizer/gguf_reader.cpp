@@ -1,46 +1,10 @@
-#include <array>
-
-#include "engine/model/named.hpp"
 #include "engine/model/ollama.hpp"
 #include "engine/model/tokenizer/readers.hpp"
 #include "engine/model/tokenizer/stages.hpp"
+#include "engine/model/tokenizer/word_rules.hpp"
 
 namespace lockstep {
 namespace {
-
-// GGUF stores only a name for the way in which text is cut into words.
-struct WordRule {
-  std::string_view name;
-  std::string_view pattern;
-  bool isolates_digits = false;
-  bool whole_words_first = false;
-  bool adds_bos = false;
-  bool composes = false;  // NFC
-};
-
-constexpr std::string_view llama3_pattern =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|)"
-    R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
-constexpr std::string_view qwen2_pattern =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
-    R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-constexpr std::string_view tekken_pattern =
-    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|)"
-    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|)"
-    R"(\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
-constexpr auto word_rules = std::to_array<WordRule>({
-    {.name = "gpt-2", .pattern = stages::gpt2_pattern},
-    {.name = "smollm", .pattern = stages::gpt2_pattern, .isolates_digits = true},
-    {.name = "llama-bpe", .pattern = llama3_pattern, .whole_words_first = true, .adds_bos = true},
-    {.name = "llama3", .pattern = llama3_pattern, .whole_words_first = true, .adds_bos = true},
-    {.name = "llama-v3", .pattern = llama3_pattern, .whole_words_first = true, .adds_bos = true},
-    {.name = "dbrx", .pattern = llama3_pattern},  // Phi-4
-    {.name = "qwen2", .pattern = qwen2_pattern, .composes = true},
-    {.name = "deepseek-r1-qwen", .pattern = qwen2_pattern, .composes = true},
-    {.name = "tekken", .pattern = tekken_pattern, .whole_words_first = true, .adds_bos = true},
-});
 
 bool flag(const GgufMetadata& metadata, std::string_view name, bool fallback) {
   return metadata.number(fmt::format("tokenizer.ggml.{}", name)).value_or(fallback ? 1 : 0) != 0;
@@ -87,17 +51,20 @@ void read_sentencepiece(const GgufMetadata& metadata, TokenizerSpec& spec) {
   spec.normalizers.push_back(stages::replace(Regex::literal(" "), std::string(stages::space_mark)));
 }
 
-void read_byte_level(const GgufMetadata& metadata, const WordRule& rule, TokenizerSpec& spec) {
+void read_merges(const GgufMetadata& metadata, const WordRule& rule, TokenizerSpec& spec) {
   for (const std::string_view merge : metadata.texts("tokenizer.ggml.merges")) {
     spec.merges.push_back(parse_merge(merge));
   }
-  spec.byte_level = true;
-  if (rule.composes)
+  if (rule.composes || flag(metadata, "normalizer.nfc", false))
     spec.normalizers.emplace_back([](auto text) { return normalize(text, NormalForm::Nfc); });
   spec.whole_words_first = rule.whole_words_first;
-  if (rule.isolates_digits) spec.pre_tokenizers.push_back(stages::split_on(Regex(R"(\p{N})")));
-  spec.pre_tokenizers.push_back(stages::split_on(Regex(rule.pattern)));
-  spec.pre_tokenizers.push_back(stages::rewrite(to_byte_alphabet));
+  for (const std::string& pattern : rule.patterns)
+    spec.pre_tokenizers.push_back(stages::split_on(Regex(pattern)));
+  spec.byte_fallback = rule.marks_spaces;
+  spec.byte_level = !rule.marks_spaces;
+  spec.pre_tokenizers.push_back(stages::rewrite(
+      rule.marks_spaces ? stages::replace(Regex::literal(" "), std::string(stages::space_mark))
+                        : to_byte_alphabet));
 }
 
 }  // namespace
@@ -113,13 +80,13 @@ TokenizerSpec read_gguf_tokenizer(const GgufMetadata& metadata) {
   bool adds_bos = true;
   if (kind == "llama") {
     read_sentencepiece(metadata, spec);
-  } else if (kind == "gpt2") {
-    const auto name = metadata.text("tokenizer.ggml.pre").value_or("default");
-    const WordRule& rule = require_named(word_rules, name, "pre-tokenizer");
-    read_byte_level(metadata, rule, spec);
+  } else if (kind == "gpt2" || kind == "gemma4") {
+    const WordRule& rule = word_rule_named(
+        kind == "gemma4" ? kind : metadata.text("tokenizer.ggml.pre").value_or("default"));
+    read_merges(metadata, rule, spec);
     adds_bos = rule.adds_bos;
   } else {
-    throw Error("tokenizer model '{}' is not supported (supported: llama, gpt2)", kind);
+    throw Error("tokenizer model '{}' is not supported (supported: llama, gpt2, gemma4)", kind);
   }
 
   const auto required_id = [&](std::string_view name) {
@@ -127,7 +94,9 @@ TokenizerSpec read_gguf_tokenizer(const GgufMetadata& metadata) {
     if (!id) throw Error("tokenizer.ggml.{}_token_id is missing", name);
     return *id;
   };
-  if (flag(metadata, "add_bos_token", adds_bos)) spec.prefix = {required_id("bos")};
+  // Early files of Gemma 4 wrongly ask for no BOS, and llama.cpp overrules them.
+  if (flag(metadata, "add_bos_token", adds_bos) || kind == "gemma4")
+    spec.prefix = {required_id("bos")};
   if (flag(metadata, "add_eos_token", false)) spec.suffix = {required_id("eos")};
   return spec;
 }
