@@ -29,6 +29,16 @@ void require_plain_lora(const Json& config) {
   require_known_settings(config, {reproduced, in_the_tensors, harmless, leave_the_base});
 }
 
+// Pairs of a pattern and its alpha. The first that matches counts, and Json sorts its keys.
+auto alphas_in_order(const Json& config, const std::filesystem::path& file) {
+  std::vector<std::pair<std::string, double>> pairs;
+  if (field(config, "alpha_pattern", Json::object()).empty()) return pairs;
+  const auto ordered = nlohmann::ordered_json::parse(MappedFile(file).text());
+  for (const auto& entry : ordered["alpha_pattern"].items())
+    pairs.emplace_back(entry.key(), field<double>(config["alpha_pattern"], entry.key()));
+  return pairs;
+}
+
 CodedWeight held_transposed(const CodedWeight& weight) {
   return tabulated(weight.cols, weight.rows,
                    [values = std::make_shared<Matrix>(weight.decode({0, weight.rows}))](
@@ -59,6 +69,20 @@ Matrix with_lengths(Matrix values, const std::vector<double>& lengths) {
   return values;
 }
 
+// In a table it is each column that has a length. Returns the factors that give them these.
+std::vector<double> factors_of_columns(const LowRank& update, std::vector<double> lengths) {
+  constexpr size_t rows_at_once = 4096;
+  std::vector<double> squares(update.base.cols);
+  for (size_t first = 0; first < update.base.rows; first += rows_at_once) {
+    const Matrix part =
+        merged_rows(update, {first, std::min(first + rows_at_once, update.base.rows)});
+    for (size_t i = 0; i < part.values.size(); ++i)
+      squares[i % part.cols] += part.values[i] * part.values[i];
+  }
+  for (size_t i = 0; i < lengths.size(); ++i) lengths[i] /= std::sqrt(squares[i]);
+  return lengths;
+}
+
 }  // namespace
 
 Adapter::Adapter(const std::filesystem::path& folder)
@@ -72,6 +96,7 @@ Adapter::Adapter(const std::filesystem::path& folder)
       require_plain_lora(config);
       is_dora = field(config, "use_dora", false);
       stores_inputs_first_ = field(config, "fan_in_fan_out", false);
+      alphas_ = alphas_in_order(config, folder / "adapter_config.json");
       settings_ = Json{{"lora_alpha", field<double>(config, "lora_alpha")},
                        {"use_rslora", field(config, "use_rslora", false)},
                        {"alpha_pattern", field(config, "alpha_pattern", Json::object())}}
@@ -104,9 +129,10 @@ CodedWeight Adapter::tensor_of(const std::string& module, std::string_view part)
 double Adapter::scale_of(const std::string& module, size_t rank) const {
   const Json settings = Json::parse(settings_);
   auto alpha = field<double>(settings, "lora_alpha");
-  for (const auto& [pattern, own] : settings["alpha_pattern"].items()) {
-    if (!Regex(fmt::format(R"(^(.*\.)?({})$)", pattern)).matches(module).empty())
-      alpha = field<double>(settings["alpha_pattern"], pattern);
+  for (const auto& [pattern, own] : alphas_) {
+    if (Regex(fmt::format(R"(^(.*\.)?({})$)", pattern)).matches(module).empty()) continue;
+    alpha = own;
+    break;
   }
   return alpha /
          (field<bool>(settings, "use_rslora") ? std::sqrt(rank) : static_cast<double>(rank));
@@ -123,7 +149,8 @@ CodedWeight Adapter::adapted(const CodedWeight& whole, const std::string& module
   const CodedWeight saved = tensor_of(module, "weight");
   LowRank update{tensor_of(module, "lora_A.weight"), tensor_of(module, "lora_B.weight"),
                  saved.empty() ? whole : in_order(saved)};
-  if (const CodedWeight by_token = tensor_of(module, "lora_embedding_A"); !by_token.empty()) {
+  const CodedWeight by_token = tensor_of(module, "lora_embedding_A");
+  if (!by_token.empty()) {
     update.up = held_transposed(by_token);
     update.down = held_transposed(tensor_of(module, "lora_embedding_B"));
   }
@@ -141,12 +168,22 @@ CodedWeight Adapter::adapted(const CodedWeight& whole, const std::string& module
                                                    double value) { return scale * value; });
 
   std::vector<double> lengths;
-  if (const CodedWeight own = tensor_of(module, "lora_magnitude_vector"); !own.empty())
-    lengths = in_order(held_transposed(own)).decode({0, whole.rows}).values;
+  std::vector<double> factors;
+  const CodedWeight magnitudes = tensor_of(module, "lora_magnitude_vector");
+  if (!magnitudes.empty() && by_token.empty()) {
+    lengths = in_order(held_transposed(magnitudes)).decode({0, whole.rows}).values;
+  } else if (!magnitudes.empty()) {
+    if (magnitudes.cols != whole.cols)
+      throw Error("it has {} lengths for '{}', and the model {}", magnitudes.cols, module,
+                  whole.cols);
+    factors = factors_of_columns(update, magnitudes.decode({0, 1}).values);
+  }
   const auto shared = std::make_shared<const LowRank>(std::move(update));
-  CodedWeight merged = computed(whole.rows, whole.cols, [shared, lengths](RowRange rows) {
-    return lengths.empty() ? merged_rows(*shared, rows)
-                           : with_lengths(merged_rows(*shared, rows), lengths);
+  CodedWeight merged = computed(whole.rows, whole.cols, [shared, lengths, factors](RowRange rows) {
+    Matrix values = merged_rows(*shared, rows);
+    for (size_t i = 0; i < values.values.size() && !factors.empty(); ++i)
+      values.values[i] *= factors[i % values.cols];
+    return lengths.empty() ? values : with_lengths(std::move(values), lengths);
   });
   merged.makeup.update = shared;
   return merged;

@@ -38,6 +38,7 @@ class Adapter {
 
   std::string subject_;  // of its errors
   std::string settings_;
+  std::vector<std::pair<std::string, double>> alphas_;  // by pattern, in the order of the file
   bool stores_inputs_first_ = false;
   TensorStore store_;
   std::map<std::string, std::string>

@@ -8,7 +8,17 @@ bool has_fp8_levels(const Parts& parts) { return parts.levels_are("", {"F8_E4M3"
 
 // Scales may be 8-bit floats too.
 bool is_a_scale(const Parts& parts) {
-  return parts.name.ends_with("_scale") || parts.name.ends_with("_scale_inv");
+  return std::ranges::any_of(std::array{"_scale", "_scale_inv", ".scale", ".qscale_weight"},
+                             [&](const char* ending) { return parts.name.ends_with(ending); });
+}
+
+// All of them multiply, also the one that is called an inverse.
+std::string name_of_scales(const Parts& parts, bool has_blocks) {
+  for (const std::string& name : {parts.name + "_scale_inv", parts.name + "_scale",
+                                  parts.module + "scale", parts.module + "qscale_weight"}) {
+    if (parts.has(name)) return name;
+  }
+  return parts.name + (has_blocks ? "_scale_inv" : "_scale");
 }
 
 Scheme with_static_scale(std::string_view text, double scale) {
@@ -22,11 +32,8 @@ Scheme with_static_scale(std::string_view text, double scale) {
 Found read_fp8(const Parts& parts, const Json& config) {
   if (!has_fp8_levels(parts) || is_a_scale(parts)) return {};
   ScaledLevels matrix = parts.plain_levels();
-  // Despite its name, the second multiplies as the first does.
   const auto block = field(config, "weight_block_size", std::vector<size_t>());
-  const bool is_inverse =
-      parts.has(parts.name + "_scale_inv") || (!block.empty() && !parts.has(parts.name + "_scale"));
-  const std::string scales = parts.name + (is_inverse ? "_scale_inv" : "_scale");
+  const std::string scales = name_of_scales(parts, !block.empty());
   // Without blocks, vLLM takes a scale for each token if its kernels can, and else one for all.
   std::vector inputs{parse_scheme("fp8:token"), parse_scheme("fp8:tensor")};
   if (block.empty()) {

@@ -61,7 +61,12 @@ Found read_gptq(const Parts& parts, const Json& config) {
   const size_t groups = read_scales_by_group(parts, matrix, group_size_in(settings, inputs));
   const Fields zeros(parts, parts.module + "qzeros", bits, Fields::Along::Rows, groups, outputs);
   matrix.zero_points = tabulated(outputs, groups, [=](size_t output, size_t group) {
-    return (zeros.at(group, output) + missing) % (1U << bits);
+    // The ones were taken from whole words, so a zero point of 0 borrowed from the next.
+    const size_t in_a_word = 32 % bits == 0 ? 32 / bits : 1;
+    unsigned sum = 0;
+    for (size_t one = output - output % in_a_word; one <= output; ++one)
+      sum = (sum >> bits) + zeros.at(group, one) + missing;
+    return sum % (1U << bits);
   });
 
   const std::string order = parts.module + "g_idx";

@@ -32,6 +32,7 @@ KINDS = {
         "alpha_pattern": {"1.mlp.up_proj": 3},
     },
     "dora": {"use_dora": True},
+    "dora on a table": {"use_dora": True, "target_modules": ["embed_tokens", "q_proj"]},
     "tables": {"target_modules": ["embed_tokens", "q_proj"], "modules_to_save": ["lm_head"]},
 }
 
@@ -45,6 +46,16 @@ def test_passes_merged_or_not(source, tmp_path, run, kind, precision):
     assert passes("check", dump, *options)["coverage"]["missing"] == []
     assert judge("check", dump, "--model", source)["verdict"] == "diverged"
     passes("check", run(model.merge_and_unload()), *options)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_first_pattern_in_the_file_gives_alpha(source, tmp_path, run, order):
+    adapted(load(source), tmp_path / "lora")
+    file = tmp_path / "lora/adapter_config.json"
+    patterns = dict([("1.mlp.up_proj", 3), ("up_proj", 20)][::order])
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"alpha_pattern": patterns}))
+    model = peft.PeftModel.from_pretrained(load(source), file.parent)
+    passes("check", run(model), "--model", source, "--adapter", file.parent)
 
 
 @pytest.mark.parametrize("factor", [0, 0.5])

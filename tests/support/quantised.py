@@ -39,13 +39,14 @@ def _by_group(weight, groups, reduce):
     return torch.stack([reduce(weight[:, groups == g], 1) for g in groups.unique()], 1)
 
 
-def integers(weight, bits=4, group=32, scattered=False):
+def integers(weight, bits=4, group=32, scattered=False, some_zeros=False):
     groups = torch.arange(weight.shape[1]) // group
     if scattered:
         groups = groups[torch.randperm(len(groups), generator=torch.Generator().manual_seed(0))]
     low, high = _by_group(weight, groups, torch.amin), _by_group(weight, groups, torch.amax)
     scales = ((high.clamp(min=0) - low.clamp(max=0)) / (2**bits - 1)).half()
     zeros = (-low / scales).round().clamp(1, 2**bits - 1)
+    zeros[::3] *= not some_zeros
     levels = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1)
     return Matrix(levels, scales, zeros, groups)
 
@@ -81,9 +82,12 @@ def nibbles(levels):
 
 
 def gptq_parts(matrix, bits=4, less=1):
+    """GPTQModel subtracts from whole words, where the zero points fill them."""
+    zeros = matrix.zeros.T
+    by_word = words(zeros, bits) - words(torch.full_like(zeros, less), bits)
     return {
         "qweight": words(matrix.levels, bits).T,
-        "qzeros": words(matrix.zeros.T - less, bits),
+        "qzeros": words(zeros - less, bits) if 32 % bits else by_word,
         "scales": matrix.scales.T,
         "g_idx": matrix.groups.int(),
     }
@@ -112,11 +116,11 @@ def nvfp4_parts(matrix):
     }
 
 
-def _gptq(bits, **settings):
+def _gptq(bits, some_zeros=False, **settings):
     less = 0 if settings.get("checkpoint_format") == "gptq_v2" else 1
     return (
         {"quant_method": "gptq", "bits": bits, "group_size": 32, **settings},
-        lambda weight: integers(weight, bits, scattered=settings.get("desc_act", False)),
+        lambda weight: integers(weight, bits, 32, settings.get("desc_act", False), some_zeros),
         lambda matrix: gptq_parts(matrix, bits, less),
     )
 
@@ -125,6 +129,7 @@ def _gptq(bits, **settings):
 FORMATS = {
     "gptq": _gptq(4),
     "gptq-g_idx": _gptq(4, desc_act=True),
+    "gptq-zero-points-of-0": _gptq(4, some_zeros=True),
     "gptq-3": _gptq(3),
     "gptq-v2-8": _gptq(8, checkpoint_format="gptq_v2"),
     "awq": (
@@ -142,6 +147,11 @@ FORMATS = {
         {"quant_method": "fp8", "weight_block_size": [48, 32]},
         lambda weight: eight_bit_floats(weight, 48, 32),
         lambda matrix: fp8_parts(matrix, "weight_scale_inv"),
+    ),
+    "fp8-block-as-deepseek": (
+        {"quant_method": "fp8", "weight_block_size": [48, 32]},
+        lambda weight: eight_bit_floats(weight, 48, 32),
+        lambda matrix: fp8_parts(matrix, "scale"),
     ),
     "fp8-channel": (
         {"quant_method": "fbgemm_fp8"},
