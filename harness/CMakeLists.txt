@@ -2,17 +2,17 @@ add_library(lockstep_products products/attention_blocks.cpp products/library.cpp
 target_link_libraries(lockstep_products PUBLIC lockstep_reference PRIVATE OpenMP::OpenMP_CXX PkgConfig::OpenBLAS)
 target_compile_options(lockstep_products PRIVATE ${LOCKSTEP_HOT_CODE} -fno-trapping-math)
 
-# The Python that describes a model becomes strings in the program.
+# The Python that the program runs becomes strings in it.
 set(package ${CMAKE_CURRENT_SOURCE_DIR}/capture/python/lockstep)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${package} ${package}/describing/*.py ${package}/*_sites.py
-  ${package}/patching.py)
+  ${package}/patching.py ${package}/chat_templates.py)
 foreach(source ${sources})
   file(READ ${package}/${source} text)
-  string(APPEND DESCRIBER_SOURCES "{\"${source}\", R\"python(${text})python\"},\n")
+  string(APPEND PYTHON_SOURCES "{\"${source}\", R\"python(${text})python\"},\n")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${package}/${source})
 endforeach()
-configure_file(models/describer_sources.cpp.in describer_sources.cpp @ONLY)
-set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/describer_sources.cpp PROPERTIES
+configure_file(support/python_sources.cpp.in python_sources.cpp @ONLY)
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/python_sources.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(lockstep_harness
@@ -24,10 +24,13 @@ add_library(lockstep_harness
   compare/prompts.cpp
   compare/sampler.cpp
   compare/sampling.cpp
+  conversion/chat.cpp
+  conversion/chat_settings.cpp
   conversion/diff_models.cpp
   conversion/folders.cpp
   conversion/slips.cpp
   conversion/smoothing.cpp
+  conversion/text_side.cpp
   conversion/values.cpp
   conversion/vocabulary.cpp
   conversion/weights.cpp
@@ -132,7 +135,7 @@ add_library(lockstep_harness_cold OBJECT
   models/converted_weights.cpp
   models/described_folder.cpp
   models/describer.cpp
-  ${CMAKE_CURRENT_BINARY_DIR}/describer_sources.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/python_sources.cpp
   models/listed_gguf.cpp
   models/own_code.cpp
   numerics/numerics.cpp
@@ -148,6 +151,7 @@ add_library(lockstep_harness_cold OBJECT
   run/pair_up.cpp
   run/record.cpp
   support/child.cpp
+  support/python.cpp
   trace/dump_files.cpp
   trace/dump_shape.cpp
   trace/filter.cpp

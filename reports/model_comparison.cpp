@@ -31,8 +31,12 @@ std::string describe_differences(const std::vector<ModelDifference>& differences
 
 std::string render_text(const ModelComparison& comparison, bool colour) {
   const Palette palette{colour};
+  const std::string on_trust =
+      comparison.gaps.empty()
+          ? ""
+          : printable(fmt::format(" (on trust: {})", fmt::join(comparison.gaps, "; ")));
   std::string text = comparison.differences.empty()
-                         ? fmt::format("{}: the models agree\n", palette.good("PASS"))
+                         ? fmt::format("{}: the models agree{}\n", palette.good("PASS"), on_trust)
                          : describe_differences(comparison.differences, palette);
   text += "\nWhat was compared\n";
   text += labelled("A", comparison.source);
@@ -45,6 +49,8 @@ std::string render_text(const ModelComparison& comparison, bool colour) {
                                             comparison.closest_ratio));
   }
   for (const std::string& note : comparison.notes) text += labelled("note", note);
+  for (const std::string& gap : comparison.gaps)
+    text += comparison.differences.empty() ? "" : labelled("gap", gap);
   return text;
 }
 
@@ -56,14 +62,15 @@ std::string render_json(const ModelComparison& comparison) {
                         {"reason", reason.empty() ? Json() : Json(reason)},
                         {"detail", detail}});
   }
-  const Json json = {
-      {"schema", 1},
-      {"verdict", findings.empty() ? "pass" : "diverged"},
-      {"first", findings.empty() ? Json() : findings[0]},
-      {"findings", findings},
-      {"coverage",
-       {{"tensors", comparison.compared_tensors}, {"vocabulary", comparison.compared_vocabulary}}},
-      {"notes", comparison.notes}};
+  const Json json = {{"schema", 1},
+                     {"verdict", findings.empty() ? "pass" : "diverged"},
+                     {"first", findings.empty() ? Json() : findings[0]},
+                     {"findings", findings},
+                     {"coverage",
+                      {{"tensors", comparison.compared_tensors},
+                       {"vocabulary", comparison.compared_vocabulary},
+                       {"trusted", comparison.gaps}}},
+                     {"notes", comparison.notes}};
   return json.dump(1, ' ', true, Json::error_handler_t::replace) + "\n";
 }
 

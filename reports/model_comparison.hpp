@@ -21,6 +21,7 @@ struct ModelComparison {
   std::string closest_tensor;  // of those that agree, the one nearest its limit
   double closest_ratio = 0;
   std::vector<std::string> notes;
+  std::vector<std::string> gaps;  // what could not be compared
 
   Outcome outcome() const { return differences.empty() ? Outcome::Pass : Outcome::Diverged; }
 };

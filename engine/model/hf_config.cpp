@@ -151,7 +151,9 @@ std::string arithmetic_settings(std::string_view config) {
 }
 
 ModelConfig read_hf_config(const std::filesystem::path& file) {
-  const Json json = text_settings(read_json_object(file));
+  const MappedFile mapped(file);
+  mapped.reject_placeholder();
+  const Json json = text_settings(parse_python_json(mapped.text()));
   const Family& family = family_named(field<std::string>(json, "model_type"));
   refuse_unimplemented(json, family);
 

@@ -39,7 +39,18 @@ inline Json parse_as_field(std::string_view key, std::string_view text) {
 
 // Python writes a bare Infinity, which is no JSON.
 inline Json parse_python_json(std::string_view text) {
-  return parse_json_object(replace_all(text, "Infinity", "1e308"));
+  constexpr std::string_view infinity = "Infinity";
+  std::string plain;
+  bool is_in_string = false;
+  while (!text.empty()) {
+    const bool is_infinite = !is_in_string && text.starts_with(infinity);
+    const std::string_view next =
+        text.substr(0, is_infinite ? infinity.size() : (text.front() == '\\' ? 2 : 1));
+    is_in_string ^= next == "\"";
+    plain += is_infinite ? "1e308" : next;
+    text.remove_prefix(next.size());
+  }
+  return parse_json_object(plain);
 }
 
 inline Json read_json_object(const std::filesystem::path& path) {

@@ -153,6 +153,7 @@ class Options : public OptionGroups {
     text("A", a_.source_model, "The source model")->required();
     text("B", a_.model, "Its conversion")->required();
     adapter("A PEFT LoRA adapter on A, which is merged in B");
+    partial("Excuse what cannot be compared");
     threads();
     json();
   }

@@ -15,6 +15,15 @@ TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Argument
     if (model || (!arguments.model && !fs::exists(info.model))) return model.has_value();
     if (info.backend == "llama.cpp" && fs::is_regular_file(info.model))
       spec.conversion = info.model;
+    // Held to the source's own values, a rounded weight would look like a fault.
+    if (info.backend == "llama.cpp" && info.model.ends_with(".gguf") && !spec.conversion &&
+        arguments.model && !fs::is_regular_file(*arguments.model) &&
+        !arguments.model->ends_with(".gguf")) {
+      throw Error(
+          "the file that llama.cpp ran, '{}', has moved; put it back, or state its new path as "
+          "`model` in the dump's meta.json",
+          info.model);
+    }
     model.emplace(arguments.model.value_or(info.model), spec);
     return true;
   };

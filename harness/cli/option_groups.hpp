@@ -183,8 +183,8 @@ class OptionGroups {
   CLI::Option* qk_order() {
     return text("--qk-order", a_.qk_order, "Of the judged trace: interleaved or halves", "NAME");
   }
-  void partial() {
-    command_.add_flag("--allow-partial", a_.allow_partial, "Excuse missing sites and rows");
+  void partial(const char* help = "Excuse missing sites and rows") {
+    command_.add_flag("--allow-partial", a_.allow_partial, help);
   }
 
   void foreign_trace() {

@@ -8,10 +8,9 @@
 #include "engine/model/json_file.hpp"
 #include "engine/model/safetensors.hpp"
 #include "engine/model/tokenizer/readers.hpp"
-#include "engine/model/tokenizer/tokenizer_config.hpp"
 #include "harness/conversion/folders.hpp"
 #include "harness/conversion/smoothing.hpp"
-#include "harness/conversion/vocabulary.hpp"
+#include "harness/conversion/text_side.hpp"
 #include "harness/conversion/weights.hpp"
 #include "harness/support/progress.hpp"
 #include "harness/trace/identity.hpp"
@@ -21,35 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using reports::ModelComparison;
-
-// Converters let tokenizer_config.json overrule tokenizer.json here, though transformers 5 does
-// not.
-void follow_tokenizer_config(const std::filesystem::path& folder, TokenizerSpec& spec,
-                             ModelComparison& comparison) {
-  const TokenizerConfig config(folder);
-  for (const auto& [role, ids] : {std::pair{"bos", &spec.prefix}, {"eos", &spec.suffix}}) {
-    const auto stated = config.ids_to_add(role, spec);
-    if (!stated || *stated == *ids) continue;
-    comparison.notes.push_back(
-        fmt::format("{}: add_{}_token in tokenizer_config.json gives [{}], which was compared; "
-                    "tokenizer.json gives [{}]",
-                    folder.string(), role, fmt::join(*stated, ","), fmt::join(*ids, ",")));
-    *ids = *stated;
-  }
-}
-
-std::unique_ptr<Tokenizer> tokenizer_of(const ModelFiles& model, ModelComparison& comparison) {
-  try {
-    TokenizerSpec spec = model.read_tokenizer();
-    if (model.format == ModelFormat::HuggingFace)
-      follow_tokenizer_config(model.path, spec, comparison);
-    return std::make_unique<Tokenizer>(std::move(spec));
-  } catch (const std::exception& error) {
-    comparison.notes.push_back(
-        fmt::format("the vocabulary was not compared: {}: {}", model.path.string(), error.what()));
-    return nullptr;
-  }
-}
 
 // `pieces` is how many ids the source's tokenizer can spell text with, if it is known.
 void compare_settings(const ModelConfig& a, ModelConfig b, std::optional<size_t> pieces,
@@ -102,21 +72,6 @@ void compare_tensors(const reference::FamilyWeights& a, const reference::FamilyW
   }
 }
 
-// Each is null if its model has none that can be read.
-struct Tokenizers {
-  Tokenizers(const ModelFiles& source, const ModelFiles& conversion, ModelComparison& comparison)
-      : a(tokenizer_of(source, comparison)), b(tokenizer_of(conversion, comparison)) {}
-
-  void compare(size_t ids_in_b, ModelComparison& comparison) const {
-    comparison.compared_vocabulary = a && b;
-    if (a && b)
-      std::ranges::move(compare_vocabularies(*a, *b, ids_in_b),
-                        std::back_inserter(comparison.differences));
-  }
-
-  std::unique_ptr<Tokenizer> a, b;
-};
-
 template <typename Work>
 auto concerning_model(const fs::path& path, const Work& work) {
   return concerning(fmt::format("model '{}'", path.string()), work);
@@ -132,11 +87,9 @@ void compare_families(const Model& source, const ModelFiles& conversion,
   });
   const auto b =
       concerning_model(conversion.path, [&] { return reference::FamilyWeights(conversion); });
-  const Tokenizers tokenizers(source.files(), conversion, comparison);
-  compare_settings(source.config(), conversion.config,
-                   tokenizers.a ? std::optional(tokenizers.a->spec().pieces.size()) : std::nullopt,
-                   comparison);
-  tokenizers.compare(conversion.config.vocab, comparison);
+  const TextSide text(source.files(), comparison);
+  compare_settings(source.config(), conversion.config, text.pieces(), comparison);
+  compare_text_sides(text, TextSide(conversion, comparison), conversion.config.vocab, comparison);
   compare_tensors(a, b, threads, comparison);
 }
 
@@ -194,8 +147,8 @@ void compare_folders(const ModelFiles& source, const ModelFiles& conversion,
         fmt::format("settings that only one config.json states were not compared: {}",
                     fmt::join(one_sided, ", ")));
   }
-  const Tokenizers tokenizers(source, conversion, comparison);
-  tokenizers.compare(tokenizers.a ? tokenizers.a->spec().pieces.size() : 0, comparison);
+  const TextSide text(source, comparison);
+  compare_text_sides(text, TextSide(conversion, comparison), text.pieces().value_or(0), comparison);
   compare_by_name(checkpoint_of(source), checkpoint_of(conversion), adapter, threads, comparison);
 }
 

@@ -4,7 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 
+#include "engine/model/error.hpp"
 #include "engine/model/text.hpp"
 #include "engine/model/tokenizer/stages.hpp"
 
@@ -12,6 +14,31 @@ namespace lockstep {
 namespace {
 
 using Differences = std::vector<reports::ModelDifference>;
+
+// Each is cut differently by some two rules. None has a combining accent: llama.cpp joins none to
+// its letter, which no conversion could mend.
+constexpr auto awkward_texts = std::to_array<std::string_view>({
+    "It's 12345 km; THEY'RE in the café (openDoor).\n\nNext:\tx=3.14",
+    "We'll see 2024/10 of o'sullivan, I'VE heard; don't",
+    "1 12 123 1234 1234567 0.001 1,000,000 v2x10 ½ ٣٤",
+    "x_y = a->b + c[i]; // HTTPServer\nif (a <= b) {\n\treturn `a`|$b;\n}\n",
+    "https://example.org/a/b?c=d#e.\n/usr/bin/.name",
+    " a  b   c        d\t\te \u00A0f\u3000g  ",
+    "line\n\n  indented\r\n\n \n    end.\n\n\n",
+    "日本語のテキスト、中文文本，한국어 텍스트 abc中文123",
+    "Привет, мир! Ελληνικά مرحبا שלום हिन्दी भाषा ภาษาไทย",
+    "🙂 🇫🇷 ok👍🏽 … “quoted” — Ångström İstanbul straße",
+    " ",
+});
+
+// None if the vocabulary cannot spell the text.
+std::optional<std::vector<Token>> ids_of(const Tokenizer& tokenizer, std::string_view text) {
+  try {
+    return tokenizer.encode(text);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
 
 void compare_pieces(const Tokenizer& a, const Tokenizer& b, size_t ids, Differences& differences) {
   // Converters write the spaces of an added token either way.
@@ -59,8 +86,14 @@ Differences compare_vocabularies(const Tokenizer& a, const Tokenizer& b, size_t 
   compare_ids("ids before a prompt", a.spec().prefix, b.spec().prefix);
   compare_ids("ids after a prompt", a.spec().suffix, b.spec().suffix);
   // The rules that cut text into words can be compared only by their results.
-  const std::string_view sample = "It's 12345 km; THEY'RE in the café (openDoor).\n\nNext:\tx=3.14";
-  if (differences.empty()) compare_ids("ids of a sample text", a.encode(sample), b.encode(sample));
+  for (size_t i = 0; i < awkward_texts.size() && differences.empty(); ++i) {
+    const auto ours = ids_of(a, awkward_texts[i]);
+    if (!ours) continue;
+    const auto theirs = ids_of(b, awkward_texts[i]);
+    compare_ids("ids of a sample text", *ours, theirs.value_or(std::vector<Token>()));
+    if (!differences.empty())
+      differences.back().detail += fmt::format(", for {:?}", awkward_texts[i]);
+  }
   return differences;
 }
 

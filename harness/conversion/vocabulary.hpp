@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// The text of the first `ids` ids, the merges, what is put around a prompt, and a sample's ids.
+// The text of the first `ids` ids, the merges, what is put around a prompt, and some texts' ids.
 std::vector<reports::ModelDifference> compare_vocabularies(const Tokenizer& a, const Tokenizer& b,
                                                            size_t ids);
 

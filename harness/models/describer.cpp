@@ -2,8 +2,7 @@
 
 #include "engine/model/json_file.hpp"
 #include "harness/models/own_code.hpp"
-#include "harness/support/child.hpp"
-#include "harness/support/files.hpp"
+#include "harness/support/python.hpp"
 
 namespace lockstep {
 namespace {
@@ -23,44 +22,15 @@ std::string list_quantised(const reference::Checkpoint* checkpoint) {
 }  // namespace
 
 std::string describe_with_transformers(const DescribeRequest& request) {
-  namespace fs = std::filesystem;
-  const ScratchFolder scratch;
-  for (const auto& [path, text] : describer_sources()) {
-    fs::create_directories((scratch.path() / "lockstep" / path).parent_path());
-    write_file(scratch.path() / "lockstep" / path, text);
-  }
-  write_file(scratch.path() / "lockstep" / "__init__.py", "");
-  write_file(scratch.path() / "__main__.py",
-             "from lockstep.describing.command import main\nmain()\n");
-
-  const fs::path quantised = scratch.path() / "quantised.json";
-  write_file(quantised, list_quantised(request.checkpoint));
-
-  const char* chosen = std::getenv("LOCKSTEP_PYTHON");
-  const std::string python = chosen != nullptr && *chosen != '\0' ? chosen : "python3";
-  const fs::path output = scratch.path() / "output";
-  std::optional<Child> child;
-  try {
-    child.emplace(std::vector<std::string>{python, scratch.path(), fs::absolute(request.folder),
-                                           std::to_string(request.tokens),
-                                           request.may_pass_context ? "past" : "within",
-                                           request.trusts_remote_code ? "trusted" : "untrusted",
-                                           quantised, output},
-                  ".");
-  } catch (const Error& error) {
-    throw Error(
-        "{}; install Python, run `pip install torch transformers`, and name that Python in "
-        "LOCKSTEP_PYTHON unless it is python3",
-        error.what());
-  }
-  const auto end = child->wait(std::chrono::hours(24));
-  if (!end || !fs::exists(output)) {
-    throw Error(
-        "{} ended without a graph; it needs Python 3.10 and `pip install torch transformers`",
-        python);
-  }
-  std::string text(MappedFile(output).text());
-  if (end->was_killed || end->status != 0) throw Error("{}", text.substr(0, text.find('\n')));
+  const std::string text = run_python(
+      {.module = "describing.command",
+       .arguments = {std::filesystem::absolute(request.folder), std::to_string(request.tokens),
+                     request.may_pass_context ? "past" : "within",
+                     request.trusts_remote_code ? "trusted" : "untrusted"},
+       .input = list_quantised(request.checkpoint),
+       .result = "graph",
+       .packages = "torch transformers",
+       .limit = std::chrono::hours(24)});
   // This ties the graph to the code that it was made from.
   Json graph = parse_json_object(text);
   graph["code"] =

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <span>
 #include <string>
 
 #include "reference/formats/checkpoint.hpp"
@@ -16,16 +15,7 @@ struct DescribeRequest {
   const reference::Checkpoint* checkpoint = nullptr;  // the folder's, if it may be quantised
 };
 
-// The text of the folder's graph file. It comes from a fresh Python, LOCKSTEP_PYTHON or else
-// python3, which keeps a cache of them.
+// The text of the folder's graph file. It comes from a fresh Python, which keeps a cache of them.
 std::string describe_with_transformers(const DescribeRequest& request);
-
-struct SourceFile {
-  std::string_view path;
-  std::string_view text;
-};
-
-// The program carries the Python that it runs, so that the two are always of one version.
-std::span<const SourceFile> describer_sources();
 
 }  // namespace lockstep

@@ -176,6 +176,16 @@ def test_a_wrong_conversion_shows_only_against_the_source(source, tmp_path, tens
     assert place(judge("check", dump, *source.options)["first"]) == (2, site or "self_attn.v_proj")
 
 
+def test_a_conversion_that_has_moved_is_named(source, tmp_path):
+    model = converted_qwen3_moe(source.folder, tmp_path / "m.gguf")
+    dump, moved = capture(model, tmp_path / "dump"), model.rename(tmp_path / "moved.gguf")
+    assert "m.gguf', has moved" in refusal("check", dump, *source.options)
+    passes("check", dump, "--model", moved)
+    meta = json.loads((dump / "meta.json").read_text())
+    (dump / "meta.json").write_text(json.dumps(meta | {"model": str(moved)}))
+    passes("check", dump, *source.options)
+
+
 def test_a_device_that_is_not_there(gguf, tmp_path):
     result = run_llama(gguf, tmp_path / "dump", "--device", "TPU7")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
