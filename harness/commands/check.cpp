@@ -57,7 +57,7 @@ void suggest_sites(reports::Verdict& verdict, const ReplayPlan& plan,
 void note_other_sites(reports::Verdict& verdict, const ReplayPlan& plan) {
   std::set<std::string_view> others;
   for (const auto& [site, stored] : plan.trace->sites) {
-    if (plan.index_of(site) == plan.graph.size()) others.insert(site.name.text());
+    if (plan.passes_over(site)) others.insert(site.name.text());
   }
   if (others.empty()) return;
   verdict.notes.push_back(fmt::format("recorded, but no sites of the graph, and so passed over: {}",

@@ -135,9 +135,10 @@ class Walk {
     if (const auto known = expected_.find(node); known != expected_.end())
       return Candidate{known->second.part, probe_.distance(node, value.rows, known->second.part)};
     // A node that only passes values on shares their tensor.
-    const bool shares = reference::is_exact(graph_[node].op) && state.nearest(node) == 0;
+    const bool shares =
+        reference::is_exact(graph_[node].op) && state.nearest(node) <= usual_distance(state.pairs);
     const auto best = std::ranges::find_if(value.candidates, [&](const Candidate& one) {
-      return is_free(state, one.part) && (!shares || one.distance == 0);
+      return is_free(state, one.part) && (!shares || one.distance == state.nearest(node));
     });
     if (best == value.candidates.end())
       return shares ? std::optional(value.candidates.front()) : std::nullopt;

@@ -35,9 +35,25 @@ std::vector<Rounding> ggml_gpu_product(const RowOfNode& where, WeightType type) 
   return ways;
 }
 
+// Half a step, relative to a typical value. A block's largest value sets its step.
+double roundoff_in(WeightType type) {
+  constexpr double largest_of_block = 2.5;
+  return std::ldexp(info(type).block_values > 1 ? largest_of_block : 1, -info(type).bits);
+}
+
+// The engine rounds other values than the formula has, so none of this can be reproduced. It rounds
+// the latent for the cache, Q to suit that, and the inputs of two products to suit the weights.
+Rounding absorbed_product(const RowOfNode& where, WeightType type) {
+  const WeightType inputs = info(type).block_values > 1 ? WeightType::Q8_0 : type;
+  return {.term_roundoff = std::sqrt(2 * square(roundoff_in(where.numerics.cache.type)) +
+                                     2 * square(roundoff_in(inputs)))};
+}
+
 // Large steps may go to BLAS instead, which rounds nothing.
 std::vector<Rounding> ggml_product(const RowOfNode& where) {
-  const auto type = reference::large_weights(where.node.op)->stored_type();
+  const reference::CodedWeight& weight = *reference::large_weights(where.node.op);
+  const auto type = weight.stored_type();
+  if (weight.makeup.is_absorbed) return {absorbed_product(where, type.value_or(WeightType::F16))};
   std::vector<Rounding> ways;
   if (where.numerics.ggml_gpu_kernels)
     ways = ggml_gpu_product(where, type.value_or(WeightType::F16));

@@ -34,6 +34,9 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
     const size_t choice = is_a_choice ? index : graph[index].order_of.value_or(graph.size());
     if (choice < graph.size() && stored.shape.cols() != shape_of(index).cols()) {
       miscounts_[choice] = stored.shape.cols() * shape_of(choice).cols() / shape_of(index).cols();
+    } else if (reference::kind_of(graph[index].op) == reference::OpKind::Sequence &&
+               !site.name.is_built_in() && stored.shape.cols() != shape_of(index).cols()) {
+      of_other_width_.insert(index);
     } else {
       trace.require_shape(site, shape_of(index));
     }
@@ -50,6 +53,10 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
 size_t ReplayPlan::index_of(Site site) const {
   const auto found = indices_.find(site);
   return found != indices_.end() ? found->second : graph.size();
+}
+
+bool ReplayPlan::passes_over(Site site) const {
+  return index_of(site) == graph.size() || of_other_width_.contains(index_of(site));
 }
 
 Matrix ReplayPlan::read(size_t index, RowRange rows) const {
@@ -80,7 +87,7 @@ std::optional<size_t> ReplayPlan::miscount(size_t choice) const {
 RowSet ReplayPlan::usable_rows(size_t index) const {
   const reference::Node& node = graph[index];
   const RowSet rows = trace->rows_of(node.site);
-  if (miscount(node.order_of.value_or(index))) return {};
+  if (miscount(node.order_of.value_or(index)) || of_other_width_.contains(index)) return {};
   if (!node.order_of) return rows;
   const Site choice = graph[*node.order_of].site;
   return options.filter.trusts(choice) ? rows.intersect(trace->rows_of(choice)) : RowSet();

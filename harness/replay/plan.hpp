@@ -46,6 +46,9 @@ class ReplayPlan {
 
   // How many experts the engine chose for each row, if that is not as many as the model does.
   std::optional<size_t> miscount(size_t choice) const;
+  // A recorded tensor that the graph lacks, or has in another width. A module that mixes tokens may
+  // give a value for each block of them, and the graph was made for another length.
+  bool passes_over(Site site) const;
 
   // A module that an engine has not recorded is no gap, as many engines have no such module.
   bool is_listed(size_t index) const;
@@ -70,6 +73,7 @@ class ReplayPlan {
 
   RowSet embedded_;
   std::map<size_t, size_t> miscounts_;
+  std::set<size_t> of_other_width_;
   std::vector<bool> computed_;
   std::vector<std::set<int>> mixing_layers_;  // the first two
   std::vector<bool> skips_a_site_;

@@ -37,6 +37,8 @@ struct Makeup {
   std::shared_ptr<const LowRank> update = {};  // an adapter's, which is in the values
   // How far each value may be from a correct engine's, which has quantised it by itself.
   std::shared_ptr<const CodedWeight> ties = {};
+  // Of latent attention: the engine multiplies Q and the result by it, in place of K and V.
+  bool is_absorbed = false;
 };
 
 // An [out, in] matrix as a codec and its buffers, so that its scales may lie in other tensors than

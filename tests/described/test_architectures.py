@@ -67,3 +67,13 @@ def test_a_module_that_is_called_again_is_judged_each_time(tmp_path):
     verdict = passes("check", subject.record(subject.load()), *subject.options)
     shared = [site for site in verdict["sites"] if site["site"].endswith("self_attn.o_proj")]
     assert [(site["layer"], site["status"]) for site in shared] == [(1, "agrees"), (3, "agrees")]
+
+
+@pytest.mark.parametrize("prompt", [5, 9])
+def test_a_module_whose_width_follows_the_length(tmp_path, prompt):
+    torch = pytest.importorskip("torch")
+    subject = tiny("deepseek_v4", tmp_path)
+    model = subject.load("f32")
+    with lockstep.record(model, tmp_path / "dump"):
+        model.generate(torch.arange(3, 3 + prompt)[None], max_new_tokens=2, do_sample=False)
+    assert "scorer" in " ".join(passes("check", tmp_path / "dump", *subject.options)["notes"])

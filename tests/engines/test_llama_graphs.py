@@ -23,7 +23,12 @@ if not CAPTURE.exists():
 pytest.importorskip("gguf")
 
 from tests.support.gguf_files import rewrite  # noqa: E402
-from tests.support.tiny_ggufs import ARCHITECTURES, converted_qwen3_moe, tiny_gguf  # noqa: E402
+from tests.support.tiny_ggufs import (  # noqa: E402
+    ARCHITECTURES,
+    converted_deepseek,
+    converted_qwen3_moe,
+    tiny_gguf,
+)
 
 TOKENS = listed((index * 37 + 5) % 150 for index in range(40))
 
@@ -174,6 +179,24 @@ def test_a_wrong_conversion_shows_only_against_the_source(source, tmp_path, tens
     dump = capture(model, tmp_path / "dump")
     passes("check", dump)
     assert place(judge("check", dump, *source.options)["first"]) == (2, site or "self_attn.v_proj")
+
+
+@pytest.mark.parametrize("quantised", [False, True], ids=["f32", "q8_0"])
+def test_latent_attention_is_held_to_its_source(tmp_path, quantised):
+    pytest.importorskip("transformers")
+    from tests.support.described import tiny
+
+    sizes = {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "head_dim": 16}
+    latent = tiny("deepseek_v3", tmp_path, qk_head_dim=48, rms_norm_eps=1e-6, **sizes)
+
+    def verdict(name, **changes):
+        model = converted_deepseek(latent.folder, tmp_path / f"{name}.gguf", quantised, **changes)
+        dump = capture(model, tmp_path / name, "--flash-attn", "off")
+        return judge("check", dump, *latent.options)
+
+    right = verdict("right")
+    assert (right["first"], right["warnings"]) == (None, [])
+    assert verdict("softmax", expert_gating_func=1)["first"]["layer"] == 1
 
 
 def test_a_conversion_that_has_moved_is_named(source, tmp_path):

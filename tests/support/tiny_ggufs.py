@@ -1,5 +1,7 @@
 """Random GGUF models of architectures that are not built in, which llama.cpp can run."""
 
+import json
+
 import gguf
 import numpy as np
 
@@ -135,3 +137,37 @@ def converted_qwen3_moe(folder, target, change=lambda tensors: None):
     return save(
         target, "qwen3moe", settings | {"attention.layer_norm_rms_epsilon": 1e-6}, tensors, True
     )
+
+
+def converted_deepseek(folder, target, quantised, **changes):
+    """Of the tiny transformers model. The keys' half of kv_b_proj is stored transposed."""
+    from safetensors.numpy import load_file
+
+    config = json.loads((folder / "config.json").read_text())
+    layers, rank = config["num_hidden_layers"], config["kv_lora_rank"]
+    plain, turned = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.DEEPSEEK2, layers)
+    source, tensors = load_file(folder / "model.safetensors"), {}
+    for name, values in source.items():
+        if ".experts.0." in name:
+            values = np.stack([source[name.replace("ts.0.", f"ts.{n}.")] for n in range(EXPERTS)])
+        if "kv_b_proj" in name:
+            by_head, layer = values.reshape(4, -1, rank), name.split(".")[2]
+            tensors[f"blk.{layer}.attn_k_b.weight"] = by_head[:, :plain].swapaxes(1, 2).copy()
+            tensors[f"blk.{layer}.attn_v_b.weight"] = by_head[:, plain:].copy()
+        elif ".experts." not in name or ".experts.0." in name:
+            own = name.replace("experts.0.", "experts.").replace("ion_bias", "ion.bias")
+            tensors[names.get_name(own, [".weight", ".bias"])] = values
+    settings = ARCHITECTURES["deepseek2"][0] | {
+        "block_count": layers,
+        "vocab_size": config["vocab_size"],
+        "expert_feed_forward_length": config["moe_intermediate_size"],
+        "expert_group_count": config["n_group"],
+        "expert_group_used_count": config["topk_group"],
+        "expert_weights_norm": True,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "attention.q_lora_rank": config["q_lora_rank"],
+        "attention.key_length_mla": plain + turned,
+        "attention.value_length_mla": config["v_head_dim"],
+    }
+    return save(target, "deepseek2", settings | changes, tensors, quantised)
