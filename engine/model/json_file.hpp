@@ -16,10 +16,14 @@ namespace lockstep {
 
 using Json = nlohmann::json;
 
-inline Json parse_json_object(std::string_view text) {
+inline void require_short_json(std::string_view text) {
   constexpr size_t longest = size_t{256} << 20;
   if (text.size() > longest)
     throw Error("the JSON has {} bytes; the limit is {}", text.size(), longest);
+}
+
+inline Json parse_json_object(std::string_view text) {
+  require_short_json(text);
   require_shallow_json(text);
   try {
     Json json = Json::parse(text);
@@ -40,6 +44,7 @@ inline Json parse_as_field(std::string_view key, std::string_view text) {
 // Python writes a bare Infinity, which is no JSON.
 inline Json parse_python_json(std::string_view text) {
   constexpr std::string_view infinity = "Infinity";
+  require_short_json(text);
   std::string plain;
   bool is_in_string = false;
   while (!text.empty()) {

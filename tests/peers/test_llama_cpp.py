@@ -76,7 +76,8 @@ def test_quantised_smollm2(smollm2, smollm2_quantised, tmp_path, kind):
     model = smollm2_quantised(kind)
     assert passes("verify", model, "--prompt", PROMPT)["coverage"]["judged"] == 513
     verdict = judge("diff-models", smollm2, model)
-    assert (verdict["findings"], verdict["coverage"]) == ([], {"tensors": 273, "vocabulary": True})
+    assert verdict["findings"] == []
+    assert verdict["coverage"] == {"tensors": 273, "vocabulary": True, "trusted": []}
     # llama.cpp rounds the inputs of each product to 8 bits, so the logits agree only roughly.
     tokens, theirs = llama_cpp.last_logits(model, PROMPT, tmp_path)
     ours = traces.read(record(model, tmp_path / "t.h5", "--prompt", PROMPT, "--sites", "logits"))

@@ -26,7 +26,7 @@ NAMES = [name for rule in RULES for name in rule.replace('"', " ").split()]
 MARK_SPACES = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small")
 
 # The models' own patterns keep a combining mark in its word, which build 9222 does not for these.
-CUT_AT_MARKS = ("tekken", "gpt-4o", "llama4", "kanana2", "minimax-m2")
+CUT_AT_MARKS = ("tekken", "gpt-4o", "llama4", "kanana2", "minimax-m2", "kimi-k2")
 
 
 @cache

@@ -13,7 +13,8 @@ def reasons(source, folder):
     return {one["name"]: one["reason"] for one in judge("diff-models", source, folder)["findings"]}
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+# Zero points that were forced to 0 cut off the negative weights.
+@pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind != "gptq-zero-points-of-0"])
 def test_a_correct_conversion_agrees(source, tmp_path, kind):
     assert reasons(source, Checkpoint(source, tmp_path / "model", kind).folder) == {}
 

@@ -108,4 +108,8 @@ def test_mlx_lm_in_4_bits(short, tmp_path):
     passes("check", recorded("right", folder))
     assert_rope_is_named(recorded("wrong", folder, rope_theta=WRONG_BASE))
     assert place(first("check", recorded("unquantised", short), "--sites", "embed"))[1] == "embed"
-    assert judge("diff-models", short, folder)["findings"] == []
+    # transformers 5 saves this tokenizer without its rule for digits, which `tokenizers` confirms.
+    load = pytest.importorskip("tokenizers").Tokenizer.from_file
+    a, b = (load(str(one / "tokenizer.json")).encode("a\n\n1.").ids for one in (short, folder))
+    names = [one["name"] for one in judge("diff-models", short, folder)["findings"]]
+    assert names == ([] if a == b else ["ids of a sample text"])

@@ -77,6 +77,7 @@ def convert_llama(folder, target, pre_tokenizer):
 
     config = json.loads((folder / "config.json").read_text())
     head_dim = config["hidden_size"] // config["num_attention_heads"]
+    special = gguf.SpecialVocab(folder)
     fields = {
         "general.architecture": "llama",
         "llama.block_count": config["num_hidden_layers"],
@@ -88,6 +89,8 @@ def convert_llama(folder, target, pre_tokenizer):
         "llama.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
         "llama.rope.freq_base": float(config["rope_theta"]),
         **byte_level_fields(Tokenizer.from_file(str(folder / "tokenizer.json")), pre_tokenizer),
+        "tokenizer.chat_template": special.chat_template,
+        "tokenizer.ggml.eos_token_id": special.special_token_ids.get("eos"),
     }
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     tensors = {}
