@@ -7,7 +7,10 @@ import pytest
 from tests.support.llama_cpp import needs_capture
 from tests.support.program import first, judge, listed, passes
 
-survey = pytest.importorskip("scripts.clean_survey", exc_type=ImportError)
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+from scripts import clean_survey as survey  # noqa: E402
 
 
 @pytest.mark.parametrize(
