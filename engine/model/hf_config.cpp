@@ -151,9 +151,7 @@ std::string arithmetic_settings(std::string_view config) {
 }
 
 ModelConfig read_hf_config(const std::filesystem::path& file) {
-  const MappedFile mapped(file);
-  mapped.reject_placeholder();
-  const Json json = text_settings(parse_python_json(mapped.text()));
+  const Json json = text_settings(read_python_json(file));
   const Family& family = family_named(field<std::string>(json, "model_type"));
   refuse_unimplemented(json, family);
 

@@ -64,6 +64,12 @@ inline Json read_json_object(const std::filesystem::path& path) {
   return parse_json_object(file.text());
 }
 
+inline Json read_python_json(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  file.reject_placeholder();
+  return parse_python_json(file.text());
+}
+
 // The double with the float's shortest decimal form, so that 1e-5 is written as 1e-05.
 inline double as_written(float value) { return parse_real(fmt::format("{}", value), "setting"); }
 

@@ -10,8 +10,7 @@ namespace fs = std::filesystem;
 
 Json json_if_there(const fs::path& file) {
   if (!fs::exists(file)) return Json::object();
-  return concerning(file.filename().string(),
-                    [&] { return parse_python_json(MappedFile(file).text()); });
+  return concerning(file.filename().string(), [&] { return read_python_json(file); });
 }
 
 // A file of its own comes first, as in transformers.

@@ -60,12 +60,12 @@ TextSide::TextSide(const ModelFiles& model, ModelComparison& comparison) : path(
 
 void compare_text_sides(const TextSide& a, const TextSide& b, size_t ids_in_b,
                         ModelComparison& comparison) {
-  const auto files_of_a = tokenizer_files(a.path);
   if (a.tokenizer && b.tokenizer) {
     comparison.compared_vocabulary = true;
     std::ranges::move(compare_vocabularies(*a.tokenizer, *b.tokenizer, ids_in_b),
                       std::back_inserter(comparison.differences));
-  } else if (!files_of_a.empty() && files_of_a == tokenizer_files(b.path)) {
+  } else if (const auto files = tokenizer_files(a.path);
+             !files.empty() && files == tokenizer_files(b.path)) {
     comparison.compared_vocabulary = true;
   } else if (has_a_tokenizer(a.path) || has_a_tokenizer(b.path)) {
     comparison.gaps.push_back("the vocabulary was not compared: " +

@@ -9,7 +9,7 @@ namespace fs = std::filesystem;
 
 bool has_own_code(const fs::path& folder) {
   if (!fs::is_regular_file(folder / "config.json")) return false;
-  const Json config = parse_python_json(MappedFile(folder / "config.json").text());
+  const Json config = read_python_json(folder / "config.json");
   const Json classes = field(config, "auto_map", Json::object());
   return std::ranges::any_of(
       std::array{"AutoConfig", "AutoModelForCausalLM", "AutoModelForImageTextToText"},

@@ -10,7 +10,7 @@ class TokenizerConfig {
  public:
   explicit TokenizerConfig(const std::filesystem::path& folder) {
     if (std::filesystem::exists(folder / name))
-      json_ = concerning(name, [&] { return parse_python_json(MappedFile(folder / name).text()); });
+      json_ = concerning(name, [&] { return read_python_json(folder / name); });
   }
 
   // With `legacy: false`, Llama's tokenizer class puts a space only before a prompt's first word,
