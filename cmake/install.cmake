@@ -8,11 +8,6 @@ install(FILES harness/capture/lockstep_dump.h TYPE INCLUDE)
 set(docs ${CMAKE_INSTALL_DATAROOTDIR}/doc/lockstep)
 install(FILES README.md LICENSE DESTINATION ${docs})
 install(DIRECTORY docs examples DESTINATION ${docs} PATTERN __pycache__ EXCLUDE)
-# It is tied to the llama.cpp that it was built against, so no package holds it.
-if(TARGET lockstep-llama)
-  set_target_properties(lockstep-llama PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS lockstep-llama COMPONENT llama EXCLUDE_FROM_ALL)
-endif()
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/Lockstep)
 # A program written against one release works with every later one.

@@ -245,5 +245,4 @@ add_library(lockstep::dump ALIAS lockstep_dump)
 set_target_properties(lockstep_dump PROPERTIES EXPORT_NAME dump)
 target_include_directories(lockstep_dump INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/capture>)
 
-add_subdirectory(capture/llama_cpp)
 add_subdirectory(testing)

@@ -3,14 +3,12 @@
 Usage: python -m scripts.clean_survey FOLDER [--only PATTERN]
 
 FOLDER holds NAME-f16.gguf for each model, from llama.cpp's converter. It also keeps the dumps, so a
-second run only judges them again. lockstep-llama must lie beside LOCKSTEP_PROGRAM, and
-llama-quantize be on PATH. It prints a Markdown table, and writes a line for each run to
-FOLDER/results.jsonl.
+second run only judges them again. lockstep-llama and llama-quantize must be on PATH. It prints a
+Markdown table, and writes a line for each run to FOLDER/results.jsonl.
 """
 
 import argparse
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -119,9 +117,8 @@ def under_llama_cpp(f16: Path, variant: str, ids: list[int], dump: Path) -> None
     file = f16.with_stem(f16.stem.removesuffix("f16") + variant.lower())
     if not file.exists():
         subprocess.run(["llama-quantize", f16, file, variant], check=True, capture_output=True)
-    program = Path(os.environ["LOCKSTEP_PROGRAM"]).with_name("lockstep-llama")
     job = ["--tokens", ",".join(map(str, ids)), "--steps", f"{max(len(ids) - NEW_TOKENS, 2)},1"]
-    subprocess.run([program, "--model", file, *job, "--output", dump], check=True)
+    subprocess.run(["lockstep-llama", "--model", file, *job, "--output", dump], check=True)
 
 
 Recorder = Callable[[Path, str, list[int], Path], None]

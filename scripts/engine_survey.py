@@ -3,11 +3,10 @@
 Usage: python -m scripts.engine_survey mlx-lm FOLDER, with the folder of architecture_survey.py
        python -m scripts.engine_survey llama.cpp FOLDER [OPTION ...], with one of GGUF files
 
-The options go to lockstep-llama, which must lie beside LOCKSTEP_PROGRAM.
+The options go to lockstep-llama, which must be on PATH.
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -62,9 +61,8 @@ def _under_mlx(home: Path, scratch: Path) -> str:
 
 
 def _under_llama_cpp(options: list[str], model: Path, scratch: Path) -> str:
-    program = Path(os.environ["LOCKSTEP_PROGRAM"]).with_name("lockstep-llama")
     job = ["--tokens", ",".join(map(str, range(3, 121, 3))), "--steps", "33,4,1"]
-    command = [str(program), "--model", str(model), "--output", str(scratch), "--observe", "auto"]
+    command = ["lockstep-llama", f"--model={model}", f"--output={scratch}", "--observe=auto"]
     if subprocess.run([*command, *job, *options], check=False).returncode != 0:
         return NOT_RUN
     return _outcome(lockstep.check(scratch, None, "--spec", "engine"))

@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import llama_cpp  # noqa: E402
 from tests.support.program import make_model, record  # noqa: E402
 
 
@@ -31,11 +32,23 @@ def gpt2():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache_of_graphs(tmp_path_factory):
+def _environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCKSTEP_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("LOCKSTEP_PYTHON", sys.executable)
+        # This Python's environment may hold llama.cpp's programs, and need not be active.
+        patch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{Path(sys.executable).parent}")
         yield
+
+
+@pytest.fixture(scope="module", params=llama_cpp.BUILDS)
+def llama_build(request, tmp_path_factory):
+    """Puts a lockstep-llama on PATH that loads this build."""
+    library = llama_cpp.folder_of(request.param)
+    launcher = llama_cpp.write_launcher(tmp_path_factory.mktemp("bin"), "--library", library)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(launcher.parent), prepend=os.pathsep)
+        yield request.param
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.support.llama_cpp import CAPTURE
+from tests.support.llama_cpp import CAPTURE, on_each_build
 from tests.support.program import (
     first,
     judge,
@@ -18,8 +18,6 @@ from tests.support.program import (
     trusted,
 )
 
-if not CAPTURE.exists():
-    pytest.skip("needs a build that found libllama", allow_module_level=True)
 pytest.importorskip("gguf")
 
 from tests.support.gguf_files import rewrite  # noqa: E402
@@ -29,6 +27,8 @@ from tests.support.tiny_ggufs import (  # noqa: E402
     converted_qwen3_moe,
     tiny_gguf,
 )
+
+pytestmark = on_each_build
 
 TOKENS = listed((index * 37 + 5) % 150 for index in range(40))
 
@@ -77,7 +77,7 @@ def test_every_wrong_kernel_is_the_first_finding(tmp_path, architecture):
 
 
 @pytest.fixture(scope="module")
-def gpt2_dump(tmp_path_factory):
+def gpt2_dump(llama_build, tmp_path_factory):
     home = tmp_path_factory.mktemp("gpt2")
     return capture(tiny_gguf(home / "m.gguf", "gpt2"), home / "dump")
 
@@ -207,12 +207,6 @@ def test_a_conversion_that_has_moved_is_named(source, tmp_path):
     meta = json.loads((dump / "meta.json").read_text())
     (dump / "meta.json").write_text(json.dumps(meta | {"model": str(moved)}))
     passes("check", dump, *source.options)
-
-
-def test_a_device_that_is_not_there(gguf, tmp_path):
-    result = run_llama(gguf, tmp_path / "dump", "--device", "TPU7")
-    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
-    assert "no device 'TPU7'; this llama.cpp has cpu" in result.stderr
 
 
 @pytest.mark.parametrize("layers", [99, 2])

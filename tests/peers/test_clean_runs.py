@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.llama_cpp import needs_capture
+from tests.support.llama_cpp import on_each_build
 from tests.support.program import first, judge, listed, passes
 
 pytest.importorskip("torch")
@@ -29,7 +29,7 @@ def test_a_python_engine_passes(request, tmp_path, model, engine, variant, text)
     assert sees == sorted(sees)
 
 
-@needs_capture
+@on_each_build
 @pytest.mark.parametrize(
     ("variant", "text"), [("F16", "short"), ("F16", "chat"), ("Q4_K_M", "code")]
 )

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from tests.support.families import RECIPES
-from tests.support.llama_cpp import CAPTURE, needs_capture
+from tests.support.llama_cpp import CAPTURE, on_each_build
 from tests.support.program import (
     first,
     listed,
@@ -19,7 +19,7 @@ from tests.support.program import (
     run,
 )
 
-pytestmark = needs_capture
+pytestmark = on_each_build
 
 WIDE = ("--hidden", 256, "--ffn", 512, "--heads", 4, "--kv-heads", 2, "--layers", 2)
 
@@ -38,21 +38,6 @@ def capture(model, tmp_path, *options, rows=96):
 def assert_no_alarm(dump, *options):
     coverage = passes("check", dump, *options)["coverage"]
     assert coverage["missing"] == coverage["unjudged"] == []
-
-
-def test_a_run_that_stops_leaves_nothing_that_passes(gguf, tmp_path):
-    (tmp_path / "ids").write_text("\ufeff[1, 2,\r\n 99999]\r\n", encoding="utf-8")
-    job = ["--tokens-file", tmp_path / "ids", "--steps", "2", "--output", tmp_path / "dump"]
-    assert subprocess.run([CAPTURE, "--model", gguf, *job]).returncode == 2
-    assert (tmp_path / "dump" / "step0" / "tokens.npy").exists()
-    assert "did not finish" in refusal("check", tmp_path / "dump", "--model", gguf)
-
-
-def test_an_earlier_dump_is_left_alone(gguf, tmp_path):
-    dump = capture(gguf, tmp_path)
-    with pytest.raises(subprocess.CalledProcessError):
-        capture(gguf, tmp_path)
-    assert_no_alarm(dump)
 
 
 @pytest.mark.parametrize("flash", ["on", "off"])

@@ -6,13 +6,13 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.support.llama_cpp import CAPTURE, needs_capture
+from tests.support.llama_cpp import CAPTURE, on_each_build
 from tests.support.program import first, judge, listed, output, passes, place, refusal
 
 PROMPTS = [[*range(5, 25), *range(40 * n, 40 * n + 3 + 2 * n)] for n in range(1, 5)]
 
 
-@needs_capture
+@on_each_build
 def test_llama_cpp_with_four_sequences_and_a_shared_prefix(gguf, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("\n".join(map(listed, PROMPTS)))
@@ -28,7 +28,7 @@ def test_llama_cpp_with_four_sequences_and_a_shared_prefix(gguf, tmp_path):
     assert first("check", wrong)["cause"] == "rope-theta"
 
 
-@needs_capture
+@on_each_build
 def test_an_engine_that_takes_batches_gets_more_invariants_and_a_batched_sweep(gguf):
     engine = ("--run", CAPTURE, "--kv", "f16")
     verdict = passes("invariants", gguf, *engine, "--batches")

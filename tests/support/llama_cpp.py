@@ -1,26 +1,46 @@
 """Runs llama.cpp's tools."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support.program import PROGRAM
+CAPTURE = "lockstep-llama"
+# A test with this mark runs once for each build, and finds CAPTURE on PATH.
+on_each_build = pytest.mark.usefixtures("llama_build")
+BUILDS = "llama-server", "llama-cpp-python"
 
-CAPTURE = Path(PROGRAM).with_name("lockstep-llama")
-needs_capture = pytest.mark.skipif(not CAPTURE.exists(), reason="needs a build that found libllama")
+
+def folder_of(build):
+    """For `--library`."""
+    if build == "llama-server":
+        found = shutil.which(build)
+    else:
+        found = (package := find_spec("llama_cpp")) and package.origin
+    if not found or not find_spec("xxhash"):
+        pytest.skip(f"needs {build}, and xxhash")
+    return Path(found).resolve().parent
+
+
+def write_launcher(folder, *options):
+    """As pip would, for the package in this checkout."""
+    sources = Path(__file__).parents[2] / "harness" / "capture" / "python"
+    words = ["env", f"PYTHONPATH={sources}", sys.executable, "-m", "lockstep_llama", *options]
+    (folder / CAPTURE).write_text(f'#!/bin/sh\nexec {shlex.join(map(os.fspath, words))} "$@"\n')
+    (folder / CAPTURE).chmod(0o755)
+    return folder / CAPTURE
 
 
 def tool(name, *arguments):
-    beside_python = str(Path(sys.executable).parent)
-    program = shutil.which(name, path=os.pathsep.join([beside_python, os.environ["PATH"]]))
-    if program is None:
+    if not shutil.which(name):
         pytest.skip(f"needs llama.cpp's {name}")
-    result = subprocess.run([program, *map(str, arguments)], capture_output=True, check=False)
+    result = subprocess.run([name, *map(str, arguments)], capture_output=True, check=False)
     assert result.returncode == 0, result.stderr[-2000:]
 
 

@@ -58,17 +58,21 @@ class Dump:
         self._tensors: dict[str, None] = {}  # of the engine's own names, in order
         self._uses: Counter[str] = Counter()
 
-    def start_step(self, tokens: Any, requests: Sequence[Request], positions: Any = None) -> None:
-        lengths = dict(self.lengths)
-        owners = [one.key if one.source is None else one.source for one in requests]
-        if any(one.cached > lengths.get(key, 0) for one, key in zip(requests, owners, strict=True)):
-            raise ValueError("the cache holds tokens from before lockstep.record began")
+    def open_step(self, tokens: Any) -> None:
+        """For a caller that saves the step's sequences, forks and rewinds itself."""
         (self.folder / "UNFINISHED").touch()
         self.step += 1
         self.rows = len(tokens)
         self._uses.clear()
         self.file_of("tokens").parent.mkdir()
         self.save("tokens", tokens)
+
+    def start_step(self, tokens: Any, requests: Sequence[Request], positions: Any = None) -> None:
+        lengths = dict(self.lengths)
+        owners = [one.key if one.source is None else one.source for one in requests]
+        if any(one.cached > lengths.get(key, 0) for one, key in zip(requests, owners, strict=True)):
+            raise ValueError("the cache holds tokens from before lockstep.record began")
+        self.open_step(tokens)
         if positions is not None:
             self.save("positions", positions)
         self.lengths |= {one.key: one.cached + one.rows for one in requests}

@@ -1,0 +1,5 @@
+import sys
+
+from lockstep_llama.command import main
+
+sys.exit(main())

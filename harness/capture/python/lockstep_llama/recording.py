@@ -1,0 +1,124 @@
+"""Runs llama.cpp with and without a recorder, and writes the dump."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from lockstep.dump import Dump
+from lockstep_llama import Refusal
+from lockstep_llama.choosing_sites import choose_sites
+from lockstep_llama.family_recorder import ARCHITECTURES, FamilyRecorder
+from lockstep_llama.graph_recorder import GraphRecorder, Lister
+from lockstep_llama.library import Library
+from lockstep_llama.listing import Listing
+from lockstep_llama.options import Options
+from lockstep_llama.recorder import Recorder
+from lockstep_llama.session import Session
+from lockstep_llama.steps import Step, is_plain
+
+_CHANGE_BY_F32_ROUNDING = 1e-5  # of the logits
+_MOST_TOKENS_WITH_SCORES = 256  # past this, scores and probabilities would dwarf the other sites
+
+
+def _change_in(logits: Any, others: Any) -> float:
+    """The length of the difference over that of the logits, or 1 if only one run's are finite."""
+    is_finite = np.isfinite(logits)
+    if not np.array_equal(is_finite, np.isfinite(others)):
+        return 1.0
+    own = logits[is_finite].astype(np.float64)
+    difference, size = np.linalg.norm(own - others[is_finite]), np.linalg.norm(own)
+    return float(difference / max(size, difference)) if difference else 0.0
+
+
+def _how_to_observe(options: Options, session: Session) -> str:
+    architecture = session.setting("general.architecture")
+    is_dense = session.setting(f"{architecture}.expert_count") in ("", "0")
+    has_sites = architecture in ARCHITECTURES and is_dense and session.device is None
+    observe = options.observe or ("sites" if has_sites else "auto")
+    if observe == "sites" and not has_sites:
+        raise Refusal("--observe sites is for a built-in family on the CPU")
+    if observe != "sites" and not is_plain(session.steps):
+        raise Refusal("several sequences, or a rewind, need a built-in family on the CPU")
+    return observe
+
+
+def _meta(options: Options, library: Library, session: Session, listing: Listing) -> dict[str, Any]:
+    # By the graph, because llama.cpp turns flash attention off for some models.
+    is_fused = any(node.op == "FLASH_ATTN_EXT" for node in listing.nodes)
+    keys, values = (
+        "f16" if is_fused and cache == "f32" else cache  # flash attention casts it
+        for cache in (options.cache, session.value_cache)
+    )
+    numerics = {
+        "ggml_kernels": True,
+        "attention": "fused" if is_fused else "eager",
+        "f16_value_sum": is_fused,
+    }
+    if values != keys:
+        numerics["kv_values"] = values
+    device = "cpu"
+    if session.device:
+        numerics["ggml_gpu_kernels"] = True
+        name = library.call.ggml_backend_dev_name(session.device)
+        card = library.call.ggml_backend_dev_description(session.device)
+        device = (b"%s (%s)" % (name, card)).decode(errors="replace")
+    return {
+        "model": str(options.model.absolute()),
+        "backend": "llama.cpp",
+        "engine": f"llama.cpp, with {library.version}",
+        "device": device,
+        "precision": "f32",
+        "kv": keys,
+        "numerics": numerics,
+    }
+
+
+def _record_sites(library: Library, session: Session, dump: Dump) -> Any:
+    tokens = sum(len(step.tokens) for step in session.steps)
+    recorder = FamilyRecorder(
+        dump,
+        library.call.llama_model_n_head(session.model),
+        library.call.llama_model_n_head_kv(session.model),
+        keeps_scores=tokens <= _MOST_TOKENS_WITH_SCORES and is_plain(session.steps),
+    )
+    return session.run(session.steps, recorder)
+
+
+def _record_nodes(
+    session: Session, dump: Dump, listing: Listing, observe: str, unobserved: Any
+) -> Any:
+    choose_sites(listing, "all" if observe == "auto" else observe)
+    if observe == "auto":
+        trial = session.run(session.steps, GraphRecorder(None, listing))
+        if _change_in(trial, unobserved) > _CHANGE_BY_F32_ROUNDING:
+            choose_sites(listing, "kept")
+    recorder = GraphRecorder(dump, listing)
+    logits = session.run(session.steps, recorder)
+    (dump.folder / "ggml-graph.json").write_text(json.dumps(recorder.graph()))
+    pairs_neighbours = any(node.op == "ROPE" and node.settings[2] == 0 for node in listing.nodes)
+    dump.meta |= {
+        "tensors": recorder.tensors,
+        "sites": "logits",
+        "qk_order": "interleaved" if pairs_neighbours else "halves",
+    }
+    return logits
+
+
+def record(options: Options, library: Library) -> None:
+    dump = Dump(options.output, None, ())
+    session = Session(options, library)
+    observe = _how_to_observe(options, session)
+    lister = Lister()
+    session.run([Step(session.steps[0].tokens[:1], [0])], lister)
+    if not lister.listing.nodes:
+        raise library.not_understood("it shows no node of its graph")
+    dump.meta = _meta(options, library, session, lister.listing)
+    unobserved = session.run(session.steps, Recorder())
+    if observe == "sites":
+        logits = _record_sites(library, session, dump)
+    else:
+        logits = _record_nodes(session, dump, lister.listing, observe, unobserved)
+    dump.meta["unobserved_change"] = _change_in(logits, unobserved)
+    dump.finish()
+    session.close()
