@@ -39,6 +39,8 @@ add_library(lockstep_harness
   findings/pattern.cpp
   findings/tally.cpp
   matching/probe.cpp
+  numerics/f16_sum.cpp
+  numerics/ggml_device.cpp
   numerics/grid.cpp
   numerics/llama_cpp.cpp
   numerics/quantising.cpp

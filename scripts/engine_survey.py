@@ -10,6 +10,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -89,6 +90,7 @@ def main() -> None:
     parser.add_argument("engine", choices=["mlx-lm", "llama.cpp"])
     parser.add_argument("folder", type=Path)
     arguments, options = parser.parse_known_args()
+    warnings.simplefilter("ignore", lockstep.TakenOnTrust)
     if arguments.engine == "mlx-lm":
         print(_table([file.parent for file in arguments.folder.glob("*/graph.json")], _under_mlx))
     else:

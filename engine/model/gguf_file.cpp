@@ -90,9 +90,8 @@ GgufMetadata::Value read_value(Cursor& cursor) {
 
 // So that a refusal can name the type as its users know it.
 std::string ggml_type_name(uint32_t id) {
-  static const std::map<uint32_t, std::string> names = {{9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"},
-                                                        {25, "I16"}, {26, "I32"},  {27, "I64"},
-                                                        {28, "F64"}, {41, "Q1_0"}};
+  static const std::map<uint32_t, std::string> names = {
+      {9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"}, {25, "I16"}, {26, "I32"}, {27, "I64"}, {28, "F64"}};
   const auto found = names.find(id);
   return found == names.end() ? fmt::format("number {}", id) : found->second;
 }

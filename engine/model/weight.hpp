@@ -40,6 +40,8 @@ enum class WeightType {
   TQ1_0,
   MXFP4,
   NVFP4,
+  Q2_0,
+  Q1_0,
   FP8,
   FP8_E5M2
 };
@@ -83,7 +85,9 @@ inline constexpr auto all_types = std::to_array<WeightTypeInfo>({
     {WeightType::TQ1_0, "tq1_0", 34, 256, 54, 1},
     {WeightType::MXFP4, "mxfp4", 39, 32, 17, 3},
     {WeightType::NVFP4, "nvfp4", 40, 64, 36, 3},
-    {WeightType::FP8, "fp8", not_in_gguf, 1, 1, 4},
+    {WeightType::Q2_0, "q2_0", 42, 64, 18, 2},
+    {WeightType::Q1_0, "q1_0", 41, 128, 18, 1},
+    {WeightType::FP8, "fp8", 43, 1, 1, 4},
     {WeightType::FP8_E5M2, "fp8_e5m2", not_in_gguf, 1, 1, 3},
 });
 
@@ -93,9 +97,9 @@ constexpr bool is_fp8(WeightType type) { return type >= WeightType::FP8; }
 constexpr bool has_kernels(WeightType type) { return type <= WeightType::IQ4_NL; }
 inline constexpr auto backend_types =
     std::span(all_types).first<static_cast<size_t>(WeightType::IQ4_NL) + 1>();
-// Those that one tensor of a file may have. The rest are for caches.
+// Those that one tensor of a file may have. The last type is for caches alone.
 inline constexpr auto weight_types =
-    std::span(all_types).first<static_cast<size_t>(WeightType::NVFP4) + 1>();
+    std::span(all_types).first<static_cast<size_t>(WeightType::FP8) + 1>();
 
 constexpr const WeightTypeInfo& info(WeightType type) {
   return all_types[static_cast<size_t>(type)];

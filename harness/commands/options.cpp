@@ -68,6 +68,7 @@ ResolvedNumerics resolve_numerics(const Trace& trace, const JudgeOptions& stated
   numerics = parse_numerics(info(numerics.precision).name, numerics.cache.name(),
                             overridden(numerics_details(numerics), stated.numerics));
   concerning(fmt::format("trace '{}'", trace.name), [&] { require_plausible(numerics); });
+  numerics.ggml_device = ggml_device_of(recorded.device, recorded.engine);
 
   std::vector<std::string> taken_on_trust;
   if (!stated.cache && numerics.cache.name() != usual_cache)

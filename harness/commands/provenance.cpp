@@ -79,6 +79,11 @@ void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const Repl
 void enter_origin_of_tensors(reports::Verdict& verdict, Ledger& ledger, const Trace& trace,
                              const SiteFilter& filter, std::vector<SiteJudgement>& sites) {
   enter_unobserved_change(verdict, ledger, trace);
+  if (trace.info.backend == "llama.cpp" && !trace.info.device.empty() &&
+      trace.info.device != "cpu" && !trace.info.device.starts_with("Vulkan")) {
+    verdict.notes.emplace_back(
+        "this backend's roundings follow llama.cpp's source, and have not been run on a device");
+  }
   if (!trace.embedded_rows().empty())
     verdict.notes.emplace_back(
         "the engine was fed embeddings, so in those rows embed is taken on trust");

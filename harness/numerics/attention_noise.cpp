@@ -21,19 +21,21 @@ void for_each_head(const AttentionShape& shape, const Call& call, const Task& ta
 
 // The variance of a score, for an engine that rounds scores by `u`.
 struct ScoreNoise {
-  ScoreNoise(const AttentionShape& shape, double roundoff)
+  ScoreNoise(const AttentionShape& shape, double roundoff, double term_roundoff)
       : scale_squared(square(shape.scale)),
         relative(std::sqrt(square(roundoff) + square(e) * static_cast<double>(shape.head_dim))),
+        weight_of_terms(scale_squared * (1 + square(term_roundoff / relative))),
         cap(shape.cap),
         u(roundoff) {}
 
   // `terms` is the sum of (q k)^2.
   double operator()(double terms, double score) const {
-    return product_variance(scale_squared * terms, score, relative, cap, u);
+    return product_variance(weight_of_terms * terms, score, relative, cap, u);
   }
 
   double scale_squared;
   double relative;
+  double weight_of_terms;
   double cap;
   double u;
 };
@@ -91,7 +93,7 @@ LOCKSTEP_FOR_EACH_CPU void noise_of_probabilities(std::span<const double> s, con
 Matrix score_variances(const AttentionShape& shape, const Subject& subject,
                        const AttentionBlock& block, const Matrix& q, const Matrix& k,
                        const Matrix& scores, double u) {
-  const ScoreNoise of_score(shape, u);
+  const ScoreNoise of_score(shape, u, subject.rounding.term_roundoff);
   Matrix variances = block.product(squared(q), squared(k));
   std::ranges::transform(variances.values, scores.values, variances.values.begin(), of_score);
   const auto add_ties = [&](const Matrix& of_queries, const Matrix& of_keys) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "engine/precision.hpp"
 #include "reference/codecs/cache_rounding.hpp"
@@ -26,9 +25,7 @@ size_t block_of(Grid grid) {
   return grid == Grid::Int8By64 ? 64 : 32;
 }
 
-bool has_f16_scale(Grid grid) {
-  return grid == Grid::Q8_0 || grid == Grid::Q8_1 || grid == Grid::Q4_0;
-}
+bool has_f16_scale(Grid grid) { return grid == Grid::Q8_0 || grid == Grid::Q4_0; }
 
 void mark_ties(Grid grid, std::span<const double> block, double largest, std::span<double> ties) {
   const double step = largest / (grid == Grid::Q4_0 ? 8 : 127);
@@ -36,14 +33,10 @@ void mark_ties(Grid grid, std::span<const double> block, double largest, std::sp
                                ? rounded(Precision::F16, step * (1 + tie_margin)) -
                                      rounded(Precision::F16, step * (1 - tie_margin))
                                : 0;
-  // The rounded sum is multiplied by a weight block's minimum, about three times a typical weight.
-  const double sum_error = grid == Grid::Q8_1 ? 3 * 0x1p-11 / std::sqrt(block.size()) *
-                                                    std::reduce(block.begin(), block.end())
-                                              : 0;
   for (size_t i = 0; i < block.size(); ++i) {
     const double level = std::abs(block[i]) / step;
     const bool tied = std::abs(level - std::floor(level) - 0.5) * step < tie_margin * largest;
-    ties[i] = (tied ? step : 0) + scale_gap * level + std::abs(sum_error);
+    ties[i] = (tied ? step : 0) + scale_gap * level;
   }
 }
 

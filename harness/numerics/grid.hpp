@@ -14,7 +14,6 @@ enum class Grid {
   Bf16,
   Fp8,       // E4M3's significand, with a scale that keeps it in range
   Q8_0,      // ggml's: 32 values and an f16 scale
-  Q8_1,      // the same, with their sum kept in f16
   Q8_K,      // 256 values and an f32 scale
   Int8By32,  // an f32 scale for each 32
   Int8By64,

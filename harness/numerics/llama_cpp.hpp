@@ -4,7 +4,8 @@
 
 namespace lockstep {
 
-// How the CPU kernels of llama.cpp round. The setting `ggml_kernels` asks for these.
-std::span<const RoundingRule> llama_cpp_rules();
+// How the kernels that llama.cpp can have chosen for this row round. The coarsest comes first.
+// Empty for an op that they all compute plainly in f32.
+std::vector<Rounding> llama_cpp_roundings(const RowOfNode& where);
 
 }  // namespace lockstep

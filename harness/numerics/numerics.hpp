@@ -4,6 +4,7 @@
 
 #include "engine/cache_spec.hpp"
 #include "engine/precision.hpp"
+#include "harness/numerics/ggml_device.hpp"
 #include "reference/codecs/scheme.hpp"
 
 namespace lockstep {
@@ -21,6 +22,7 @@ struct Numerics {
   bool ggml_kernels = false;      // the rules of llama_cpp.hpp apply
   bool f16_value_sum = false;     // with those, flash attention in a small step adds up V in f16
   bool ggml_gpu_kernels = false;  // and so do those of its GPU backends
+  GgmlDevice ggml_device = {};    // which of them; no setting, since the trace tells it
   CacheSpec cache = {};
   std::optional<WeightType> value_cache = {};  // if values are stored otherwise than keys
   // How it quantises. These override a checkpoint's schemes, and an empty list means not at all.

@@ -95,6 +95,40 @@ void add_terms_of_makeup(const CodedWeight& weight, const Matrix& squared_inputs
   if (makeup.update) add_terms_of_adapter(weight, squared_inputs, relative, subject, terms);
 }
 
+// Adds to a product's squared terms what the errors of BlockSums do. An offset is about as large as
+// the largest weight in its block.
+void add_terms_of_offsets(const CodedWeight& weight, double relative, const Subject& subject,
+                          Matrix& terms) {
+  const size_t size = subject.rounding.input == Grid::Int8By64 ? 64 : 32;
+  const auto largest_in = [](std::span<const double> block) {
+    return std::abs(std::ranges::max(block, {}, square));
+  };
+  const auto variance_of_sum = [&](std::span<const double> x) {
+    if (subject.rounding.block_sums == BlockSums::OfUnrounded)
+      return static_cast<double>(size) * square(largest_in(x) / 127 / 2);
+    const double roundoff = subject.rounding.block_sums == BlockSums::InF16 ? f16_roundoff : 0;
+    return square(combined(roundoff, relative)) *
+           (square(std::reduce(x.begin(), x.end())) +
+            std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
+  };
+  const auto by_block = [&](const Matrix& values, RowRange rows, const auto& measure) {
+    Matrix blocks(rows, values.cols / size);
+    for (size_t row = rows.begin; row < rows.end; ++row) {
+      for (size_t i = 0; i < blocks.cols; ++i)
+        blocks[row][i] = measure(values[row].subspan(i * size, size));
+    }
+    return blocks;
+  };
+  if (weight.cols < size) return;
+  const CodedWeight offsets = computed(weight.rows, weight.cols / size, [&](RowRange rows) {
+    return by_block(weight.decode(rows), rows, largest_in);
+  });
+  Matrix more(terms.rows, terms.cols);
+  project_squares(subject.call.compute,
+                  by_block(subject.call.input(0), terms.rows, variance_of_sum), offsets, more);
+  add_to(terms, more, 1 / square(relative));
+}
+
 // Of each term of a product's sum.
 double relative_noise(size_t inputs, const Subject& subject) {
   const auto width = static_cast<double>(inputs);
@@ -126,6 +160,8 @@ Matrix squared_inputs(const Linear& op, const Subject& subject) {
 void finish_noise(const Linear& op, const Matrix& squares, const Subject& subject, Matrix& noise) {
   const double relative = relative_noise(op.weight.cols, subject);
   add_terms_of_makeup(op.weight, squares, relative, subject, noise);
+  if (subject.rounding.block_sums != BlockSums::Exact)
+    add_terms_of_offsets(op.weight, relative, subject, noise);
   if (subject.numerics.precision == Precision::F16)
     add_underflow_of_weights(op.weight, squares, relative, subject, noise);
   const std::vector<double> bias = op.biases();

@@ -17,8 +17,9 @@ void predict(const reference::Recurrence& op, const Subject& subject, Matrix& no
     const size_t keys = step.k.size();
     const std::span line = both.first(keys);
     const std::span variances = both.last(keys);
-    const double summing = square(e) * static_cast<double>(keys);
-    double of_change = square(subject.u * step.v[column]);
+    const double of_factors = subject.rounding.term_roundoff;
+    const double summing = square(e) * static_cast<double>(keys) + square(of_factors);
+    double of_change = square(combined(subject.u, 2 * of_factors) * step.v[column]);
     for (size_t i = 0; i < keys; ++i) {
       const double kept = line[i] * step.decay[i];
       // A decay that is the same from row to row errs the same way each time, for as many rows as

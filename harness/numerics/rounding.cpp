@@ -6,37 +6,25 @@
 namespace lockstep {
 namespace {
 
-std::vector<Rounding> in_eight_bits(const RowOfNode& where) {
-  if (where.numerics.precision != Precision::Q8) return {};
-  return {{Grid::Q8_0}, {Grid::Q8_K}, {Grid::Int8By32}, {Grid::Int8By64}};
-}
-
-// An engine may record Q, K and V in f32, and cast them to its 16 bits only as attention starts, as
-// PyTorch's autocast does.
-std::vector<Rounding> cast_late(const RowOfNode& where) {
-  if (!where.has_finer_inputs) return {};
+std::vector<Rounding> of_any_engine(const RowOfNode& where) {
+  const reference::OpKind kind = reference::kind_of(where.node.op);
+  if (kind == reference::OpKind::Product && where.numerics.precision == Precision::Q8)
+    return {{Grid::Q8_0}, {Grid::Q8_K}, {Grid::Int8By32}, {Grid::Int8By64}};
+  if (kind != reference::OpKind::Attention || !where.has_finer_inputs) return {};
+  // An engine may record Q, K and V in f32, and cast them to its 16 bits only as attention starts,
+  // as PyTorch's autocast does.
   const Grid grid = where.numerics.precision == Precision::F16 ? Grid::F16 : Grid::Bf16;
   return {{.input = grid, .unrounded_cache = grid}};
 }
 
-constexpr auto rules_of_any_engine = std::to_array<RoundingRule>(
-    {{reference::OpKind::Product, in_eight_bits}, {reference::OpKind::Attention, cast_late}});
-
 }  // namespace
 
 std::vector<Rounding> roundings_of(const RowOfNode& where) {
-  std::vector<Rounding> ways;
-  bool may_round_nothing = true;
-  const auto follow = [&](std::span<const RoundingRule> rules) {
-    for (const RoundingRule& rule : rules) {
-      if (rule.kind != reference::kind_of(where.node.op)) continue;
-      std::ranges::copy(rule.ways(where), std::back_inserter(ways));
-      may_round_nothing = may_round_nothing && !rule.is_always_taken;
-    }
-  };
-  follow(rules_of_any_engine);
-  if (where.numerics.ggml_kernels) follow(llama_cpp_rules());
-  if (may_round_nothing) ways.emplace_back();
+  std::vector<Rounding> ways = of_any_engine(where);
+  std::vector<Rounding> last;
+  if (where.numerics.ggml_kernels) last = llama_cpp_roundings(where);
+  if (last.empty()) last.emplace_back();  // which rounds nothing
+  ways.insert(ways.end(), last.begin(), last.end());
   return with_schemes(where, std::move(ways));
 }
 

@@ -11,11 +11,22 @@ namespace lockstep {
 using SumVariance = double (*)(std::span<const size_t> keys, std::span<const double> probabilities,
                                std::span<const double> times_seen, std::span<const double> values);
 
+// When Q is multiplied by the scores' scale, if Q is rounded.
+enum class QueryScaling {
+  After,
+  Before,
+  InSameType,  // Q, the scale and their product are each rounded
+};
+
+// Where a block of weights is scale * level - offset, a kernel multiplies the offset by the sum of
+// that block's inputs. The two parts cancel, so an error in that sum can be far above the usual.
+enum class BlockSums { Exact, InF32, InF16, OfUnrounded };
+
 // One way in which a correct engine may round around an op. Replay reproduces what it can of this,
 // which is far sharper than allowing for it as noise.
 struct Rounding {
-  Grid input = Grid::Exact;         // of a product's input, or of Q
-  bool scales_query_first = false;  // Q is rounded with the scores' scale in it
+  Grid input = Grid::Exact;  // of a product's input, or of Q
+  QueryScaling query_scaling = QueryScaling::After;
   // Unless they are 0, stretches of this size are rounded in a Hadamard basis.
   size_t key_rotation = 0;  // of Q and K
   size_t value_rotation = 0;
@@ -28,7 +39,8 @@ struct Rounding {
   Precision probabilities = Precision::F32;
   SumVariance value_sum = nullptr;
   bool f16_gelu_table = false;
-  double term_roundoff = 0;  // more of it, for each term of a product
+  double term_roundoff = 0;  // more of it, for each term of a product, score, rotation or scan
+  BlockSums block_sums = BlockSums::Exact;
 
   bool rotates() const { return key_rotation > 0 || value_rotation > 0; }
   bool operator==(const Rounding&) const = default;
@@ -42,13 +54,6 @@ struct RowOfNode {
   size_t row;
   bool has_finer_inputs;    // they were recorded with more bits than the engine's precision has
   bool is_recorded = true;  // if not, nothing shows which way the engine took
-};
-
-// How an engine may round around one kind of op.
-struct RoundingRule {
-  reference::OpKind kind;
-  std::vector<Rounding> (*ways)(const RowOfNode& where);
-  bool is_always_taken = false;  // if not, the engine may also round nothing
 };
 
 // Engines choose kernels by the weights and the size of a step, so a row may have taken any of

@@ -139,7 +139,8 @@ void predict(const Rope& op, const Subject& subject, Matrix& noise) {
       // An f32 frequency that comes from a recurrence is off by one rounding for each pair.
       const double angle = subject.call.timeline[row].position * op.frequencies[pair];
       const double relative =
-          combined(subject.u, op.magnitude == 1 ? 0 : e, e * angle * static_cast<double>(1 + pair));
+          combined(subject.u, subject.rounding.term_roundoff, op.magnitude == 1 ? 0 : e,
+                   e * angle * static_cast<double>(1 + pair));
       const auto [a, b] = op.columns(pair);
       for (size_t head = 0; head < y.size(); head += op.head_dim) {
         noise[row][head + a] = noise[row][head + b] = relative * combined(y[head + a], y[head + b]);

@@ -150,11 +150,13 @@ class Attempt {
     const bool values = input == 2;
     const WeightType type = values ? op_.numerics.value_type() : op_.numerics.cache.type;
     const Grid cached = grid_of(type) == Grid::Exact ? rounding_.unrounded_cache : grid_of(type);
+    const QueryScaling scaling = input == 0 ? rounding_.query_scaling : QueryScaling::After;
     return {.grid = input == 0 ? rounding_.input : cached,
             .heads = values ? HeadLayout() : op_.keys,
             .rotation = values ? rounding_.value_rotation : rounding_.key_rotation,
-            .scale = input == 0 && rounding_.scales_query_first ? shape.scale : 1,
-            .has_ties = rounding_.has_cache_ties || (input == 0 && rounding_.scales_query_first)};
+            .scale = scaling == QueryScaling::After ? 1 : shape.scale,
+            .rounds_factors = scaling == QueryScaling::InSameType,
+            .has_ties = rounding_.has_cache_ties || scaling == QueryScaling::Before};
   }
 
   const SpanValues& input(size_t index) const {

@@ -13,8 +13,9 @@ auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alterati
                          const Use& use) const {
   const reference::Node& node = plan_.graph[index];
   const reference::AttentionShape* attention = reference::attention_shape(node.op);
-  const HeadLayout keys{attention != nullptr ? attention->head_dim : 0, plan_.trace.stored_order(),
-                        plan_.trace.wanted_order()};
+  HeadLayout keys;
+  if (attention != nullptr && !attention->has_engines_order)
+    keys = {attention->head_dim, plan_.trace.stored_order(), plan_.trace.wanted_order()};
   OpReplay op{node, plan_.timeline, {},         plan_.options.numerics,
               keys, compute,        alteration, with_noise_};
   op.noisy_runs = noisy_runs;

@@ -93,8 +93,14 @@ void RoundedRows::round(size_t row, Grid grid) {
   const double scale = static_cast<float>(rounding_.scale);
   std::vector<double> held(own.size());
   std::vector<double> ties(rounding_.has_ties ? own.size() : 0);
-  for (size_t i = 0; i < held.size(); ++i) held[i] = scale * own[order_[i]];
+  for (size_t i = 0; i < held.size(); ++i) held[i] = own[order_[i]];
   if (rounding_.rotation > 0) rotate(held, rounding_.rotation);
+  double factor = scale;
+  if (rounding_.rounds_factors) {
+    round_to_grid(grid, held);
+    round_to_grid(grid, {&factor, 1});
+  }
+  for (double& value : held) value *= factor;
   round_to_grid(grid, held, ties);
   if (rounding_.rotation > 0) {
     rotate(held, rounding_.rotation);

@@ -18,6 +18,7 @@ struct RowRounding {
   HeadLayout heads = {};
   size_t rotation = 0;  // unless it is 0, stretches of this size are rounded in a Hadamard basis
   double scale = 1;     // the values are rounded with this factor in them
+  bool rounds_factors = false;  // and so are they and the scale, before they are multiplied
   bool has_ties = false;
   // In place of the grid. It takes the rows of each of the timeline's steps together.
   const reference::Scheme* scheme = nullptr;

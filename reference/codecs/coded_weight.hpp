@@ -39,6 +39,7 @@ struct Makeup {
   std::shared_ptr<const CodedWeight> ties = {};
   // Of latent attention: the engine multiplies Q and the result by it, in place of K and V.
   bool is_absorbed = false;
+  bool needs_f32_sum = false;  // the engine's own graph forbids its kernels to sum in f16
 };
 
 // An [out, in] matrix as a codec and its buffers, so that its scales may lie in other tensors than

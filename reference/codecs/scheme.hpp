@@ -25,6 +25,7 @@ struct Scheme {
     PowerUp,        // the next power of two above the usual scale
     PowerDown,      // from the largest value's exponent alone, so that it may be clipped
     PowerNearest,   // the same, after that value is rounded to one fraction bit
+    PowerOfLog,     // the same, after that value's logarithm is rounded
     TensorScale,    // block scales in E4M3 are relative to one that fits the whole tensor
   };
   // And in what they work out in fewer bits than f32's. ggml stores its scales in f16.

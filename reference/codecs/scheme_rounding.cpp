@@ -112,6 +112,8 @@ class BlockGrid {
       case Rule::PowerDown: return power_of_two_in(size) / power_of_two_in(highest_);
       case Rule::PowerNearest:
         return power_of_two_in(size + power_of_two_in(size) / 4) / power_of_two_in(highest_);
+      case Rule::PowerOfLog:
+        return power_of_two_in(size * std::numbers::sqrt2) / power_of_two_in(highest_);
       default: return narrowed(size / highest_ * nudge_);
     }
   }

@@ -126,6 +126,16 @@ double nvfp4(Block block, size_t i) {
   return code == 127 ? 0 : without_nan.value_of(code & 127) * fp4_at(block + 4, i, 8);
 }
 
+// f16 scale, 64 2-bit values in order.
+double q2_0(Block block, size_t i) { return half_at(block) * (field_at(block + 2, i, 2, 1) - 1); }
+
+// f16 scale, 128 signs in order.
+double q1_0(Block block, size_t i) {
+  return half_at(block) * (2 * field_at(block + 2, i, 1, 1) - 1);
+}
+
+double fp8(Block block, size_t /*i*/) { return e4m3.value_of(static_cast<unsigned>(*block)); }
+
 template <double (*ValueAt)(Block, size_t)>
 Matrix decode_with(const Weight& weight, RowRange rows) {
   const WeightTypeInfo& type = info(weight.type);
@@ -154,6 +164,9 @@ Matrix decode_by_table(const Weight& weight, RowRange rows) {
     case WeightType::TQ1_0: return decode_with<tq1_0>(weight, rows);
     case WeightType::MXFP4: return decode_with<mxfp4>(weight, rows);
     case WeightType::NVFP4: return decode_with<nvfp4>(weight, rows);
+    case WeightType::Q2_0: return decode_with<q2_0>(weight, rows);
+    case WeightType::Q1_0: return decode_with<q1_0>(weight, rows);
+    case WeightType::FP8: return decode_with<fp8>(weight, rows);
     default: throw Error("{} is no type of weights", info(weight.type).name);
   }
 }

@@ -39,10 +39,10 @@ BoundProgram steps_of(const Rope& op, size_t cols) {
   const Tensor x = next_input(sketch, cols, op.head_dim);
   const Tensor position = sketch.input(0, 1, Dtype::Integer, {});
   // The axes are the pair, its two members and the head.
-  const View rotated{
-      0,
-      {pairs, 2, heads, 1},
-      {op.pairing == QkOrder::Halves ? 1U : 2U, op.columns(0).second, op.head_dim, 0}};
+  const View rotated{op.first_column,
+                     {pairs, 2, heads, 1},
+                     {op.pairing == QkOrder::Halves ? 1U : 2U,
+                      op.columns(0).second - op.first_column, op.head_dim, 0}};
   sketch.compute_in(Dtype::F32);
   const Tensor angle =
       sketch.map("mul", {position, sketch.values(op.frequencies, View::dense({pairs, 1, 1, 1}))});

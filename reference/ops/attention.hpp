@@ -15,6 +15,7 @@ struct AttentionShape {
   size_t other_value_dim = 0;       // unless it is 0, values have heads of this size
   std::vector<double> sinks = {};   // by head, the score of one more key, whose value is 0
   std::vector<double> slopes = {};  // by head, what ALiBi takes off a score for each step back
+  bool has_engines_order = false;   // of the columns of Q and K, which replay then never reorders
 
   size_t value_dim() const { return other_value_dim == 0 ? head_dim : other_value_dim; }
   double sink_of(size_t head) const { return sinks.empty() ? -HUGE_VAL : sinks[head]; }

@@ -11,7 +11,7 @@
 namespace lockstep::reference {
 
 // The kinds of kernel around which engines round in ways of their own.
-enum class OpKind { Other, Product, Attention, Activation, Experts, Choice, Sequence, Table };
+enum class OpKind { Other, Product, Attention, Activation, Experts, Choice, Sequence, Table, Rope };
 
 // Which rows of an input one row of the result needs.
 enum class Reads { OwnRow, EarlierRowsToo };

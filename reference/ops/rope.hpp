@@ -7,12 +7,13 @@ namespace lockstep::reference {
 
 // Each head's pairs, turned by position * frequency and multiplied by magnitude
 struct Rope {
-  static inline const Signature signature{"rope", {{"x"}}};
+  static inline const Signature signature{"rope", {{"x"}}, OpKind::Rope};
 
   std::vector<double> frequencies;
   size_t head_dim = 0;
   QkOrder pairing = QkOrder::Halves;
   double magnitude = 1;
+  size_t first_column = 0;  // of a head; those before it are not turned
 
   Matrix formula(const Call& call) const {
     return call.by_row(call.input(0).cols, [&](size_t row, std::span<double> y) {
@@ -33,13 +34,16 @@ struct Rope {
 
   // The two columns of a head that make up a pair.
   std::pair<size_t, size_t> columns(size_t pair) const {
-    if (pairing == QkOrder::Interleaved) return {2 * pair, 2 * pair + 1};
-    return {pair, pair + frequencies.size()};
+    if (pairing == QkOrder::Interleaved)
+      return {first_column + 2 * pair, first_column + 2 * pair + 1};
+    return {first_column + pair, first_column + pair + frequencies.size()};
   }
 
   Operands operands() const {
-    return {.settings = {{"pairing", name_of(pairing)}, {"magnitude", magnitude}},
-            .constants = {{"frequencies", frequencies}}};
+    Operands all{.settings = {{"pairing", name_of(pairing)}, {"magnitude", magnitude}},
+                 .constants = {{"frequencies", frequencies}}};
+    if (first_column > 0) all.settings["first_column"] = first_column;
+    return all;
   }
 };
 

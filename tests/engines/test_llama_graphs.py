@@ -23,6 +23,7 @@ pytest.importorskip("gguf")
 from tests.support.gguf_files import rewrite  # noqa: E402
 from tests.support.tiny_ggufs import (  # noqa: E402
     ARCHITECTURES,
+    NEWER_THAN_9222,
     converted_deepseek,
     converted_qwen3_moe,
     tiny_gguf,
@@ -54,11 +55,37 @@ def edit(file, change):
 @pytest.mark.parametrize("options", ["", "--flash-attn off --observe kept"])
 @pytest.mark.parametrize("quantised", [False, True])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_kernels_pass_with_nothing_but_the_file(tmp_path, architecture, quantised, options):
+def test_kernels_pass_with_nothing_but_the_file(
+    llama_build, tmp_path, architecture, quantised, options
+):
+    if architecture in NEWER_THAN_9222 and llama_build == "llama-server":
+        pytest.skip("needs a newer llama.cpp")
     model = tiny_gguf(tmp_path / "m.gguf", architecture, quantised)
     verdict = passes("check", capture(model, tmp_path / "dump", *options.split()))
     assert verdict["claim"] == "kernels"
     assert (verdict["coverage"]["unjudged"], verdict["coverage"]["reaches_logits"]) == ([], True)
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+def test_a_quantised_cache_in_a_hadamard_basis(tmp_path, flash):
+    model = make_model(tmp_path / "m.gguf", "--head-dim", 128, "--layers", 2)
+    dump = capture(model, tmp_path / "dump", "--observe=all", "--kv=q4_0", "--flash-attn", flash)
+    for spec in ("engine", "builtin"):
+        assert passes("check", dump, "--spec", spec)["coverage"]["unjudged"] == []
+
+
+def test_sparse_attention_is_judged_only_while_it_sees_every_key(llama_build, tmp_path):
+    if llama_build == "llama-server":
+        pytest.skip("needs a newer llama.cpp")
+    plain = tiny_gguf(tmp_path / "plain.gguf", "deepseek32")
+    model = rewrite(plain, tmp_path / "m.gguf", {"deepseek32.attention.indexer.top_k": 16})
+    assert "mask is neither causal" in refusal("check", capture(model, tmp_path / "dump"))
+
+
+def test_a_soft_cap_that_the_architecture_lacks_is_no_fault(tmp_path):
+    plain = tiny_gguf(tmp_path / "plain.gguf", "gpt2")
+    model = rewrite(plain, tmp_path / "m.gguf", {"gpt2.attn_logit_softcapping": 5.0})
+    passes("check", capture(model, tmp_path / "dump"))
 
 
 @pytest.mark.parametrize("architecture", ["gpt-oss", "mamba2", "qwen35"])

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from itertools import product
 
+import numpy as np
 import pytest
 
 from tests.support.families import RECIPES
@@ -171,3 +172,24 @@ def test_the_types_that_only_the_reference_reads(tmp_path, kind):
     dump = capture(with_blocks("right.gguf", 0), tmp_path, rows=36)
     passes("check", dump)
     assert place(first("check", dump, "--model", with_blocks("other.gguf", 1))) == (1, "ffn_up")
+
+
+@pytest.mark.parametrize(
+    ("number", "values", "size"),
+    [(41, 128, 18), (42, 64, 18), (43, 1, 1)],
+    ids=["q1_0", "q2_0", "fp8"],
+)
+def test_the_types_that_the_gguf_package_lacks(
+    llama_build, tmp_path, monkeypatch, number, values, size
+):
+    files = pytest.importorskip("tests.support.gguf_files")
+    if number > 41 and llama_build == "llama-server":
+        pytest.skip("needs a newer llama.cpp")
+    monkeypatch.setitem(files.gguf.GGML_QUANT_SIZES, number, (values, size))
+    blocks = np.random.default_rng(0).integers(0, 256, (512, 256 // values, size), np.uint8)
+    blocks[..., min(1, size - 1)] &= 0xA7  # keeps a scale, or an FP8 value, small
+    changed = {"blk.1.ffn_up.weight": (blocks.reshape(512, -1), number)}
+    plain = make_model(tmp_path / "plain.gguf", *WIDE)
+    dump = capture(files.rewrite(plain, tmp_path / "m.gguf", tensors=changed), tmp_path, rows=36)
+    passes("check", dump)
+    assert place(first("check", dump, "--model", plain)) == (1, "ffn_up")

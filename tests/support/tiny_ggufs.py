@@ -54,7 +54,19 @@ _DELTA = {"attn_qkv": (256, 64), "attn_gate": (128, 64), "ssm_conv1d": (256, 4),
 _DELTA |= {"ssm_dt.bias": (4,), "ssm_beta": (4, 64), "ssm_alpha": (4, 64), "ssm_norm": (32,)}
 _DELTA["ssm_out"] = (64, 128)
 
-# By architecture: its settings, the tensors outside the layers, and those of each layer.
+_OF_LATENT = (
+    _OF_EXPERTS
+    | {"leading_dense_block_count": 1, "expert_shared_count": 1, "expert_gating_func": 2}
+    | {"expert_group_count": 4, "expert_group_used_count": 2, "expert_weights_scale": 2.5}
+    | {"attention.q_lora_rank": 32, "attention.kv_lora_rank": 32, "rope.dimension_count": 16}
+    | {"attention.key_length": 48, "attention.value_length": 32, "attention.head_count_kv": 1}
+    | {"attention.key_length_mla": 32, "attention.value_length_mla": 16}
+)
+_INDEXER = {"k_norm*": (64,), "proj": (2, 64), "attn_k": (64, 64), "attn_q_b": (128, 32)}
+_STREAMS = {"fn": (24, 256), "base": (24,), "scale": (3,)}
+
+# By architecture, and after a colon its variant: the settings, the tensors outside the layers, and
+# those of each layer.
 ARCHITECTURES = {
     "gpt2": (_OF_GPT, {"position_embd": (256, 64), "output_norm*": (64,)}, [_GPT] * 2),
     "bloom": (_OF_GPT, {"token_embd_norm*": (64,), "output_norm*": (64,)}, [_GPT] * 2),
@@ -66,14 +78,51 @@ ARCHITECTURES = {
         [_NORMS | _biased(_ATTENTION | _EXPERTS) | {"attn_sinks": (4,)}] * 2,
     ),
     "deepseek2": (
-        _OF_EXPERTS
-        | {"leading_dense_block_count": 1, "expert_shared_count": 1, "expert_gating_func": 2}
-        | {"expert_group_count": 4, "expert_group_used_count": 2, "expert_weights_scale": 2.5}
-        | {"attention.q_lora_rank": 32, "attention.kv_lora_rank": 32, "rope.dimension_count": 16}
-        | {"attention.key_length": 48, "attention.value_length": 32, "attention.head_count_kv": 1}
-        | {"attention.key_length_mla": 32, "attention.value_length_mla": 16},
+        _OF_LATENT,
         {},
         [_LATENT | _DENSE, _LATENT | _EXPERTS | _SHARED | {"exp_probs_b.bias": (EXPERTS,)}],
+    ),
+    # RoPE turns the end of each head.
+    "deepseek2:not absorbed": (
+        _OF_LATENT
+        | {"attention.key_length": 32, "attention.value_length": 16, "attention.head_count_kv": 4}
+        | {"attention.key_length_mla": None, "attention.value_length_mla": None}
+        | {"leading_dense_block_count": 2},
+        {},
+        [_LATENT | _DENSE | {"attn_k_b": None, "attn_v_b": None, "attn_kv_b": (128, 32)}] * 2,
+    ),
+    "deepseek32": (
+        _OF_LATENT
+        | {"attention.indexer.head_count": 2, "attention.indexer.key_length": 64}
+        | {"attention.indexer.top_k": 48, "leading_dense_block_count": 2},
+        {},
+        [_LATENT | _DENSE | {f"indexer.{name}": shape for name, shape in _INDEXER.items()}] * 2,
+    ),
+    "xing4_0": (
+        _OF_LATENT
+        | {"hyper_connection.count": 4, "hyper_connection.sinkhorn_iterations": 3}
+        | {"hyper_connection.epsilon": 1e-3, "leading_dense_block_count": 2},
+        {},
+        [
+            _LATENT
+            | _DENSE
+            | {
+                f"hc_{at}_{name}": shape
+                for at in ("attn", "ffn")
+                for name, shape in _STREAMS.items()
+            }
+        ]
+        * 2,
+    ),
+    "maple": (
+        _OF_EXPERTS
+        | {
+            "swiglu_clamp_exp": 0.5,
+            "attention.sliding_window": 9,
+            "attention.sliding_window_pattern": [True, False],
+        },
+        {},
+        [{"attn_norm": (64,), "ffn_norm": (64,)} | _ATTENTION | _HEAD_NORMS | _EXPERTS] * 2,
     ),
     "mamba2": (
         _OF_STATES,
@@ -89,6 +138,8 @@ ARCHITECTURES = {
         ],
     ),
 }
+
+NEWER_THAN_9222 = "deepseek32", "xing4_0", "maple"
 
 
 def save(target, architecture, settings, tensors, quantised=False):
@@ -108,7 +159,7 @@ def tiny_gguf(target, architecture, quantised=False):
     settings, outer, layers = ARCHITECTURES[architecture]
     shapes = {"token_embd": (VOCAB, 64), "output_norm": (64,), "output": (VOCAB, 64)} | outer
     for index, layer in enumerate(layers):
-        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items() if shape}
     draw, tensors = np.random.default_rng(0), {}
     for name, shape in shapes.items():
         values = draw.normal(1 if "norm" in name else 0, 0.15, shape)
@@ -118,7 +169,7 @@ def tiny_gguf(target, architecture, quantised=False):
         tensors[f"{name.rstrip('*')}.weight"] = values
         if name.endswith("*"):
             tensors[f"{name[:-1]}.bias"] = draw.normal(0, 0.15, shape[:-1] or shape)
-    return save(target, architecture, settings, tensors, quantised)
+    return save(target, architecture.partition(":")[0], settings, tensors, quantised)
 
 
 def converted_qwen3_moe(folder, target, change=lambda tensors: None):
@@ -158,7 +209,7 @@ def converted_deepseek(folder, target, quantised, **changes):
         elif ".experts." not in name or ".experts.0." in name:
             own = name.replace("experts.0.", "experts.").replace("ion_bias", "ion.bias")
             tensors[names.get_name(own, [".weight", ".bias"])] = values
-    settings = ARCHITECTURES["deepseek2"][0] | {
+    settings = _OF_LATENT | {
         "block_count": layers,
         "vocab_size": config["vocab_size"],
         "expert_feed_forward_length": config["moe_intermediate_size"],

@@ -61,7 +61,8 @@ Value attend(Importer& in, const Value& scores, const Operand& values, const Ent
                        .head_dim = in.width_of(scores.index) / heads,
                        .scale = scores.scale,
                        .cap = scores.cap,
-                       .other_value_dim = value_dim};
+                       .other_value_dim = value_dim,
+                       .has_engines_order = true};
   if (weighing.real(1) > 0) shape.slopes = alibi_slopes(heads, weighing.real(1));
   take_mask(in, in.source(weighing, mask_slot), shape);
   if (Importer::has_source(weighing, sinks_slot)) {
@@ -115,11 +116,17 @@ std::optional<Value> write_to_cache(Importer& in) {
   return cache;
 }
 
+// The mask of sparse attention. The graph file says which keys it has shown.
+std::optional<Value> computed_mask(Importer& in) {
+  return Value{Kind::Input, static_cast<size_t>(&in.entry() - in.entries.data())};
+}
+
 constexpr auto attention_table = std::to_array<Rule>({{"FLASH_ATTN_EXT", fused},
                                                       {"MUL_MAT", product_with_cache},
                                                       {"SCALE", on_scores},
                                                       {"TANH", on_scores},
                                                       {"SOFT_MAX", on_scores},
+                                                      {"TOP_K_MASK", computed_mask},
                                                       {"SET_ROWS", write_to_cache}});
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "reference/import/ggml/importer.hpp"
 
+#include <bit>
 #include <set>
 
 #include "engine/model/named.hpp"
@@ -16,6 +17,19 @@ Value apply_rule(Importer& in) {
     if (const auto value = rule != nullptr ? rule->apply(in) : std::nullopt) return *value;
   }
   throw NotKnown("ggml's {}", in.entry().op);
+}
+
+// llama.cpp turns Q, K and V by such a matrix before it quantises them.
+bool is_rotation(const Entry& leaf) {
+  return leaf.holds == "rotation" || leaf.name.ends_with("_rot");
+}
+
+CodedWeight hadamard_matrix(const View& view) {
+  const size_t size = view.shape[0];
+  Importer::require(std::has_single_bit(size) && view.size() == size * size);
+  return tabulated(size, size, [size](size_t row, size_t column) {
+    return (std::popcount(row & column) % 2 == 0 ? 1 : -1) / std::sqrt(size);
+  });
 }
 
 // Faults match these.
@@ -93,14 +107,20 @@ Operand Importer::source(const Entry& of, size_t slot) const {
 }
 
 CodedWeight Importer::matrix_of(const Operand& weight) const {
+  if (weight.value.kind == Kind::Input && is_rotation(entries[weight.value.index]))
+    return hadamard_matrix(weight.view);
   if (weight.value.kind != Kind::Weight || !weight.view.is_dense())
     throw NotKnown("ggml's {} on anything but a stored matrix", entry().op);
   const StoredTensor& tensor = store_.tensors.find(entries[weight.value.index].name)->second;
   const size_t cols = weight.view.shape[0];
   require(cols % tensor.type->block_values == 0 &&
           weight.view.offset % tensor.type->block_values == 0);
-  return Weight{tensor.type->type, weight.view.size() / cols, cols,
-                tensor.data + bytes_for(tensor.type->type, weight.view.offset)};
+  CodedWeight matrix = Weight{tensor.type->type, weight.view.size() / cols, cols,
+                              tensor.data + bytes_for(tensor.type->type, weight.view.offset)};
+  // A product's first setting is the least precision of its sum: 10 for f32, and 15 for bf16, which
+  // every backend then sums in f32.
+  matrix.makeup.needs_f32_sum = entry().integer(0) == 10 || entry().integer(0) == 15;
+  return matrix;
 }
 
 size_t Importer::choice_of(const Operand& ranking) {

@@ -86,6 +86,73 @@ Tensor clamped_swiglu(Formula& f) {
   return f.map("mul", {open, f.map("add", f.clamp(f.in.load(f, up), -limit, limit), 1)});
 }
 
+Tensor swiglu_within_limit(Formula& f) {
+  const auto [gate, up] = gate_and_up(f.in);
+  const double limit = f.entry.real(3);
+  return f.map("mul", {f.map("silu", {f.map("minimum", f.in.load(f, gate), limit)}),
+                       f.clamp(f.in.load(f, up), -limit, limit)});
+}
+
+// The next three are DeepSeek V4's hyper-connections, which keep several residual streams.
+
+// Axis i of the result is axis order[i] of x.
+Tensor permuted(const Tensor& x, const Extents& order) {
+  View view = x.view;
+  for (size_t axis = 0; axis < order.size(); ++axis) {
+    view.shape[axis] = x.view.shape[order[axis]];
+    view.strides[axis] = x.view.strides[order[axis]];
+  }
+  return x.as(view);
+}
+Tensor transposed(const Tensor& x) { return permuted(x, {1, 0, 2, 3}); }
+
+// How much of each stream goes into each new one: a softmax, and then Sinkhorn's normalisation.
+Tensor mixing_of_streams(Formula& f) {
+  constexpr int32_t most_rounds = 1000;
+  const size_t streams = f.entry.shape[0];
+  const auto as_square = [&](const Tensor& all) {
+    Importer::require(all.view.size() == (2 + streams) * streams && all.view.is_dense());
+    return all.as({all.view.offset + 2 * streams, {streams, streams, 1, 1}, {1, streams, 0, 0}});
+  };
+  const Tensor scales = f.source(1);
+  Importer::require(scales.view.shape[0] >= 3 && f.entry.integer(1) <= most_rounds);
+  const Tensor scaled =
+      f.map("mul", {as_square(f.source(0)), scales.as(scales.view.narrowed(0, 2, 1))});
+  const double epsilon = f.entry.real(0);
+  Tensor shares =
+      f.map("add", f.along("softmax", streams, {f.map("add", {scaled, as_square(f.source(2))})}),
+            epsilon);
+  const auto normalised = [&](const Tensor& x) {
+    return f.map("div", {x, f.map("add", f.sum(x), epsilon)});
+  };
+  for (int32_t round = 0; round < f.entry.integer(1); ++round)
+    shares = transposed(normalised(transposed(round == 0 ? shares : normalised(shares))));
+  return f.map("copy", {shares});
+}
+
+// A weight for each stream, or a gate for each value.
+Tensor sum_of_streams(Formula& f) {
+  const bool is_gated = f.entry.integer(1) != 0;
+  const Tensor weights = is_gated ? transposed(f.map("sigmoid", {f.source(1)})) : f.source(1);
+  const Tensor sum = f.sum(f.map("mul", {transposed(f.source(0)), weights}));
+  return is_gated ? f.map("mul", sum, f.entry.real(0)) : sum;
+}
+
+Tensor added_to_streams(Formula& f) {
+  const Tensor added = f.map("mul", {f.source(0), transposed(f.source(2))});
+  if (!f.in.has_source(3)) return f.map("add", {f.source(1), added});
+  // By old stream, column and new stream.
+  const Tensor terms = f.map("mul", {transposed(f.source(1)), permuted(f.source(3), {1, 2, 0, 3})});
+  return f.map("add", {permuted(f.sum(terms), {1, 2, 0, 3}), added});
+}
+
+Tensor largest_of_line(Formula& f) {
+  if (f.entry.integer(0) != 0 || f.entry.shape[0] != 1 || f.entry.integer(3) != 0 ||
+      std::cmp_not_equal(f.entry.integer(1), f.in.source(0).view.shape[0]))
+    throw NotKnown("pooling other than for a whole line's maximum");
+  return f.along("max", 1, {f.source(0)});
+}
+
 Tensor repeat(Formula& f) {
   const Tensor out = f.zeros(f.entry.shape);
   f.copy(f.source(0), out);
@@ -103,7 +170,9 @@ Tensor concat(Formula& f) {
   Importer::require(axis < f.entry.shape.size());
   const Tensor out = f.zeros(f.entry.shape);
   size_t first = 0;
-  for (const Tensor& part : {f.source(0), f.source(1)}) {
+  for (const size_t slot : {0U, 1U}) {
+    if (!f.in.has_source(slot)) continue;  // it has no values
+    const Tensor part = f.source(slot);
     f.copy(part, out.as(out.view.narrowed(axis, first, part.view.shape[axis])));
     first += part.view.shape[axis];
   }
@@ -155,6 +224,8 @@ std::optional<Value> rank(Importer& in) {
   if (!descends) throw NotKnown("ggml's ARGSORT in rising order");
   const Operand scores = in.source(0);
   if (scores.view.size() == scores.view.shape[0]) return Value{Kind::Ranking, in.node_of(scores)};
+  if (in.entry().op == "TOP_K")
+    throw NotKnown("ggml's TOP_K of several lines, whose order is open");
   Formula f(in);
   const Tensor order = f.along("top", f.entry.shape[0], {f.source(0)});
   return Value{Kind::Rows, in.add(std::move(f), order, Dtype::Integer)};
@@ -172,6 +243,8 @@ constexpr auto row_table = std::to_array<Rule>({
     named("SIN"),
     named("COS"),
     named("ABS"),
+    named("FLOOR"),
+    named("CEIL"),
     named("SGN"),
     named("NEG"),
     named("TANH"),
@@ -195,6 +268,11 @@ constexpr auto row_table = std::to_array<Rule>({
     {"XIELU", program<xielu>},
     {"REGLU", program<reglu>},
     {"SWIGLU_OAI", program<clamped_swiglu>},
+    {"SWIGLU_CLAMP", program<swiglu_within_limit>},
+    {"DSV4_HC_COMB", program<mixing_of_streams>},
+    {"DSV4_HC_PRE", program<sum_of_streams>},
+    {"DSV4_HC_POST", program<added_to_streams>},
+    {"POOL_1D", program<largest_of_line>},
     {"REPEAT", program<repeat>},
     {"FILL", program<fill>},
     {"CONCAT", program<concat>},

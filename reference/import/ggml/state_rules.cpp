@@ -22,7 +22,7 @@ std::optional<Value> copy(Importer& in) {
 }
 
 std::optional<Value> after_state(Importer& in) {
-  if (in.source(0).value.kind != Kind::Cache) return std::nullopt;
+  if (!in.has_source(0) || in.source(0).value.kind != Kind::Cache) return std::nullopt;
   if (in.entry().integer(0) != 0) throw NotKnown("a shift by one token");
   return Value{Kind::Window, in.node_of(in.source(1))};
 }
@@ -31,8 +31,9 @@ std::optional<Value> convolve(Importer& in) {
   const Value window = in.source(0).value;
   if (window.kind != Kind::Window) throw NotKnown("ggml's SSM_CONV without a state");
   const Convolution op{in.matrix_of(in.source(1))};
-  Importer::require(in.width_of(window.index) == op.taps.rows &&
-                    View::dense(in.entry().shape).size() == op.taps.rows);
+  Importer::require(in.width_of(window.index) == op.taps.rows);
+  if (View::dense(in.entry().shape).size() != op.taps.rows)
+    throw NotKnown("a convolution that gives earlier rows too");
   return Value{Kind::Rows, in.add(op, {window.index}, in.entry().shape)};
 }
 

@@ -36,6 +36,8 @@ void restore_stated_settings(std::vector<Entry>& entries,
       if (entry.op == op && slot < entry.settings.size()) unstated.insert(entry.real(slot));
     }
     const std::set<double> used = unstated;
+    // llama.cpp's own saver states a soft cap for every architecture, even for those without one.
+    if (op == "FLASH_ATTN_EXT") unstated.erase(0);
     for (const std::string_view key : keys) {
       const float value = stated(key).value_or(key == keys.front() ? usual : 0);
       if (!(value > 0)) continue;

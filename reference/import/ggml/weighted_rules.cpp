@@ -58,9 +58,13 @@ std::optional<Value> look_up(Importer& in) {
   const Operand ids = in.source(1);
   // llama.cpp picks the rows whose logits are wanted, which here is every one.
   if (table.value.kind == Kind::Rows && ids.value.kind == Kind::Input) {
-    Importer::require(table.view.size() == View::dense(in.entry().shape).size());
+    if (table.view.size() != View::dense(in.entry().shape).size())
+      throw NotKnown("a look-up of rows by an input");
     return Value{Kind::Rows, in.node_of(table)};
   }
+  if (table.value.kind == Kind::Input && ids.value.kind == Kind::Input &&
+      in.entries[table.value.index].holds == "positions")
+    return table.value;
   if (table.value.kind != Kind::Weight) return std::nullopt;
   const Lookup op{in.matrix_of(table)};
   Importer::require(View::dense(in.entry().shape).size() == ids.view.size() * op.table.cols);
@@ -87,8 +91,11 @@ double unscaled_share(const Entry& rope, size_t pair) {
     return columns / 2 * std::log(rope.integer(4) / (2 * std::numbers::pi * times)) /
            std::log(rope.real(5));
   };
-  const double low = std::max(0.0, std::floor(pair_that_turns(rope.real(9))));
-  const double high = std::min(columns - 1, std::ceil(pair_that_turns(rope.real(10))));
+  const double first = pair_that_turns(rope.real(9));
+  const double last = pair_that_turns(rope.real(10));
+  const bool rounds_bounds = rope.integer(3) == 0;
+  const double low = std::max(0.0, rounds_bounds ? std::floor(first) : first);
+  const double high = std::min(columns - 1, rounds_bounds ? std::ceil(last) : last);
   const double along = (static_cast<double>(pair) - low) / std::max(0.001, high - low);
   return rope.real(7) * (1 - std::clamp(along, 0.0, 1.0));
 }
@@ -97,8 +104,13 @@ std::optional<Value> rope(Importer& in) {
   constexpr int32_t for_images = 24;
   const Entry& entry = in.entry();
   if (entry.integer(2) == for_images) throw NotKnown("RoPE for images");
+  const Value positions = in.source(1).value;
+  if (positions.kind != Kind::Input || in.entries[positions.index].holds == "unknown")
+    throw NotKnown("RoPE by other positions than the tokens'");
   const auto pairs = static_cast<size_t>(entry.integer(1)) / 2;
-  Importer::require(pairs <= entry.shape[0] / 2 && in.source(0).view.shape == entry.shape);
+  const size_t first_column = static_cast<uint32_t>(entry.integer(15));
+  Importer::require(pairs <= entry.shape[0] / 2 && first_column + 2 * pairs <= entry.shape[0] &&
+                    in.source(0).view.shape == entry.shape);
   const std::vector<double> divisors =
       in.has_source(2) ? in.matrix_of(in.source(2)).row(0) : std::vector<double>(pairs, 1);
   Importer::require(divisors.size() >= pairs);
@@ -107,7 +119,8 @@ std::optional<Value> rope(Importer& in) {
   Rope op{.frequencies = {},
           .head_dim = entry.shape[0],
           .pairing = entry.integer(2) == 0 ? QkOrder::Interleaved : QkOrder::Halves,
-          .magnitude = entry.real(8) * (is_yarn ? 1 - 0.1 * std::log(scale) : 1)};
+          .magnitude = entry.real(8) * (is_yarn ? 1 - 0.1 * std::log(scale) : 1),
+          .first_column = first_column};
   for (size_t pair = 0; pair < pairs; ++pair) {
     const double plain =
         std::pow(entry.real(5), -static_cast<double>(pair) / static_cast<double>(pairs)) /

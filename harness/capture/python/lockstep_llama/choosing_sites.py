@@ -11,6 +11,7 @@ _OF_NODE = re.compile(r"(.*?)(?:-(\d+))?(?: \(.*)?", re.DOTALL)
 _OF_WEIGHT = re.compile(r"(?:blk\.(\d+)\.)?(.*?)(?:\.weight)?", re.DOTALL)
 _UNSAFE = re.compile(r"[^\w.]+|^\d+\.", re.ASCII)
 
+_OVER_ALL_KEYS = "LIGHTNING_INDEXER", "TOP_K_MASK"
 _KEEPING_THE_SHAPE = "MUL_MAT", "SCALE", "UNARY", "SOFT_MAX", "GET_ROWS", "CONT", "CPY", "CONCAT"
 
 
@@ -71,10 +72,17 @@ class _Chooser:
         """What follows from a cache has its shape, until attention or a scan has read it."""
         if node.op == "NONE":
             return node.holds == "cache"
-        first, second = node.sources[0], self.listing.source_of(node, 1)
+        if node.op in _OVER_ALL_KEYS:
+            return True
+        first, second = next(iter(node.sources), None), self.listing.source_of(node, 1)
+        if node.op == "GET_ROWS" and first and self.is_an_input(first.node):
+            return True
         if node.op == "MUL_MAT" and second and second.op == "SOFT_MAX":
             return False
         return node.op in _KEEPING_THE_SHAPE and bool(first and first.node in self.without_rows)
+
+    def is_an_input(self, index: int) -> bool:
+        return self.nodes[index].op == "NONE" and not self.nodes[index].holds
 
     def is_read_by(self, index: int, *ops: str) -> bool:
         return any(self.nodes[reader].op in ops for reader in self.readers[index])

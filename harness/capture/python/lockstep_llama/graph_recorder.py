@@ -1,6 +1,7 @@
 """Records the nodes of ggml's graph, whatever the architecture."""
 
 from collections import defaultdict
+from copy import deepcopy
 from math import prod
 from typing import Any
 
@@ -15,7 +16,8 @@ from lockstep_llama.tensors import Tensor
 
 # A scan's result goes on with its last state. The part before that has this source's size.
 _SOURCE_LIKE_THE_RESULT = {"SSM_SCAN": 1, "GATED_DELTA_NET": 2}
-_MASK_SLOT, _CELLS_SLOT = 3, 5  # of flash attention
+_MASKS = ("FLASH_ATTN_EXT", 3), ("SOFT_MAX", 1)  # by op and slot
+_CELLS_SLOT = 5  # of flash attention
 
 
 def _by_token(tensor: Tensor, of_one: Node, rows: int) -> Any:
@@ -29,15 +31,8 @@ def _by_token(tensor: Tensor, of_one: Node, rows: int) -> Any:
     return values[:0]
 
 
-def _is_mask(leaf: Node) -> bool:
-    return "mask" in leaf.name
-
-
-def _keys_seen(mask: Any, cells: Any, position: int) -> int:
-    """How many keys a position sees, or -1 unless they are the latest. A cell is a position."""
-    seen = np.sort(cells[~np.isinf(mask)])
-    latest = np.arange(position + 1 - len(seen), position + 1)
-    return len(seen) if np.array_equal(seen, latest) else -1
+def _name_of(node: Node) -> str:
+    return node.site if node.layer is None else f"layers.{node.layer}.{node.site}"
 
 
 class Lister(Recorder):
@@ -46,8 +41,10 @@ class Lister(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self.listing = Listing()
+        self.has_flash_attention_on_cpu = False
 
     def wants(self, tensor: Tensor) -> bool:
+        self.has_flash_attention_on_cpu |= tensor.op == "FLASH_ATTN_EXT" and tensor.is_on_cpu
         self.listing.add(tensor)
         return False
 
@@ -57,14 +54,16 @@ class GraphRecorder(Recorder):
 
     def __init__(self, dump: Dump | None, of_one_token: Listing) -> None:
         super().__init__(dump)
-        self.tensors: list[str] = []  # in the order in which they are computed
-        self._listing = of_one_token
+        self._listing = Listing()
+        self._listing.nodes = deepcopy(of_one_token.nodes)
+        self._written: dict[str, list[int]] = defaultdict(list)  # by tensor: the steps
         self._by_identity = {
             node.identity: node
-            for node in of_one_token.nodes[:-1]
+            for node in self._listing.nodes[:-1]
             if node.op not in ("NONE", "CONT")
         }
         self._inputs: dict[int, list[float]] = defaultdict(list)  # by leaf, for each position
+        self._masks: set[int] = set()  # of those leaves
         self._tokens: list[int] = []
 
         self._of_step = Listing()
@@ -90,11 +89,12 @@ class GraphRecorder(Recorder):
             origin = self._listing.nodes[source.node]
             if origin.op == "NONE" and not origin.holds:
                 self._taken_in_step.add(source.node)
-                self._inputs[source.node] += self._by_position(origin, tensor, slot)
+                self._inputs[source.node] += self._by_position(source.node, tensor, slot)
             elif node.op == "MUL_MAT_ID" and origin.op in RANKINGS and origin.site:
                 self._taken_in_step.add(source.node)
                 self._choice = origin, tensor.source(slot)
-        return bool(node.site) and node.op not in RANKINGS
+        # Sparse attention computes a mask, which is then taken on trust like any other.
+        return node.op == "TOP_K_MASK" or (bool(node.site) and node.op not in RANKINGS)
 
     def take(self, tensor: Tensor) -> None:
         # To stop at a choice would break up a fused router. It stays in memory until the experts'
@@ -102,16 +102,28 @@ class GraphRecorder(Recorder):
         if self._choice:
             self._write_site(self._choice[0], self._choice[1].values())
             self._choice = None
-        if self._wanted and self.dump:
+        if self._wanted and self._wanted.op == "TOP_K_MASK":
+            self._wanted.holds = "mask"
+            self._wanted.by_position += self._keys_seen(tensor, None)
+        elif self._wanted and self.dump:
             self._write_site(self._wanted, _by_token(tensor, self._wanted, self.rows))
+
+    def keep_whole_sites(self, dump: Dump) -> list[str]:
+        """Returns their names, in the order of computing. The others have no row for each token."""
+        for node in self._listing.nodes[:-1]:
+            if node.site and len(self._written[_name_of(node)]) <= dump.step:
+                for step in self._written.pop(_name_of(node)):
+                    dump.file_of(_name_of(node), step).unlink()
+                node.site = ""
+        return list(self._written)
 
     def graph(self) -> dict[str, Any]:
         """The graph file, with what its inputs have held."""
         for leaf, values in self._inputs.items():
             node = self._listing.nodes[leaf]
             if len(values) != len(self._tokens):
-                continue
-            if _is_mask(node):
+                node.holds = "unknown"
+            elif leaf in self._masks:
                 node.holds = "mask"
             elif values == [*range(len(values))] and "tokens" not in node.name:
                 node.holds = "positions"
@@ -126,22 +138,32 @@ class GraphRecorder(Recorder):
             "nodes": self._listing.to_json(),
         }
 
-    def _by_position(self, leaf: Node, reader: Tensor, slot: int) -> list[float]:
+    def _by_position(self, leaf: int, reader: Tensor, slot: int) -> list[float]:
         """What an input holds for each of the step's rows, if it is one number."""
         given = reader.source(slot)
-        values, keys = given.values().ravel(), given.shape[0]
-        if not _is_mask(leaf) or values.size < self.rows * keys:
-            return list(values.tolist()) if values.size == self.rows else []
-        # Flash attention may be given a list of cells, and a mask over just those.
-        sources = reader.sources if (reader.op, slot) == ("FLASH_ATTN_EXT", _MASK_SLOT) else []
-        listed = sources[_CELLS_SLOT] if len(sources) > _CELLS_SLOT else None
-        cells = listed.values().ravel()[:keys] if listed else np.arange(keys)
-        masks = enumerate(values.reshape(-1, keys)[: self.rows], self.length - self.rows)
-        return [_keys_seen(mask, cells, position) for position, mask in masks]
+        if "mask" in self._listing.nodes[leaf].name or (reader.op, slot) in _MASKS:
+            self._masks.add(leaf)
+            # Flash attention may be given a list of cells, and a mask over just those.
+            sources = reader.sources if reader.op == "FLASH_ATTN_EXT" else []
+            return self._keys_seen(given, next(iter(sources[_CELLS_SLOT:]), None))
+        values = given.values().ravel()
+        if reader.op == "ROPE" and values.size == 4 * self.rows:
+            values = values[: self.rows]  # the first of a position's four axes
+        return list(values.tolist()) if values.size == self.rows else []
+
+    def _keys_seen(self, mask: Tensor, listed: Tensor | None) -> list[float]:
+        """For each row, or -1 unless they are the latest keys. A cache's cell is a position."""
+        columns = mask.shape[0]
+        cells = listed.values().ravel()[:columns] if listed else np.arange(columns)
+        counts: list[float] = []
+        lines = mask.values().reshape(-1, columns)[: self.rows]
+        for position, line in enumerate(lines, self.length - self.rows):
+            seen = np.sort(cells[~np.isinf(line)])
+            latest = np.arange(position + 1 - len(seen), position + 1)
+            counts.append(len(seen) if np.array_equal(seen, latest) else -1)
+        return counts
 
     def _write_site(self, node: Node, values: Any) -> None:
-        if values.size:
-            name = node.site if node.layer is None else f"layers.{node.layer}.{node.site}"
-            self.write(name, values)
-            if self.length == self.rows:
-                self.tensors.append(name)
+        if values.size and self.dump:
+            self.write(_name_of(node), values)
+            self._written[_name_of(node)].append(self.dump.step)

@@ -21,6 +21,7 @@ _LOG_ERROR = 4
 # The result's type, and then those of the arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ggml_backend_buffer_get_usage": (c_int32, c_void_p),
+    "ggml_backend_buffer_is_host": (c_bool, c_void_p),
     "ggml_backend_dev_count": (c_size_t,),
     "ggml_backend_dev_description": (c_char_p, c_void_p),
     "ggml_backend_dev_get": (c_void_p, c_size_t),

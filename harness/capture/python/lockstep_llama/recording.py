@@ -43,9 +43,9 @@ def _how_to_observe(options: Options, session: Session) -> str:
     return observe
 
 
-def _meta(options: Options, library: Library, session: Session, listing: Listing) -> dict[str, Any]:
+def _meta(options: Options, library: Library, session: Session, lister: Lister) -> dict[str, Any]:
     # By the graph, because llama.cpp turns flash attention off for some models.
-    is_fused = any(node.op == "FLASH_ATTN_EXT" for node in listing.nodes)
+    is_fused = any(node.op == "FLASH_ATTN_EXT" for node in lister.listing.nodes)
     keys, values = (
         "f16" if is_fused and cache == "f32" else cache  # flash attention casts it
         for cache in (options.cache, session.value_cache)
@@ -53,7 +53,7 @@ def _meta(options: Options, library: Library, session: Session, listing: Listing
     numerics = {
         "ggml_kernels": True,
         "attention": "fused" if is_fused else "eager",
-        "f16_value_sum": is_fused,
+        "f16_value_sum": lister.has_flash_attention_on_cpu,
     }
     if values != keys:
         numerics["kv_values"] = values
@@ -95,10 +95,11 @@ def _record_nodes(
             choose_sites(listing, "kept")
     recorder = GraphRecorder(dump, listing)
     logits = session.run(session.steps, recorder)
+    tensors = recorder.keep_whole_sites(dump)
     (dump.folder / "ggml-graph.json").write_text(json.dumps(recorder.graph()))
     pairs_neighbours = any(node.op == "ROPE" and node.settings[2] == 0 for node in listing.nodes)
     dump.meta |= {
-        "tensors": recorder.tensors,
+        "tensors": tensors,
         "sites": "logits",
         "qk_order": "interleaved" if pairs_neighbours else "halves",
     }
@@ -113,7 +114,7 @@ def record(options: Options, library: Library) -> None:
     session.run([Step(session.steps[0].tokens[:1], [0])], lister)
     if not lister.listing.nodes:
         raise library.not_understood("it shows no node of its graph")
-    dump.meta = _meta(options, library, session, lister.listing)
+    dump.meta = _meta(options, library, session, lister)
     unobserved = session.run(session.steps, Recorder())
     if observe == "sites":
         logits = _record_sites(library, session, dump)

@@ -45,12 +45,18 @@ class Tensor:
         return bool(is_marked or not self._library.marks_computed_nodes)
 
     @property
+    def is_on_cpu(self) -> bool:
+        return bool(self._library.call.ggml_backend_buffer_is_host(self._fields.buffer))
+
+    @property
     def has_cut_name(self) -> bool:
         return len(self._fields.name) + 1 >= TensorFields.name.size
 
     @property
     def holds(self) -> str:
-        """Of a leaf: "weights", "cache", or nothing for an input."""
+        """Of a leaf: "weights", "cache", "rotation", or nothing for an input."""
+        if "_rot_l" in self.name:  # a Hadamard matrix, which llama.cpp keeps like a weight
+            return "rotation"
         buffer = self._fields.buffer
         usage = self._library.call.ggml_backend_buffer_get_usage
         return _USAGES.get(usage(buffer), "cache") if buffer else ""
