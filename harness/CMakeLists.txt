@@ -248,3 +248,5 @@ set_target_properties(lockstep_dump PROPERTIES EXPORT_NAME dump)
 target_include_directories(lockstep_dump INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/capture>)
 
 add_subdirectory(testing)
+
+configure_file(${PROJECT_SOURCE_DIR}/cmake/lockstep-llama.in ${PROJECT_BINARY_DIR}/lockstep-llama @ONLY)

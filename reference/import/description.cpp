@@ -28,8 +28,14 @@ AssembledWeight read_weight(const Json& entry, const NodeSources& earlier,
                 fmt::join(shape, ", "));
   }
   if (quantised != nullptr) return {name, quantised->values};
-  return concerning(fmt::format("tensor '{}'", name),
-                    [&] { return AssembledWeight(name, stored->second); });
+  const AssembledWeight whole = concerning(fmt::format("tensor '{}'", name),
+                                           [&] { return AssembledWeight(name, stored->second); });
+  if (!has_field(entry, "plus")) return whole;
+  const auto values = whole.rows_as_stored(0, 1, whole.size());
+  if (!values) throw Error("tensor '{}' must hold floats", name);
+  return {name, transformed(*values, [plus = field<double>(entry, "plus")](double value) {
+            return value + plus;
+          })};
 }
 
 // Calls read(entry) for each entry of a list, and says which one an error concerns.
@@ -38,6 +44,15 @@ void for_each_entry(const Json& file, const std::string& noun, const Read& read)
   size_t index = 0;
   for (const Json& entry : list_in(file, noun + "s"))
     concerning(fmt::format("{} {}", noun, index++), [&] { read(entry); });
+}
+
+NodeSources weights_in(const Json& file, size_t layers, const Checkpoint& checkpoint) {
+  NodeSources sources{{}, {}, layers};
+  for_each_entry(file, "weight", [&](const Json& entry) {
+    sources.weights.push_back(
+        std::make_shared<AssembledWeight>(read_weight(entry, sources, checkpoint)));
+  });
+  return sources;
 }
 
 }  // namespace
@@ -57,6 +72,7 @@ Description::Description(std::string_view text)
   }
   model_type = field<std::string>(json, "model_type");
   config = field<std::string>(json, "config");
+  settings = field<std::string>(json, "settings", "");
   transformers = field<std::string>(json, "transformers", "");
   if (has_field(json, "code")) code = field<std::map<std::string, std::string>>(json, "code");
   layers = index_in(json, "layers", most_layers + 1).value_or(0);
@@ -77,13 +93,33 @@ Description::Description(std::string_view text)
   unknown_ops.assign(unknown.begin(), unknown.end());
 }
 
+std::vector<Parameter> Description::parameters_over(const Checkpoint& checkpoint) const {
+  const NodeSources sources = weights_in(content_->json, layers, checkpoint);
+  std::vector<Parameter> all;
+  for_each_entry(content_->json, "parameter", [&](const Json& entry) {
+    all.push_back({field<std::string>(entry, "name"), sources.view_in(field<Json>(entry, "values")),
+                   field(entry, "adds_one", false)});
+  });
+  return all;
+}
+
+bool Description::computes_as(const Description& other) const {
+  const auto ops_of = [](const Json& file) {
+    Json all = file["nodes"];
+    for (Json& node : all) {
+      node.erase("weights");
+      for (Json& setting : node) {
+        if (has_field(setting, "weight")) setting = nullptr;
+      }
+    }
+    return std::pair(all, file["programs"]);
+  };
+  return ops_of(content_->json) == ops_of(other.content_->json);
+}
+
 Graph Description::graph_over(const Checkpoint& checkpoint) const {
   const Json& json = content_->json;
-  NodeSources sources{{}, {}, layers};
-  for_each_entry(json, "weight", [&](const Json& entry) {
-    sources.weights.push_back(
-        std::make_shared<AssembledWeight>(read_weight(entry, sources, checkpoint)));
-  });
+  NodeSources sources = weights_in(json, layers, checkpoint);
   for_each_entry(json, "program", [&](const Json& entry) {
     sources.programs.push_back(std::make_shared<Program>(read_program(entry)));
   });

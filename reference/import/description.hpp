@@ -3,11 +3,19 @@
 #include <memory>
 #include <string>
 
+#include "reference/codecs/assembled_weight.hpp"
 #include "reference/formats/checkpoint.hpp"
 
 namespace lockstep::reference {
 
 inline constexpr size_t graph_format_version = 1;
+
+// By its name in transformers' model. Matrices are [..., out, in].
+struct Parameter {
+  std::string name;
+  WeightView values;
+  bool adds_one = false;  // it is a norm's gain, less 1
+};
 
 // A graph file, which docs/graphs.md describes. It names a checkpoint's tensors but holds none.
 class Description {
@@ -17,9 +25,14 @@ class Description {
 
   // Throws if the graph is damaged or does not fit the tensors, which must outlive it.
   Graph graph_over(const Checkpoint& checkpoint) const;
+  // Those that the graph reads, in the model's order.
+  std::vector<Parameter> parameters_over(const Checkpoint& checkpoint) const;
+  // Whether the two have the same ops with the same constants.
+  bool computes_as(const Description& other) const;
 
   std::string model_type;
   std::string config;        // the text of the config.json that it was made from
+  std::string settings;      // the same as transformers reads it, with its defaults
   std::string transformers;  // the version that made it
   // Checksums of the folder's own code, by file, if it was made from that. None if it does not say.
   std::optional<std::map<std::string, std::string>> code;

@@ -4,7 +4,6 @@ import ctypes.util
 import json
 import os
 import resource
-import shutil
 import struct
 import subprocess
 
@@ -26,19 +25,16 @@ def error_of(*arguments, **keywords):
 
 
 def test_the_library_is_that_of_llama_server_or_else_of_llama_cpp_python(gguf, tmp_path):
-    program = write_launcher(tmp_path)
+    from lockstep_llama.library import find_library
 
-    def engine(name, path, *options):
-        environment = os.environ | {"PATH": path}
-        run(gguf, tmp_path / name, "--tokens=1,2", *options, program=program, env=environment)
-        return passes("check", tmp_path / name)["run"]["engine"]
-
-    named = [engine(build, os.defpath, "--library", folder_of(build)) for build in BUILDS]
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin" / "llama-server").symlink_to(folder_of("llama-server") / "llama-server")
-    assert engine("first", f"{tmp_path / 'bin'}:{os.defpath}") == named[0] != named[1]
-    if not shutil.which("llama-server", path=os.defpath):
-        assert engine("second", os.defpath) == named[1]
+    of_server, of_package = (find_library(folder_of(build)) for build in BUILDS)
+    with pytest.MonkeyPatch.context() as patch:
+        (tmp_path / "llama-server").symlink_to(folder_of("llama-server") / "llama-server")
+        patch.setenv("PATH", str(tmp_path))
+        patch.setattr("sys.executable", str(tmp_path / "python"))
+        assert find_library(None) == of_server != of_package
+        (tmp_path / "llama-server").unlink()
+        assert find_library(None) == of_package
 
 
 def test_a_static_llama_server_is_not_passed_over(gguf, tmp_path):

@@ -4,12 +4,13 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from tests.support.program import PROGRAM
 
 CAPTURE = "lockstep-llama"
 # A test with this mark runs once for each build, and finds CAPTURE on PATH.
@@ -29,9 +30,8 @@ def folder_of(build):
 
 
 def write_launcher(folder, *options):
-    """As pip would, for the package in this checkout."""
-    sources = Path(__file__).parents[2] / "harness" / "capture" / "python"
-    words = ["env", f"PYTHONPATH={sources}", sys.executable, "-m", "lockstep_llama", *options]
+    """One that adds these options."""
+    words = [Path(PROGRAM).with_name(CAPTURE), *options]
     (folder / CAPTURE).write_text(f'#!/bin/sh\nexec {shlex.join(map(os.fspath, words))} "$@"\n')
     (folder / CAPTURE).chmod(0o755)
     return folder / CAPTURE

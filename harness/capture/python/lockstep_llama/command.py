@@ -30,6 +30,8 @@ def _record(options: Options, file: Path) -> None:
         record(options, library)
     except (Refusal, OSError) as error:
         sys.exit(_fail(error))
+    except ModuleNotFoundError as error:
+        sys.exit(_fail(f"{sys.executable} lacks {error.name}; pip installs it with Lockstep"))
 
 
 def main() -> int:

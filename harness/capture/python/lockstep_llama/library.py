@@ -1,6 +1,7 @@
 """Finds and loads libllama, and declares the functions that the recorder calls."""
 
 import ctypes
+import os
 import shutil
 import sys
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
@@ -81,7 +82,9 @@ def find_library(named: Path | None) -> Path:
         if found is None:
             raise Refusal(f"there is no libllama at '{named}'")
         return found.resolve()
-    if server := shutil.which("llama-server"):
+    # This Python's environment need not be active.
+    folders = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    if server := shutil.which("llama-server", path=folders):
         # To go on to llama-cpp-python would judge another engine than the one that the user runs.
         found = _library_near(Path(server).resolve().parent)
         if found is None:

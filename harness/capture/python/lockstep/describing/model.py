@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import count
 from math import prod
@@ -18,7 +18,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from lockstep import family_sites
 from lockstep.describing.attention import NOT_CAUSAL
 from lockstep.describing.graph_file import graph_of
+from lockstep.describing.mlx_layout import MlxLayout, is_converted_by_mlx
 from lockstep.describing.nodes import NodeCutter, Site
+from lockstep.describing.parameters import parameters_of
 from lockstep.describing.tape import Tape
 from lockstep.describing.views import Buffer, CannotDescribe
 from lockstep.module_sites import ModuleWatcher
@@ -26,6 +28,7 @@ from lockstep.module_sites import ModuleWatcher
 FORMAT_VERSION = 1
 _MOST_LAYERS = 4096
 Checkpoint = dict[str, tuple[tuple[int, ...], Any]]  # by name: shape and dtype
+Layout = Callable[[dict[str, Any]], dict[str, Any]]  # gives what transformers loads
 
 
 def _class_of(config: Any, folder: Path, trusted: bool) -> Any:
@@ -77,6 +80,15 @@ def _config_of(folder: Path, trusted: bool) -> Any:
     return config
 
 
+def _with_defaults(config: Any) -> str:
+    settings = json.loads(config.to_json_string(use_diff=False))
+    # Some models have names of their own for the usual settings.
+    settings |= {
+        usual: settings[own] for usual, own in config.attribute_map.items() if own in settings
+    }
+    return json.dumps(settings | {"_name_or_path": None})
+
+
 def _dtype_for(stored: str) -> Any:
     if stored in ("F32", "F64"):
         return torch.float32
@@ -90,8 +102,7 @@ def _checkpoint_of(folder: Path, kind: Any, config: Any) -> Checkpoint:
     if index.exists() and not files[0].exists():
         files = [folder / name for name in {*json.loads(index.read_bytes())["weight_map"].values()}]
     if not all(file.exists() for file in files):
-        with torch.device("meta"):
-            model = kind(config)
+        model = _without_weights(kind, config)
         tied = model.get_expanded_tied_weights_keys(all_submodels=True)
         kept = {name: value for name, value in model.state_dict().items() if name not in tied}
         saved = revert_weight_conversion(model, kept)
@@ -105,23 +116,28 @@ def _checkpoint_of(folder: Path, kind: Any, config: Any) -> Checkpoint:
     return tensors
 
 
-def _to_transpose(matrices: dict[str, Any], kind: Any, config: Any) -> set[str]:
+def _without_weights(kind: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        return kind(config)
+
+
+def _quantised_layout(matrices: dict[str, Any], kind: Any, config: Any) -> Layout:
     """Quantised matrices are listed as [out, in], and GPT-2's modules hold them as [in, out]."""
     if not matrices:
-        return set()
-    with torch.device("meta"):
-        model = kind(config)
+        return dict
+    model = _without_weights(kind, config)
     prefix = f"{model.base_model_prefix}."
     of_conv1d = {
         f"{path.removeprefix(prefix)}.weight"
         for path, module in model.named_modules()
         if isinstance(module, transformers.pytorch_utils.Conv1D)
     }
-    return {
+    turned = [
         name
         for name, matrix in matrices.items()
         if matrix["transposed"] or name.removeprefix(prefix) in of_conv1d
-    }
+    ]
+    return lambda tensors: tensors | {name: tensors[name].transpose(-1, -2) for name in turned}
 
 
 def _numbers_in(settings: Any) -> Iterator[int]:
@@ -146,7 +162,7 @@ def _length_for(tokens: int, context: int, taken: set[int]) -> int:
     return length
 
 
-def _load(tape: Tape, kind: Any, config: Any, checkpoint: Checkpoint, transposed: set[str]) -> Any:
+def _load(tape: Tape, kind: Any, config: Any, checkpoint: Checkpoint, layout: Layout) -> Any:
     """Runs transformers' own loader on the tape, which so learns where each value goes."""
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # other threads are not taped
     tensors = {
@@ -154,12 +170,11 @@ def _load(tape: Tape, kind: Any, config: Any, checkpoint: Checkpoint, transposed
         for name, (shape, dtype) in checkpoint.items()
     }
     with tape.running():
-        tensors |= {name: tensors[name].transpose(-1, -2) for name in transposed}
         # Any 16-bit type would do: it marks the ops that run in the engine's own precision.
         model, report = kind.from_pretrained(
             None,
             config=config,
-            state_dict=tensors,
+            state_dict=layout(tensors),
             dtype=torch.bfloat16,
             attn_implementation="eager",
             use_kernels=False,
@@ -220,7 +235,9 @@ def describe(
     tokens = tokens if past_context else min(tokens, context or tokens)
     sizes = {size for shape, _ in checkpoint.values() for size in shape}
     tape = Tape(_length_for(tokens, context, sizes | {*_numbers_in(config.to_dict())}))
-    model = _load(tape, kind, config, checkpoint, _to_transpose(matrices, kind, config))
+    of_mlx = MlxLayout(_without_weights(kind, config)) if is_converted_by_mlx(folder) else None
+    layout = of_mlx.restore if of_mlx else _quantised_layout(matrices, kind, config)
+    model = _load(tape, kind, config, checkpoint, layout)
     # The mask shows this too, unless the model adds a bias to it.
     is_an_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if is_an_encoder and getattr(model.config, "is_decoder", True) is False:
@@ -232,6 +249,10 @@ def describe(
     for step in tape.steps:
         cutter.take(step)
     graph = graph_of(cutter, getattr(text, "routed_scaling_factor", None) or 1)
+    parameters = parameters_of(model, tape, cutter.weights)
+    for entry in graph["weights"]:
+        if of_mlx and of_mlx.is_shifted(entry.get("tensor", "")):
+            entry["plus"] = -1
     by_row = not any(program["length"] for program in graph["programs"])
     return {
         "format": "lockstep-graph",
@@ -243,5 +264,7 @@ def describe(
         "layers": layers,
         "context": context,
         "length": max(tape.length, tokens) if by_row else tape.length,
+        "settings": _with_defaults(text),
+        "parameters": parameters,
         **graph,
     }

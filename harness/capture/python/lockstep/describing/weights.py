@@ -25,6 +25,12 @@ class Weights:
             )
         return self._verdicts[buffer]
 
+    def is_read(self, buffer: Buffer) -> bool:
+        """Whether it holds the checkpoint's values, of which the graph so far reads some."""
+        if buffer.stored or not self.holds(buffer):
+            return buffer.stored is not None and buffer in self._indices
+        return any(self.is_read(step.inputs[0].buffer) for step in buffer.writes)
+
     def is_rounded(self, buffer: Buffer) -> bool:
         """Whether transformers narrows it to the engine's type on its way from the checkpoint."""
         sources = [step.inputs[0].buffer for step in buffer.writes[:1]]

@@ -1,0 +1,59 @@
+"""Lists a model's parameters in one form, however its checkpoint stores them, for diff-models."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from lockstep.describing.tape import Tape
+from lockstep.describing.weights import Weights
+
+
+def is_stack_of_experts(module: Any) -> bool:
+    return hasattr(module, "is_concatenated")
+
+
+def adds_one_to_gain(module: Any) -> bool:
+    """Whether it is a norm that multiplies by 1 + weight, as Gemma's does."""
+    gain = getattr(module, "weight", None)
+    if "Norm" not in type(module).__name__ or gain is None or gain.ndim != 1:
+        return False
+    zeros = {name: torch.zeros(one.shape) for name, one in module.named_parameters()}
+    x = torch.arange(len(gain), dtype=torch.float32)[None, None]
+    try:
+        return bool(torch.func.functional_call(module, zeros, (x,)).any())
+    except (RuntimeError, TypeError):  # it needs other inputs, as a gated norm does
+        return False
+
+
+def _plain_forms(module: Any, name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+    """Matrices are [out, in], and the gate is apart from the up projection of experts."""
+    if isinstance(module, transformers.pytorch_utils.Conv1D) and tensor.ndim == 2:
+        tensor = tensor.T
+    if is_stack_of_experts(module) and module.is_transposed and tensor.ndim == 3:
+        tensor = tensor.transpose(1, 2)
+    if is_stack_of_experts(module) and name.startswith("gate_up"):
+        gate, up = (
+            tensor.chunk(2, 1) if module.is_concatenated else (tensor[:, ::2], tensor[:, 1::2])
+        )
+        yield from ((name.replace("_up", ""), gate), (name.replace("gate_", ""), up))
+    else:
+        yield name, tensor
+
+
+def parameters_of(model: Any, tape: Tape, weights: Weights) -> list[dict[str, Any]]:
+    """Those that the graph reads."""
+    entries = []
+    for path, module in model.named_modules():
+        own = {**module._parameters, **module._buffers}
+        for name, tensor in own.items():
+            if tensor is None or not weights.is_read(tape.view(tensor).buffer):
+                continue
+            for part, values in _plain_forms(module, name, tensor):
+                entry = {
+                    "name": f"{path}.{part}",
+                    "values": weights.reference_to(tape.view(values)),
+                }
+                entries.append(entry | ({"adds_one": True} if adds_one_to_gain(module) else {}))
+    return entries
