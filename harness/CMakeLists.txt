@@ -26,10 +26,14 @@ add_library(lockstep_harness
   compare/sampling.cpp
   conversion/chat.cpp
   conversion/chat_settings.cpp
+  conversion/described.cpp
   conversion/diff_models.cpp
   conversion/folders.cpp
+  conversion/gguf_settings.cpp
+  conversion/gguf_tensors.cpp
   conversion/slips.cpp
   conversion/smoothing.cpp
+  conversion/tensor_roles.cpp
   conversion/text_side.cpp
   conversion/values.cpp
   conversion/vocabulary.cpp
@@ -140,6 +144,7 @@ add_library(lockstep_harness_cold OBJECT
   ${CMAKE_CURRENT_BINARY_DIR}/python_sources.cpp
   models/listed_gguf.cpp
   models/own_code.cpp
+  models/row_finder.cpp
   numerics/numerics.cpp
   replay/expert_blame.cpp
   replay/gain_warnings.cpp

@@ -33,6 +33,7 @@ add_library(lockstep_formats
   formats/floats.cpp
   formats/gptq.cpp
   formats/mlx.cpp
+  formats/modelopt.cpp
   formats/parts.cpp)
 target_link_libraries(lockstep_formats PUBLIC lockstep_reference PRIVATE nlohmann_json::nlohmann_json)
 lockstep_compile_as_one(lockstep_formats)

@@ -39,8 +39,11 @@ void read_shard(const fs::path& path, TensorStore& store) {
   }
   const Json header = parse_json_object(file.text().substr(prefix, header_size));
   for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
-    add_tensor(store, name, entry, file.bytes().subspan(prefix + header_size));
+    if (name == "__metadata__") {
+      store.is_saved_by_mlx = has_field(entry, "format") && entry["format"] == "mlx";
+    } else {
+      add_tensor(store, name, entry, file.bytes().subspan(prefix + header_size));
+    }
   }
   store.files.push_back(file);
 }

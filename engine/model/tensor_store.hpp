@@ -21,6 +21,7 @@ struct StoredTensor {
 struct TensorStore {
   std::vector<MappedFile> files;
   std::map<std::string, StoredTensor, std::less<>> tensors;
+  bool is_saved_by_mlx = false;  // whose converter may rename, stack and shift them
 
   // Adds a tensor that starts `offset` bytes into `region`, after checking that it fits there.
   // Returns its size in bytes, or 0 if its type is not implemented.

@@ -154,6 +154,7 @@ class Options : public OptionGroups {
     text("B", a_.model, "Its conversion")->required();
     adapter("A PEFT LoRA adapter on A, which is merged in B");
     partial("Excuse what cannot be compared");
+    trust();
     threads();
     json();
   }

@@ -88,9 +88,10 @@ ChatSettings of_gguf(const fs::path& file) {
   ChatSettings settings{{}, {}, {}, implied_by_text(pieces)};
   for (const std::string role : {"bos", "eos", "eot", "eom"}) {
     const auto id = metadata.count(fmt::format("tokenizer.ggml.{}_token_id", role));
-    if (!id || *id >= pieces.size()) continue;
+    if (!id || *id > INT32_MAX) continue;
     const auto token = static_cast<Token>(*id);
-    if (role == "bos" || role == "eos") settings.special_tokens[role + "_token"] = pieces[*id];
+    if ((role == "bos" || role == "eos") && *id < pieces.size())
+      settings.special_tokens[role + "_token"] = pieces[*id];
     // A converter may state what llama.cpp would know anyway.
     if (role == "eos" || (role != "bos" && !settings.implied_stop_ids.contains(token)))
       settings.stop_ids.insert(token);

@@ -2,13 +2,8 @@
 
 #include <algorithm>
 
-#include "engine/model/hf_config.hpp"
-#include "engine/model/hf_quantisation.hpp"
 #include "engine/model/hub_cache.hpp"
-#include "engine/model/json_file.hpp"
-#include "engine/model/safetensors.hpp"
-#include "engine/model/tokenizer/readers.hpp"
-#include "harness/conversion/folders.hpp"
+#include "harness/conversion/described.hpp"
 #include "harness/conversion/smoothing.hpp"
 #include "harness/conversion/text_side.hpp"
 #include "harness/conversion/weights.hpp"
@@ -72,11 +67,6 @@ void compare_tensors(const reference::FamilyWeights& a, const reference::FamilyW
   }
 }
 
-template <typename Work>
-auto concerning_model(const fs::path& path, const Work& work) {
-  return concerning(fmt::format("model '{}'", path.string()), work);
-}
-
 void compare_families(const Model& source, const ModelFiles& conversion,
                       const reference::Adapter* adapter, size_t threads,
                       ModelComparison& comparison) {
@@ -93,70 +83,11 @@ void compare_families(const Model& source, const ModelFiles& conversion,
   compare_tensors(a, b, threads, comparison);
 }
 
-// Of any architecture, and so without a configuration.
-ModelFiles read_any_folder(const fs::path& folder) {
-  return concerning_model(folder, [&] {
-    ModelFiles files;
-    files.path = folder;
-    files.format = ModelFormat::HuggingFace;
-    files.store = read_safetensors_folder(folder);
-    files.quantisation = read_quantisation(folder);
-    files.read_tokenizer = [folder] { return read_tokenizer_json(folder / "tokenizer.json"); };
-    return files;
-  });
-}
-
-// Versions of transformers save different defaults, so only what both state is compared.
-void compare_stated(const Json& a, const Json& b, const std::string& prefix,
-                    ModelComparison& comparison) {
-  for (const auto& [key, value] : a.items()) {
-    if (!b.contains(key) || b[key] == value) continue;
-    if (value.is_object() && b[key].is_object()) {
-      compare_stated(value, b[key], prefix + key + ".", comparison);
-    } else {
-      comparison.differences.push_back(
-          {"setting", prefix + key, "",
-           fmt::format("{} in A, {} in B", value.dump(), b[key].dump())});
-    }
-  }
-}
-
-void compare_folders(const ModelFiles& source, const ModelFiles& conversion,
-                     const reference::Adapter* adapter, size_t threads,
-                     ModelComparison& comparison) {
-  const auto settings_of = [](const ModelFiles& files) {
-    return concerning_model(files.path, [&] {
-      return Json::parse(arithmetic_settings(MappedFile(files.path / "config.json").text()));
-    });
-  };
-  const auto checkpoint_of = [](const ModelFiles& files) {
-    return concerning_model(files.path,
-                            [&] { return reference::Checkpoint(files.store, files.quantisation); });
-  };
-  const Json a = settings_of(source);
-  const Json b = settings_of(conversion);
-  compare_stated(a, b, "", comparison);
-  std::vector<std::string> one_sided;
-  for (const auto& [own, other] : {std::tie(a, b), std::tie(b, a)}) {
-    for (const auto& [key, value] : own.items()) {
-      if (!other.contains(key) && !value.is_null()) one_sided.push_back(key);
-    }
-  }
-  if (!one_sided.empty()) {
-    comparison.notes.push_back(
-        fmt::format("settings that only one config.json states were not compared: {}",
-                    fmt::join(one_sided, ", ")));
-  }
-  const TextSide text(source, comparison);
-  compare_text_sides(text, TextSide(conversion, comparison), text.pieces().value_or(0), comparison);
-  compare_by_name(checkpoint_of(source), checkpoint_of(conversion), adapter, threads, comparison);
-}
-
 }  // namespace
 
 ModelComparison diff_models(const fs::path& source, const fs::path& conversion,
                             const std::optional<fs::path>& adapter_folder,
-                            const ModelOptions& options, size_t threads) {
+                            const ModelOptions& options, bool trusts_remote_code, size_t threads) {
   std::optional<reference::Adapter> held;
   const reference::Adapter* adapter = adapter_folder ? &held.emplace(*adapter_folder) : nullptr;
   const auto locate = [](const fs::path& path) {
@@ -174,17 +105,11 @@ ModelComparison diff_models(const fs::path& source, const fs::path& conversion,
     of_family.emplace(a, options);
   } catch (const Unsupported& error) {
     if (!fs::is_directory(a)) throw;
-    if (!fs::is_directory(b)) {
-      throw Error(
-          "{}; to hold a GGUF file to such a folder, `check` a dump from lockstep-llama with the "
-          "folder as --model",
-          error.what());
-    }
   }
   if (of_family) {
     compare_families(*of_family, read_model_files(b, options), adapter, threads, comparison);
   } else {
-    compare_folders(read_any_folder(a), read_any_folder(b), adapter, threads, comparison);
+    compare_described(a, b, adapter, trusts_remote_code, threads, comparison);
   }
   return comparison;
 }

@@ -82,6 +82,18 @@ bool is_worked_out(const NamedTensor& tensor) {
 
 }  // namespace
 
+bool have_one_layout(const Checkpoint& source, const Checkpoint& conversion) {
+  const auto ours = tensors_of(source);
+  const auto theirs = tensors_of(conversion);
+  const auto has_its_own = [](const auto& one, const auto& other, const Checkpoint& checkpoint) {
+    return std::ranges::any_of(one, [&](const auto& entry) {
+      return !other.contains(entry.first) && !is_worked_out(entry.second) &&
+             !checkpoint.is_idle_bias(entry.second.name);
+    });
+  };
+  return !has_its_own(ours, theirs, source) || !has_its_own(theirs, ours, conversion);
+}
+
 void compare_by_name(const Checkpoint& source, const Checkpoint& conversion,
                      const reference::Adapter* adapter, size_t threads,
                      reports::ModelComparison& comparison) {
@@ -123,6 +135,34 @@ void compare_by_name(const Checkpoint& source, const Checkpoint& conversion,
     if (!is_worked_out(b) && !conversion.is_idle_bias(b.name))
       comparison.differences.push_back({"tensor", b.name, "unexpected", "A has no such tensor"});
   }
+}
+
+void compare_parameters(const std::vector<reference::NamedWeight>& source,
+                        const std::vector<reference::NamedWeight>& conversion, size_t threads,
+                        reports::ModelComparison& comparison) {
+  std::map<std::string, const reference::NamedWeight*> theirs;
+  for (const reference::NamedWeight& b : conversion)
+    theirs[reference::without_wrappers(b.name)] = &b;
+  Progress progress("comparing weights");
+  for (const reference::NamedWeight& a : source) {
+    progress.update(static_cast<double>(comparison.compared_tensors) /
+                    static_cast<double>(source.size()));
+    const auto found = theirs.extract(reference::without_wrappers(a.name));
+    if (found.empty()) {
+      comparison.differences.push_back({"tensor", a.name, "missing", "A has it"});
+    } else if (const CodedWeight& b = found.mapped()->values;
+               b.rows != a.values.rows || b.cols != a.values.cols) {
+      comparison.differences.push_back({"tensor", a.name, "wrong shape",
+                                        fmt::format("it has {} rows of {} where A has {} of {}",
+                                                    b.rows, b.cols, a.values.rows, a.values.cols)});
+    } else {
+      ValuePair(a.values, b, a.stored, found.mapped()->stored, a.adds_one ? 1 : 0)
+          .compare({threads})
+          .add_to(comparison, a.name);
+    }
+  }
+  for (const auto& [name, b] : theirs)
+    comparison.differences.push_back({"tensor", b->name, "unexpected", "A has no such tensor"});
 }
 
 }  // namespace lockstep

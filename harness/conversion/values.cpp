@@ -29,6 +29,18 @@ Fineness fineness_of(const CodedWeight& stored, const CodedWeight& source) {
   return type;
 }
 
+// A quantiser that has scaled the columns has its steps in the scaled values.
+CodedWeight as_quantised(CodedWeight values, const CodedWeight& stored) {
+  const auto scaled = stored.makeup.scaled;
+  if (!scaled || scaled->column_factors.size() != values.cols) return values;
+  return reference::computed(values.rows, values.cols, [values, scaled](RowRange rows) {
+    Matrix part = values.decode(rows);
+    for (size_t i = 0; i < part.values.size(); ++i)
+      part.values[i] /= scaled->column_factors[i % part.cols];
+    return part;
+  });
+}
+
 std::string_view name_of_part(Slip::Kind kind) {
   switch (kind) {
     case Slip::Kind::ZeroPoint: return "bad zero point";
@@ -71,8 +83,8 @@ std::vector<double> refitted(std::span<const double> a, std::vector<double> b,
 
 ValuePair::ValuePair(CodedWeight of_a, CodedWeight of_b, const CodedWeight& stored_a,
                      const CodedWeight& stored_b, double offset)
-    : a(std::move(of_a)),
-      b(std::move(of_b)),
+    : a(as_quantised(std::move(of_a), stored_b)),
+      b(as_quantised(std::move(of_b), stored_b)),
       a_type(fineness_of(stored_a, a)),
       b_type(fineness_of(stored_b, a)),
       offset_(offset) {}

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/conversion/fit.hpp"
+#include "harness/models/weight_fit.hpp"
 #include "reference/ops/products.hpp"
 #include "reports/model_comparison.hpp"
 

@@ -107,7 +107,12 @@ std::vector<Rounding> with_schemes(const RowOfNode& where, std::vector<Rounding>
   if (kind == OpKind::Table && where.numerics.weights) return quantised_tables(where);
   if (!multiplies_by_weights(where.node)) return ways;
   add_quantised_inputs(where, ways);
-  if (where.numerics.weights) add_quantised_weights(*where.numerics.weights, ways);
+  if (where.numerics.weights) {
+    add_quantised_weights(*where.numerics.weights, ways);
+  } else if (const auto& scheme = where.node.weight_scheme) {
+    // Unless the result is recorded, nothing shows whether the engine does so.
+    add_quantised_weights(where.is_recorded ? *scheme : scheme->as_noise(), ways);
+  }
   return ways;
 }
 

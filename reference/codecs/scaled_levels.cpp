@@ -35,6 +35,8 @@ Matrix ScaledLevels::decode(RowRange rows) const {
   with_blocks(*this, scales, values,
               [common = factor](double& value, double scale) { value *= common * scale; });
   with_blocks(*this, offsets, values, [](double& value, double offset) { value += offset; });
+  for (size_t i = 0; !column_factors.empty() && i < values.values.size(); ++i)
+    values.values[i] *= column_factors[i % values.cols];
   return values;
 }
 

@@ -20,6 +20,7 @@ struct ScaledLevels {
   CodedWeight zero_points = {};
   CodedWeight offsets = {};
   double factor = 1;
+  std::vector<double> column_factors = {};  // if any, the values are multiplied by them at the end
 
   size_t block_rows = 1;
   size_t block_cols = 1;

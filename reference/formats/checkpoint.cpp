@@ -45,8 +45,8 @@ constexpr auto known_formats = std::to_array<Format>({
      harmless_in_gptq_and_awq},
     {"mlx", read_mlx, "bits group_size mode"},
     {"modelopt", read_modelopt,
-     "quant_algo kv_cache_quant_algo=\"FP8\" kv_cache_scheme group_size=16",
-     "exclude_modules producer config_groups"},
+     "quant_algo quantized_layers kv_cache_quant_algo=\"FP8\" kv_cache_scheme group_size",
+     "exclude_modules producer config_groups pre_quant_scale"},
     {"mxfp4", read_mxfp4, ""},
 });
 
@@ -138,6 +138,33 @@ bool Checkpoint::is_idle_bias(const std::string& name) const {
   return true;
 }
 
+// vLLM joins Q, K and V, and the gate and up projections, into one matrix each. If they are in FP8
+// with one scale each, it rounds them again to the largest of those scales.
+std::optional<Scheme> Checkpoint::scheme_when_fused(const std::string& name) const {
+  const auto scale_of = [&](const std::string& tensor) {
+    const QuantisedTensor* own = find_quantised(tensor);
+    const ScaledLevels* levels = own != nullptr ? own->values.makeup.scaled.get() : nullptr;
+    const bool has_one = levels != nullptr && levels->type == "fp8" &&
+                         levels->scales.rows * levels->scales.cols == 1;
+    return has_one ? levels->scales.row(0)[0] : 0;
+  };
+  for (const std::string_view group : {".q_proj. .k_proj. .v_proj.", ".gate_proj. .up_proj."}) {
+    const auto words = split(group, " ");
+    const auto own = std::ranges::find_if(
+        words, [&](std::string_view word) { return name.find(word) != std::string::npos; });
+    if (own == words.end() || !(scale_of(name) > 0)) continue;
+    double largest = 0;
+    for (const std::string_view word : words)
+      largest = std::max(largest, scale_of(replace_all(name, *own, word)));
+    if (largest == scale_of(name)) return std::nullopt;
+    Scheme scheme = parse_scheme("fp8:channel");
+    scheme.fixed_scales = {largest};
+    scheme.narrow_type = &half_float;  // in which it expands them first
+    return scheme;
+  }
+  return std::nullopt;
+}
+
 void Checkpoint::add_schemes(Graph& graph) const {
   for (Node& node : graph) {
     if (cache_ && reads_cache(node.op)) {
@@ -152,6 +179,11 @@ void Checkpoint::add_schemes(Graph& graph) const {
         weight != nullptr ? find_quantised(weight->makeup.tensor) : nullptr;
     if (tensor == nullptr) continue;
     node.input_schemes = tensor->inputs;
+    node.weight_scheme = scheme_when_fused(weight->makeup.tensor);
+    if (node.weight_scheme && !weight->makeup.is_that_tensor) {
+      node.weight_scheme->fixed_scales.clear();
+      node.weight_scheme = node.weight_scheme->as_noise();
+    }
     // Each expert has a static scale of its own, of which engines take the largest or each.
     for (Scheme& scheme : node.input_schemes) {
       if (weight->makeup.is_that_tensor || scheme.fixed_scales.empty()) continue;

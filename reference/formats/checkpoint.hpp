@@ -37,6 +37,7 @@ class Checkpoint {
 
  private:
   void read_cache_scales(std::string_view quantisation);
+  std::optional<Scheme> scheme_when_fused(const std::string& name) const;
 
   std::map<std::string, QuantisedTensor> quantised_;
   std::set<std::string> parts_;

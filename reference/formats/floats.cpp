@@ -1,6 +1,6 @@
 #include "reference/formats/parts.hpp"
 
-// Formats of 8-bit and 4-bit floats: transformers' fp8, FBGEMM's, NVIDIA's ModelOpt and gpt-oss's.
+// Formats of 8-bit and 4-bit floats: transformers' fp8, FBGEMM's and gpt-oss's.
 namespace lockstep::reference::formats {
 namespace {
 
@@ -19,12 +19,6 @@ std::string name_of_scales(const Parts& parts, bool has_blocks) {
     if (parts.has(name)) return name;
   }
   return parts.name + (has_blocks ? "_scale_inv" : "_scale");
-}
-
-Scheme with_static_scale(std::string_view text, double scale) {
-  Scheme scheme = parse_scheme(text);
-  scheme.fixed_scales = {scale};
-  return scheme;
 }
 
 }  // namespace
@@ -49,9 +43,9 @@ Found read_fp8(const Parts& parts, const Json& config) {
   }
   if (field<std::string>(config, "activation_scheme", "dynamic") == "static") {
     const std::string other = parts.module + "activation_scale";
-    inputs = {with_static_scale(
-        "fp8:tensor",
-        parts.positive_number(parts.has(other) ? other : parts.module + "input_scale"))};
+    inputs = {parse_scheme("fp8:tensor")};
+    inputs[0].fixed_scales = {
+        parts.positive_number(parts.has(other) ? other : parts.module + "input_scale")};
   }
   return parts.finish(matrix, inputs, parts.name);
 }
@@ -63,26 +57,6 @@ Found read_fbgemm_fp8(const Parts& parts, const Json& config) {
   Scheme inputs = parse_scheme("fp8:token");
   inputs.largest_size = field(config, "activation_scale_ub", 1200.0);
   return parts.finish(matrix, {inputs}, parts.name);
-}
-
-Found read_modelopt(const Parts& parts, const Json& config) {
-  const auto algorithm = field<std::string>(config, "quant_algo");
-  if (algorithm != "FP8" && algorithm != "NVFP4")
-    throw Error("ModelOpt's quant_algo '{}' is not supported (supported: FP8, NVFP4)", algorithm);
-  const bool is_fp4 = algorithm == "NVFP4";
-  if (!parts.levels_are("weight", {is_fp4 ? "U8" : "F8_E4M3"})) return {};
-  ScaledLevels matrix = is_fp4 ? parts.fp4_levels() : parts.plain_levels();
-  if (is_fp4) {
-    matrix.block_cols = 16;
-    matrix.scales = parts.by_block(parts.name + "_scale", matrix);
-    matrix.factor = parts.positive_number(parts.name + "_scale_2");
-  } else {
-    parts.scale_by_tensor_or_row(parts.name + "_scale", matrix);
-  }
-  const std::string of_inputs = parts.module + "input_scale";
-  if (!parts.has(of_inputs)) return parts.finish(matrix);
-  return parts.finish(matrix, {with_static_scale(is_fp4 ? "nvfp4" : "fp8:tensor",
-                                                 parts.positive_number(of_inputs))});
 }
 
 // The experts' matrices are stored as [expert, out, block, 16 bytes], with an exponent for each

@@ -23,6 +23,7 @@ struct Node {
   // attention's Q, K and V by the three of the second.
   std::vector<Scheme> input_schemes = {};
   std::vector<Scheme> cache_schemes = {};
+  std::optional<Scheme> weight_scheme = {};  // by which it may round the weights once more
 };
 
 // A model without state, as nodes in the order in which they are computed. The last gives the

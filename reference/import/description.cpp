@@ -93,11 +93,19 @@ Description::Description(std::string_view text)
   unknown_ops.assign(unknown.begin(), unknown.end());
 }
 
-std::vector<Parameter> Description::parameters_over(const Checkpoint& checkpoint) const {
+std::vector<NamedWeight> Description::parameters_over(const Checkpoint& checkpoint) const {
   const NodeSources sources = weights_in(content_->json, layers, checkpoint);
-  std::vector<Parameter> all;
+  std::vector<NamedWeight> all;
   for_each_entry(content_->json, "parameter", [&](const Json& entry) {
-    all.push_back({field<std::string>(entry, "name"), sources.view_in(field<Json>(entry, "values")),
+    const WeightView view = sources.view_in(field<Json>(entry, "values"));
+    const std::string& tensor = view.weight->first_tensor();
+    const QuantisedTensor* quantised = checkpoint.find_quantised(tensor);
+    const WeightTypeInfo* type =
+        quantised != nullptr ? nullptr : checkpoint.store.tensors.at(tensor).type;
+    all.push_back({field<std::string>(entry, "name"), view.as_matrix(view.shape.back()),
+                   quantised != nullptr
+                       ? quantised->values
+                       : CodedWeight(Weight{type != nullptr ? type->type : WeightType::F32}),
                    field(entry, "adds_one", false)});
   });
   return all;
@@ -115,6 +123,20 @@ bool Description::computes_as(const Description& other) const {
     return std::pair(all, file["programs"]);
   };
   return ops_of(content_->json) == ops_of(other.content_->json);
+}
+
+std::optional<bool> Description::routes_by_sigmoid() const {
+  const Json& all = content_->json["nodes"];
+  const auto choice = std::ranges::find(
+      all, "expert_choice", [](const Json& node) { return field<std::string>(node, "role", ""); });
+  if (choice == all.end()) return std::nullopt;
+  for (auto node = choice; node != all.begin() && node->at("op") != "linear"; --node) {
+    if (node->at("op") == "program" &&
+        content_->json["programs"].at(field<size_t>(*node, "program")).dump().find("sigmoid") !=
+            std::string::npos)
+      return true;
+  }
+  return false;
 }
 
 Graph Description::graph_over(const Checkpoint& checkpoint) const {

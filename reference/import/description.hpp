@@ -3,17 +3,18 @@
 #include <memory>
 #include <string>
 
-#include "reference/codecs/assembled_weight.hpp"
 #include "reference/formats/checkpoint.hpp"
 
 namespace lockstep::reference {
 
 inline constexpr size_t graph_format_version = 1;
 
-// By its name in transformers' model. Matrices are [..., out, in].
-struct Parameter {
+// By its name in transformers' model. A matrix is [out, in], and a stack of them has their rows end
+// to end.
+struct NamedWeight {
   std::string name;
-  WeightView values;
+  CodedWeight values;
+  CodedWeight stored;     // its first tensor, which shows how finely the values are held
   bool adds_one = false;  // it is a norm's gain, less 1
 };
 
@@ -26,9 +27,11 @@ class Description {
   // Throws if the graph is damaged or does not fit the tensors, which must outlive it.
   Graph graph_over(const Checkpoint& checkpoint) const;
   // Those that the graph reads, in the model's order.
-  std::vector<Parameter> parameters_over(const Checkpoint& checkpoint) const;
+  std::vector<NamedWeight> parameters_over(const Checkpoint& checkpoint) const;
   // Whether the two have the same ops with the same constants.
   bool computes_as(const Description& other) const;
+  // Of the nodes between a router's product and its choice. Nothing if there is no router.
+  std::optional<bool> routes_by_sigmoid() const;
 
   std::string model_type;
   std::string config;        // the text of the config.json that it was made from

@@ -13,6 +13,7 @@ from tests.support.quantised import (
     four_bit_floats,
     nibbles,
     rewrite,
+    to_fp8,
 )
 from tests.support.transformers_runs import TOKENS, load, torch
 
@@ -205,3 +206,20 @@ def test_a_setting_that_is_not_reproduced_is_refused_by_name(source, tmp_path, k
         config["quantization_config"]["rotation"] = rotation
         (folder / "config.json").write_text(json.dumps(config))
         assert "setting 'rotation'" in refusal(*command) if rotation else output(*command)
+
+
+@pytest.mark.parametrize("sites", [(), ("--sites", "layer_out,logits")], ids=["all", "few"])
+def test_vllm_rounds_fused_fp8_matrices_to_their_largest_scale(source, tmp_path, run, sites):
+    checkpoint = Checkpoint(source, tmp_path / "model", "fp8-tensor")
+    model = checkpoint.engine()
+    for index, layer in enumerate(model.model.layers):
+        for group in ("self_attn.q self_attn.k self_attn.v", "mlp.gate mlp.up"):
+            paths = [f"{one}_proj" for one in group.split()]
+            stored = [checkpoint.matrices[f"model.layers.{index}.{path}.weight"] for path in paths]
+            largest = max(matrix.scales.max() for matrix in stored)
+            for path in paths:
+                weight = layer.get_submodule(path).weight
+                weight.data = to_fp8(weight.data.half().float(), largest)
+    passes("check", run(model), "--model", checkpoint.folder, *sites)
+    model.model.layers[1].self_attn.v_proj.weight.data *= 1.5 if sites else 1.01
+    assert first("check", run(model), "--model", checkpoint.folder, *sites)["layer"] == 1

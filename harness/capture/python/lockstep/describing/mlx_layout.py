@@ -17,7 +17,7 @@ from lockstep.describing.parameters import adds_one_to_gain, is_stack_of_experts
 
 # In these the converter stores 1 + gain. In others, such as Gemma, mlx-lm adds the 1 as it runs.
 _WITH_SHIFTED_GAINS = "qwen3_5", "qwen3_next", "step3p5"
-_ROLES_IN_EXPERTS = {"gate": "gate_proj|w1", "up": "up_proj|w3|fc1", "down": "down_proj|w2|fc2"}
+_ROLES = {"gate": "gate_proj|w1", "up": "up_proj|w3|fc1", "down": "down_proj|w2|fc2"}
 
 
 def is_converted_by_mlx(folder: Path) -> bool:
@@ -36,12 +36,23 @@ def _layer_of(name: str) -> str | None:
     return next((word for word in name.split(".") if word.isdigit()), None)
 
 
+def _may_be_renamed(own: str, in_mlx: str) -> bool:
+    """Whether the two agree in their layer, their last word and any role in an FFN."""
+
+    def traits(name: str) -> Any:
+        roles = [re.search(rf"\.({words})\.\w+$", name) is None for words in _ROLES.values()]
+        return re.findall(r"\.\d+\.", name), name.rpartition(".")[2], roles
+
+    return bool(traits(own) == traits(in_mlx))
+
+
 class MlxLayout:
     def __init__(self, model: Any) -> None:
         """`model` has no weights."""
         self._modules = dict(model.named_modules())
         own = model.state_dict()
-        names = {**revert_weight_conversion(model, own), **own}
+        self._saved = revert_weight_conversion(model, own)
+        names = {**self._saved, **own}
         self._wanted = {_plain(name): (name, one.shape) for name, one in names.items()}
         shifts = model.config.model_type.startswith(_WITH_SHIFTED_GAINS)
         self._shifted = {
@@ -73,6 +84,11 @@ class MlxLayout:
                 }
                 joined = _experts(module, own) if is_stack_of_experts(module) else _latent(own)
                 restored |= {f"{path}.{name}": one for name, one in joined.items()}
+        lacking = {name: one for name, one in self._saved.items() if name not in restored}
+        for name, tensor in others.items():
+            alike = [own for own, one in lacking.items() if one.shape == tensor.shape]
+            if len(fitting := [own for own in alike if _may_be_renamed(own, name)]) == 1:
+                restored[fitting[0]] = tensor
         return others | restored
 
 
@@ -86,7 +102,7 @@ def _experts(module: Any, of_layer: dict[str, Any]) -> dict[str, Any]:
     for kind, suffix in (("weight", ""), ("bias", "_bias")):
         gate, up, down = (
             _named(of_layer, rf"(switch_\w+|experts)\.({names})\.{kind}")
-            for names in _ROLES_IN_EXPERTS.values()
+            for names in _ROLES.values()
         )
         if up is None or down is None or (gate is not None) != module.has_gate:
             continue
