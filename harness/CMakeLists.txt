@@ -29,6 +29,7 @@ add_library(lockstep_harness
   conversion/described.cpp
   conversion/diff_models.cpp
   conversion/folders.cpp
+  conversion/gguf_layout.cpp
   conversion/gguf_settings.cpp
   conversion/gguf_tensors.cpp
   conversion/slips.cpp

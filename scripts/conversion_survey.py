@@ -32,14 +32,25 @@ def _to_gguf(source: Path, target: Path) -> None:
     def add_only_the_stop(model: Any) -> None:
         model.gguf_writer.add_tokenizer_model("none")
         stops = model.hparams.get("eos_token_id")
-        for kind, stop in zip(("eos", "eot", "eom"), np.ravel([] if stops is None else stops), strict=False):
+        for kind, stop in zip(
+            ("eos", "eot", "eom"), np.ravel([] if stops is None else stops), strict=False
+        ):
             model.gguf_writer.add_uint32(f"tokenizer.ggml.{kind}_token_id", int(stop))
 
     def without_tokenizer(*arguments: Any, **options: Any) -> Any:
         kind = class_of(*arguments, **options)
         kind.set_vocab = add_only_the_stop
+        kind.no_mtp = True  # the tiny models predict no further tokens
         return kind
 
+    def with_older_names(*arguments: Any, **options: Any) -> Any:
+        settings = read_settings(*arguments, **options)
+        share = (settings.get("rope_parameters") or {}).get("partial_rotary_factor", 1)
+        context = {"n_ctx": settings["n_positions"]} if "n_positions" in settings else {}
+        return context | {"rotary_pct": share} | settings
+
+    read_settings = converter.ModelBase.load_hparams
+    converter.ModelBase.load_hparams = staticmethod(with_older_names)
     converter.get_model_class = without_tokenizer
     sys.argv = ["", str(source), "--outfile", str(target), "--outtype", "q8_0"]
     converter.main()

@@ -43,6 +43,14 @@ class AnyFolder {
     return *description_;
   }
 
+  bool can_be_described() {
+    try {
+      return description().nodes > 0;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
   std::vector<reference::NamedWeight> parameters(const reference::Adapter* adapter = nullptr) {
     std::vector<reference::NamedWeight> all = description().parameters_over(checkpoint);
     if (adapter == nullptr) return all;
@@ -118,8 +126,9 @@ void compare_with_folder(AnyFolder& a, AnyFolder b, const reference::Adapter* ad
   compare_settings(a, b, comparison);
   const TextSide text(a.files, comparison);
   compare_text_sides(text, TextSide(b.files, comparison), text.pieces().value_or(0), comparison);
-  if (a.files.store.is_saved_by_mlx == b.files.store.is_saved_by_mlx &&
-      have_one_layout(a.checkpoint, b.checkpoint))
+  const bool has_one_saver = a.files.store.is_saved_by_mlx == b.files.store.is_saved_by_mlx;
+  // If B lacks a tensor, it cannot be described, and the names tell most.
+  if (has_one_saver && (have_one_layout(a.checkpoint, b.checkpoint) || !b.can_be_described()))
     return compare_by_name(a.checkpoint, b.checkpoint, adapter, threads, comparison);
   compare_parameters(a.parameters(adapter), b.parameters(), threads, comparison);
 }
@@ -138,9 +147,8 @@ void compare_with_gguf(AnyFolder& a, const fs::path& file, const reference::Adap
   const TextSide of_b(b, comparison);
   compare_text_sides(text, of_b, of_b.pieces().value_or(source.vocab), comparison);
   compare_with_gguf_tensors(a.parameters(adapter),
-                            {b.store, metadata.text("general.architecture").value_or(""),
-                             head_dim_of(source), text.pieces()},
-                            threads, comparison);
+                            {b.store, GgufLayout(source, metadata), text.pieces()}, threads,
+                            comparison);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "engine/model/json_file.hpp"
 #include "engine/model/named.hpp"
 #include "engine/model/text.hpp"
+#include "harness/conversion/gguf_layout.hpp"
 
 namespace lockstep {
 namespace {
@@ -17,7 +18,7 @@ struct GgufSetting {
 constexpr auto gguf_settings = std::to_array<GgufSetting>({
     {"block_count", ":layers"},
     {"embedding_length", "hidden_size"},
-    {"attention.head_count", "num_attention_heads"},
+    {"attention.head_count", "num_attention_heads", 0},
     {"attention.head_count_kv", ":kv_heads"},
     {"attention.layer_norm_rms_epsilon", ":epsilon"},
     {"attention.layer_norm_epsilon", ":epsilon"},
@@ -43,6 +44,7 @@ constexpr auto gguf_settings = std::to_array<GgufSetting>({
     {"rope.scaling.yarn_beta_slow", ":beta_slow", 1},
     {"rope.scaling.yarn_truncate", ":truncate", 1},
     {"rope.scaling.yarn_log_multiplier", ":log_multiplier", 0},
+    {"full_attention_interval", ":attention_interval"},
     {"expert_count", "num_local_experts num_experts n_routed_experts moe_num_experts", 0},
     {"expert_used_count", "num_experts_per_tok moe_k"},
     {"expert_group_count", "n_group"},
@@ -53,7 +55,8 @@ constexpr auto gguf_settings = std::to_array<GgufSetting>({
     {"expert_gating_func", ":gating"},
 });
 
-// llama.cpp holds most of these to the tensors' shapes as it loads them. The rest change nothing.
+// llama.cpp holds most of these to the tensors' shapes as it loads them. The rest change nothing
+// for text, or are compared apart.
 constexpr std::string_view harmless_in_gguf =
     "context_length vocab_size feed_forward_length attention.key_length attention.value_length "
     "attention.key_length_mla attention.value_length_mla attention.q_lora_rank "
@@ -61,7 +64,7 @@ constexpr std::string_view harmless_in_gguf =
     "expert_feed_forward_length expert_shared_feed_forward_length expert_shared_count "
     "leading_dense_block_count interleave_moe_layer_step nextn_predict_layers shortconv.l_cache "
     "ssm.conv_kernel ssm.group_count ssm.inner_size ssm.state_size ssm.time_step_rank "
-    "rope.scaling.type rope.scaling.finetuned";
+    "rope.scaling.type rope.scaling.finetuned rope.dimension_sections";
 
 Json first_of(const Json& settings, std::string_view names) {
   for (const std::string_view name : split(names, " ")) {
@@ -92,7 +95,8 @@ void add_rope(Json& own, size_t head_dim) {
     own[":log_multiplier"] = 0.1 * field(rope, "mscale_all_dim", 0.0);
   // A tensor holds the factors of these.
   if (own[":rope_type"] == "llama3" || own[":rope_type"] == "longrope") own[":factor"] = 1;
-  const double share = field(rope, "partial_rotary_factor", 1.0);
+  const double share =
+      own[":rope_type"] == "proportional" ? 1 : field(rope, "partial_rotary_factor", 1.0);
   own[":rotated"] =
       field(own, "qk_rope_head_dim", std::floor(share * static_cast<double>(head_dim)));
 }
@@ -106,9 +110,12 @@ Json settings_of(const reference::Description& source) {
   add_rope(own, head_dim_of(source));
   const auto kinds = field(own, "layer_types", std::vector<std::string>());
   for (const std::string& kind : kinds)
-    own[":windowed_layers"].push_back(kind == "sliding_attention");
-  const bool has_window = kinds.empty() || std::ranges::count(kinds, "sliding_attention") > 0;
-  own[":window"] = has_window ? first_of(own, "sliding_window") : Json();
+    own[":windowed_layers"].push_back(kind.find("sliding") != std::string::npos);
+  if (const auto full = std::ranges::find(kinds, "full_attention"); full != kinds.end())
+    own[":attention_interval"] = full - kinds.begin() + 1;
+  const bool has_window =
+      kinds.empty() || std::ranges::count(own[":windowed_layers"], Json(true)) > 0;
+  own[":window"] = has_window ? first_of(own, "sliding_window sliding_window_size") : Json();
   // A router scores by a softmax (1) or a sigmoid (2).
   if (const Json stated = first_of(own, "scoring_func score_func");
       stated == "softmax" || stated == "sigmoid") {
@@ -130,17 +137,12 @@ bool agree(const std::vector<double>& a, const std::vector<double>& b) {
 
 }  // namespace
 
-size_t head_dim_of(const reference::Description& source) {
-  const Json own = parse_python_json(source.settings);
-  const size_t heads = std::max<size_t>(field<size_t>(own, "num_attention_heads", 1), 1);
-  return field(own, "head_dim", field<size_t>(own, "hidden_size", 0) / heads);
-}
-
 void compare_with_gguf_settings(const reference::Description& source, const GgufMetadata& metadata,
                                 const TensorStore& tensors, reports::ModelComparison& comparison) {
   Json own = settings_of(source);
   const std::string prefix = fmt::format("{}.", metadata.text("general.architecture").value_or(""));
-  own[":layers"] = source.layers + metadata.count(prefix + "nextn_predict_layers").value_or(0);
+  own[":layers"] = field(own, "num_hidden_layers", source.layers) +
+                   metadata.count(prefix + "nextn_predict_layers").value_or(0);
   // Latent attention in llama.cpp has one head of keys, which all the others share.
   if (metadata.number(prefix + "attention.key_length_mla")) own[":kv_heads"] = 1;
   const auto differ = [&](std::string_view name, const auto& a, const auto& b) {
@@ -165,7 +167,8 @@ void compare_with_gguf_settings(const reference::Description& source, const Gguf
 
   const std::string kind = own[":rope_type"];
   std::string_view in_b = metadata.text(prefix + "rope.scaling.type").value_or("none");
-  if (tensors.tensors.contains("rope_freqs.weight")) in_b = "llama3";
+  if (tensors.tensors.contains("rope_freqs.weight"))
+    in_b = kind == "proportional" ? "proportional" : "llama3";
   if (tensors.tensors.contains("rope_factors_long.weight")) in_b = "longrope";
   if (in_b != (kind == "default" ? "none" : kind)) differ("rope.scaling.type", kind, in_b);
 

@@ -6,8 +6,6 @@
 
 namespace lockstep {
 
-size_t head_dim_of(const reference::Description& source);
-
 // Holds a GGUF file's settings to those of a described model. One that cannot be is a gap.
 void compare_with_gguf_settings(const reference::Description& source, const GgufMetadata& metadata,
                                 const TensorStore& tensors, reports::ModelComparison& comparison);

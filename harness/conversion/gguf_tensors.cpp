@@ -16,40 +16,6 @@ using reference::CodedWeight;
 using reference::NamedWeight;
 using Place = RowFinder::Place;
 
-// In which order llama.cpp needs the rows of Q and K.
-enum class RowOrder { AsInSource, Interleaved, Regrouped, Unknown };
-
-// scripts/conversion_survey.py holds these to llama.cpp's own converter.
-RowOrder row_order_of(std::string_view architecture) {
-  constexpr auto orders = std::to_array<std::pair<RowOrder, std::string_view>>({
-      {RowOrder::Interleaved,
-       "arcee granite granite_swa granitehybrid granitemoe llama olmo smollm3"},
-      // From head by head to all of Q, then K, then V.
-      {RowOrder::Regrouped, "bloom gptneox"},
-      {RowOrder::AsInSource,
-       "afmoe apertus beam chatglm cohere2 cohere2moe command-r deepseek2 deepseek32 dots1 "
-       "ernie4_5 "
-       "ernie4_5-moe exaone-moe exaone4 gemma gemma2 gemma3n glm-dsa glm4 glm4moe gpt-oss gpt2 "
-       "hunyuan-dense hy_v3 jais2 jamba kolibri1 laguna lfm2 lfm2moe lfm3 llama4 mamba mamba2 "
-       "mellum "
-       "minicpm3 nemotron nemotron_h nemotron_h_moe olmo2 olmoe phi2 phi3 qwen2 qwen2moe qwen3 "
-       "qwen3moe "
-       "seed_oss stablelm starcoder starcoder2"},
-  });
-  for (const auto& [order, names] : orders) {
-    if (std::ranges::count(split(names, " "), architecture) > 0) return order;
-  }
-  return RowOrder::Unknown;
-}
-
-// As llama.cpp means it: with the 1 in a gain, and Mamba's A in place of its logarithm.
-CodedWeight as_in_gguf(const NamedWeight& parameter) {
-  if (parameter.name.ends_with("A_log"))
-    return transformed(parameter.values, [](double value) { return -std::exp(value); });
-  if (!parameter.adds_one) return parameter.values;
-  return transformed(parameter.values, [](double value) { return value + 1; });
-}
-
 // Where the rows should be, given the rows that they take up.
 std::vector<Place> in_order(std::vector<Place> places, size_t tensors) {
   std::vector<Place> sorted = places;
@@ -72,7 +38,7 @@ std::vector<Place> interleaved(const std::vector<Place>& places, size_t head_dim
 class Comparer {
  public:
   Comparer(const GgufToCompare& file, size_t threads, reports::ModelComparison& comparison)
-      : file_(file), order_(row_order_of(file.architecture)), threads_(threads), out_(comparison) {}
+      : file_(file), order_(file.layout.order), threads_(threads), out_(comparison) {}
 
   void compare(const NamedWeight& parameter) {
     const int layer = reference::layer_in_name(parameter.name).value_or(no_layer);
@@ -93,7 +59,7 @@ class Comparer {
       out_.gaps.push_back(fmt::format(
           "it is not known how llama.cpp arranges the tensors of '{}'; `check` judges that on a "
           "dump from lockstep-llama",
-          file_.architecture));
+          file_.layout.architecture));
     }
     for (const auto& [name, tensor] : file_.store.tensors) {
       // Later layers predict further tokens.
@@ -169,7 +135,7 @@ class Comparer {
         tensors, [&](const StoredRows& one) { return role_in_name(one.name) == role; });
     if (is_tied) used_.erase("token_embd.weight");
     RowFinder finder(std::move(tensors));
-    const CodedWeight a = as_in_gguf(parameter);
+    const CodedWeight a = file_.layout.as_in_gguf(parameter);
     bool is_found = false;
     const std::vector<Place> found = places_of(a, finder, is_found);
     const bool is_a_table = role == "embedding" || role == "output";
@@ -179,10 +145,12 @@ class Comparer {
 
     const std::vector<Place> plain = in_order(found, finder.tensors.size());
     const std::vector<Place> turned =
-        interleaved(plain, role == "q" || role == "k" ? file_.head_dim : 0);
+        interleaved(plain, role == "q" || role == "k" ? file_.layout.head_dim : 0);
     const bool regroups = order_ == RowOrder::Regrouped && role == "qkv";
+    if (order_ == RowOrder::AsQ && role == "q") q_is_interleaved_ = found != plain;
+    const bool is_interleaved = order_ == RowOrder::Interleaved || q_is_interleaved_;
     const std::vector<Place>& needed = order_ == RowOrder::Unknown || regroups ? found
-                                       : order_ == RowOrder::Interleaved       ? turned
+                                       : is_interleaved                        ? turned
                                                                                : plain;
     Placed& placed = placed_[replace_all(parameter.name, ".weight", "")];
     for (const StoredRows& one : finder.tensors) placed.tensors.push_back(one.name);
@@ -254,7 +222,7 @@ class Comparer {
 
   // With the unused tensor of its size that is nearest to it, or to it with a gain offset.
   void compare_vector(const NamedWeight& parameter, int layer) {
-    const CodedWeight a = as_one_row(as_in_gguf(parameter));
+    const CodedWeight a = as_one_row(file_.layout.as_in_gguf(parameter));
     const std::vector<double> own = a.row(0);
     const auto shifted = [&](double offset) {
       return transformed(a, [offset](double value) { return value + offset; });
@@ -299,6 +267,7 @@ class Comparer {
   std::map<std::string, Placed, std::less<>> placed_;  // by the matrix's name, without ".weight"
   std::set<std::string> used_;
   int last_layer_ = no_layer;
+  bool q_is_interleaved_ = false;
 };
 
 }  // namespace

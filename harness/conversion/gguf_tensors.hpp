@@ -1,14 +1,13 @@
 #pragma once
 
-#include "reference/import/description.hpp"
+#include "harness/conversion/gguf_layout.hpp"
 #include "reports/model_comparison.hpp"
 
 namespace lockstep {
 
 struct GgufToCompare {
   const TensorStore& store;
-  std::string_view architecture;
-  size_t head_dim = 0;
+  GgufLayout layout;
   std::optional<size_t> pieces = {};  // a table's rows from here on are padding, and may be dropped
 };
 

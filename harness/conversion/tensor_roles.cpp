@@ -10,7 +10,7 @@ namespace {
 
 struct TensorRole {
   std::string_view name;
-  std::string_view words;         // any of them is the last of a module's path
+  std::string_view words;       // any of them is the last of a module's path
   std::string_view parts = {};  // the roles that are fused into it
 };
 
@@ -18,7 +18,7 @@ constexpr auto tensor_roles = std::to_array<TensorRole>({
     {"q", "q_proj q_b_proj q_norm q_layernorm attn_q attn_q_b attn_q_norm"},
     {"k", "k_proj k_norm k_layernorm attn_k attn_k_norm"},
     {"v", "v_proj attn_v"},
-    {"qkv", "qkv_proj query_key_value c_attn Wqkv attn_qkv", "q k v"},
+    {"qkv", "qkv_proj query_key_value c_attn Wqkv in_proj_qkvz attn_qkv", "q k v"},
     {"o", "o_proj attn_output"},
     {"gate", "gate_proj ffn_gate ffn_gate_exps ffn_gate_shexp"},
     {"up", "up_proj ffn_up ffn_up_exps ffn_up_shexp"},

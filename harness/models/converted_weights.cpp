@@ -29,12 +29,16 @@ std::optional<CodedWeight> converted(const CodedWeight& source, RowFinder finder
 
 std::vector<size_t> take_converted_weights(reference::Graph& graph, const TensorStore& conversion) {
   std::vector<size_t> kept;
+  bool has_absorbed_matrix = false;  // since the last attention
   for (size_t index = 0; index < graph.size(); ++index) {
+    if (auto* attention = std::get_if<reference::Attention>(&graph[index].op))
+      attention->shape.weighs_latent = std::exchange(has_absorbed_matrix, false);
     CodedWeight* weight = reference::large_weights(graph[index].op);
     if (weight == nullptr) continue;
     RowFinder finder(rows_of_width(conversion, graph[index].site.layer, weight->cols));
     if (const auto own = converted(*weight, std::move(finder))) {
       *weight = *own;
+      has_absorbed_matrix = has_absorbed_matrix || own->makeup.is_absorbed;
     } else {
       kept.push_back(index);
     }

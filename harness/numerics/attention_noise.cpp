@@ -126,8 +126,7 @@ class BlockNoise {
     const Matrix underflow = may_underflow_ ? block_.product(lost_, v) : Matrix();
     const SumVariance of_sum = subject_.rounding.value_sum;
     const Matrix* ties = subject_.ties_of(2);
-    const Matrix tied =
-        ties != nullptr ? block_.product(squared(p_), squared(block_.values(*ties))) : Matrix();
+    const Matrix tied = ties != nullptr ? variances_from(block_.values(*ties), v) : Matrix();
     for (size_t row = block_.rows().begin; row < block_.rows().end; ++row) {
       const auto y =
           subject_.y[row].subspan(block_.head() * shape_.value_dim(), shape_.value_dim());
@@ -146,12 +145,27 @@ class BlockNoise {
                  ? of_sum(block_.seen_by(row), p_[row], block_.times_seen()[row], v[i])
                  : 0));
       }
-      if (subject_.rounding.rotates())
+      if (subject_.rounding.rotates() || shape_.weighs_latent)
         spread_over(noise[row].subspan(block_.head() * y.size(), y.size()));
     }
   }
 
  private:
+  // What errors of these sizes in V do to the result. Those of a latent's sum shrink only as much
+  // as that sum does, which is taken to be as much as the result is shorter than its values.
+  Matrix variances_from(const Matrix& errors, const Matrix& v) const {
+    if (!shape_.weighs_latent) return block_.product(squared(p_), squared(errors));
+    Matrix variances = block_.product(p_, squared(errors));
+    const Matrix of_values = block_.product(p_, squared(v));
+    const Matrix of_result = squared(block_.product(p_, v));
+    for (size_t row = variances.rows.begin; row < variances.rows.end; ++row) {
+      const double whole = std::reduce(of_values[row].begin(), of_values[row].end());
+      const double left = std::reduce(of_result[row].begin(), of_result[row].end());
+      for (double& variance : variances[row]) variance *= whole > 0 ? left / whole : 1;
+    }
+    return variances;
+  }
+
   double rounding(double u, double keys) const {
     return square(u) + square(e) * (static_cast<double>(shape_.head_dim) + keys);
   }

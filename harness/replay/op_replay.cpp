@@ -104,6 +104,9 @@ class Attempt {
       spreads_[i] = spread_of(input(i));
       for (double& value : spreads_[i]->values) value /= is_one_sample ? 1 : 2;
     }
+    // There the rounding of V stands for that of one sum, which no number of keys averages out.
+    if (reference::attention_shape(op_.node.op)->weighs_latent && !op_.inputs[2]->noisy.empty())
+      spreads_[2] = spread_of(input(2));
   }
 
   std::optional<Replayed> run_if_right(const Matrix& actual) const {

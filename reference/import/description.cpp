@@ -130,7 +130,9 @@ std::optional<bool> Description::routes_by_sigmoid() const {
   const auto choice = std::ranges::find(
       all, "expert_choice", [](const Json& node) { return field<std::string>(node, "role", ""); });
   if (choice == all.end()) return std::nullopt;
-  for (auto node = choice; node != all.begin() && node->at("op") != "linear"; --node) {
+  auto node = choice;
+  while (node != all.begin() && node->at("op") != "linear") --node;
+  for (; node != all.end() && node->at("op") != "indexed_linear"; ++node) {
     if (node->at("op") == "program" &&
         content_->json["programs"].at(field<size_t>(*node, "program")).dump().find("sigmoid") !=
             std::string::npos)

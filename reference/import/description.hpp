@@ -30,7 +30,7 @@ class Description {
   std::vector<NamedWeight> parameters_over(const Checkpoint& checkpoint) const;
   // Whether the two have the same ops with the same constants.
   bool computes_as(const Description& other) const;
-  // Of the nodes between a router's product and its choice. Nothing if there is no router.
+  // Of the nodes between a router's product and its experts'. Nothing if there is no router.
   std::optional<bool> routes_by_sigmoid() const;
 
   std::string model_type;

@@ -16,6 +16,8 @@ struct AttentionShape {
   std::vector<double> sinks = {};   // by head, the score of one more key, whose value is 0
   std::vector<double> slopes = {};  // by head, what ALiBi takes off a score for each step back
   bool has_engines_order = false;   // of the columns of Q and K, which replay then never reorders
+  // The engine weighs the latent that V is made from, and multiplies only that sum by V's matrix.
+  bool weighs_latent = false;
 
   size_t value_dim() const { return other_value_dim == 0 ? head_dim : other_value_dim; }
   double sink_of(size_t head) const { return sinks.empty() ? -HUGE_VAL : sinks[head]; }

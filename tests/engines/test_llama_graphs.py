@@ -218,7 +218,7 @@ def test_latent_attention_is_held_to_its_source(tmp_path, quantised):
 
     def verdict(name, **changes):
         model = converted_deepseek(latent.folder, tmp_path / f"{name}.gguf", quantised, **changes)
-        dump = capture(model, tmp_path / name, "--flash-attn", "off")
+        dump = capture(model, tmp_path / name, "--tokens", listed(n * 37 % 150 for n in range(250)))
         return judge("check", dump, *latent.options)
 
     right = verdict("right")

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.llama_cpp import BUILDS, folder_of
+
 RECORD = """
 import sys, torch, transformers, lockstep
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
@@ -77,3 +79,19 @@ def test_the_command_ends_quietly_when_its_reader_has_gone(prefix):
     result = run_in(prefix, command, "verify", stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (-signal.SIGPIPE, "")
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_it_holds_llama_cpp_to_the_source(prefix, smollm2, smollm2_quantised, tmp_path, build):
+    from tests.support.gguf_files import rewrite
+
+    def judged(model, dump):
+        job = "--model", model, "--prompt", "The capital of France is", "--output", dump
+        recorder = prefix / "bin" / "lockstep-llama", "--library", folder_of(build)
+        assert run_in(tmp_path, *recorder, *job).returncode == 0
+        return run_in(tmp_path, prefix / "bin" / "lockstep", "check", dump, "--model", smollm2)
+
+    right = smollm2_quantised("Q4_K_M")
+    assert judged(right, "right").stdout.startswith("PASS")
+    wrong = rewrite(right, tmp_path / "wrong.gguf", {"llama.rope.freq_base": 10000.0})
+    assert judged(wrong, "wrong").stdout.startswith("DIVERGED at layer 0, q_rope")

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from lockstep.describing.tape import Tape
+from lockstep.describing.views import dense
 from lockstep.describing.weights import Weights
 
 
@@ -44,16 +45,19 @@ def _plain_forms(module: Any, name: str, tensor: Any) -> Iterator[tuple[str, Any
 
 def parameters_of(model: Any, tape: Tape, weights: Weights) -> list[dict[str, Any]]:
     """Those that the graph reads."""
-    entries = []
+    entries, listed = [], set()
     for path, module in model.named_modules():
-        own = {**module._parameters, **module._buffers}
-        for name, tensor in own.items():
-            if tensor is None or not weights.is_read(tape.view(tensor).buffer):
+        for name, tensor in {**module._parameters, **module._buffers}.items():
+            if tensor is None or not (stored := weights.tensors_in(tape.view(tensor).buffer)):
                 continue
+            listed |= stored
+            extra = {"adds_one": True} if name == "weight" and adds_one_to_gain(module) else {}
             for part, values in _plain_forms(module, name, tensor):
-                entry = {
-                    "name": f"{path}.{part}",
-                    "values": weights.reference_to(tape.view(values)),
-                }
-                entries.append(entry | ({"adds_one": True} if adds_one_to_gain(module) else {}))
+                view = weights.reference_to(tape.view(values))
+                entries.append({"name": f"{path}.{part}", "values": view, **extra})
+    # The loader has computed something from these, so they are listed as they are stored.
+    for buffer in weights.tensors():
+        if buffer.stored and buffer not in listed:
+            name, shape = buffer.stored
+            entries.append({"name": name, "values": weights.reference_to(dense(buffer, shape))})
     return entries

@@ -25,11 +25,14 @@ class Weights:
             )
         return self._verdicts[buffer]
 
-    def is_read(self, buffer: Buffer) -> bool:
-        """Whether it holds the checkpoint's values, of which the graph so far reads some."""
+    def tensors_in(self, buffer: Buffer) -> set[Buffer]:
+        """The checkpoint's tensors that it is a copy of, and that the graph so far reads."""
         if buffer.stored or not self.holds(buffer):
-            return buffer.stored is not None and buffer in self._indices
-        return any(self.is_read(step.inputs[0].buffer) for step in buffer.writes)
+            return {buffer} if buffer.stored and buffer in self._indices else set()
+        return set().union(*(self.tensors_in(step.inputs[0].buffer) for step in buffer.writes))
+
+    def tensors(self) -> list[Buffer]:
+        return [buffer for buffer in self._indices if buffer.stored]
 
     def is_rounded(self, buffer: Buffer) -> bool:
         """Whether transformers narrows it to the engine's type on its way from the checkpoint."""
