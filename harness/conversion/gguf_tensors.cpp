@@ -137,7 +137,7 @@ class Comparer {
     RowFinder finder(std::move(tensors));
     const CodedWeight a = file_.layout.as_in_gguf(parameter);
     bool is_found = false;
-    const std::vector<Place> found = places_of(a, finder, is_found);
+    const std::vector<Place> found = finder.regular(places_of(a, finder, is_found));
     const bool is_a_table = role == "embedding" || role == "output";
     if (found.empty() ||
         found.size() < (is_a_table ? std::min(file_.pieces.value_or(a.rows), a.rows) : a.rows))

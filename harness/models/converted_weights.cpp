@@ -22,7 +22,15 @@ std::optional<CodedWeight> converted(const CodedWeight& source, RowFinder finder
     }
   }
   if (!fit.agrees() || fit.is_scaled()) return std::nullopt;
-  return finder.gathered(std::move(places), source.cols);
+  const std::vector<RowFinder::Place> regular = finder.regular(places);
+  const CodedWeight weight = finder.gathered(regular, source.cols);
+  for (size_t row = 0; row < source.rows; ++row) {
+    if (regular[row] == places[row]) continue;
+    WeightFit moved;
+    moved.add(source.row(row), WeightType::F32, weight.row(row), *weight.stored_type());
+    if (!(moved.ratio() <= WeightFit::row_limit)) return std::nullopt;
+  }
+  return weight;
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "engine/model/config.hpp"
 #include "reference/graph/graph.hpp"
 
 namespace lockstep {
@@ -64,6 +65,28 @@ std::optional<RowFinder::Place> RowFinder::find(std::span<const double> values, 
       (last_ && (fits(Place{last_->tensor, last_->row + 1}) || fits(nearest(values, near_last)))) ||
       fits(nearest(values, first_row)) || fits(nearest(values, every_row));
   return is_found ? last_ : std::nullopt;
+}
+
+std::vector<RowFinder::Place> RowFinder::regular(std::vector<Place> found) const {
+  constexpr size_t largest_head = 1024;
+  const size_t count = found.size();
+  std::vector<Place> best = found;
+  size_t most_kept = count / 2;
+  for (size_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    // Heads of 2 leave the rows in order.
+    for (size_t head = 2; head <= largest_head && tensors[tensor].count() == count; head += 2) {
+      if (count % head != 0) continue;
+      std::vector<Place> places(count);
+      size_t kept = 0;
+      for (size_t row = 0; row < count; ++row) {
+        places[row] = {tensor, row - row % head + interleaved_index(row % head, head)};
+        kept += places[row] == found[row] ? 1U : 0U;
+      }
+      if (kept == count) return found;
+      if (kept > most_kept) std::tie(most_kept, best) = std::pair(kept, std::move(places));
+    }
+  }
+  return best;
 }
 
 CodedWeight RowFinder::gathered(std::vector<Place> places, size_t cols) const {

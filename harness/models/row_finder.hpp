@@ -39,6 +39,9 @@ class RowFinder {
 
   // A row that has these values within the rounding of its type. Its fit is added to `whole`.
   std::optional<Place> find(std::span<const double> values, WeightFit& whole);
+  // Trained rows may be alike within their rounding, and so be found in each other's places. If
+  // most of these are a whole tensor's, in order or with each head's halves interleaved, all are.
+  std::vector<Place> regular(std::vector<Place> found) const;
   // The matrix of these rows.
   reference::CodedWeight gathered(std::vector<Place> places, size_t cols) const;
 
