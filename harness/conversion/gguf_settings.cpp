@@ -26,6 +26,7 @@ constexpr auto gguf_settings = std::to_array<GgufSetting>({
     {"attention.clamp_kqv", "clip_qkv", 0},
     {"attention.sliding_window", ":window", 0},
     {"attention.sliding_window_pattern", ":windowed_layers"},
+    {"attention.recurrent_layers", ":recurrent_layers"},
     {"attention.rope_pattern", "no_rope_layers"},
     {"attention.indexer.top_k", "index_topk"},
     {"attn_logit_softcapping", "attn_logit_softcapping", 0},
@@ -97,8 +98,9 @@ void add_rope(Json& own, size_t head_dim) {
   if (own[":rope_type"] == "llama3" || own[":rope_type"] == "longrope") own[":factor"] = 1;
   const double share =
       own[":rope_type"] == "proportional" ? 1 : field(rope, "partial_rotary_factor", 1.0);
-  own[":rotated"] =
-      field(own, "qk_rope_head_dim", std::floor(share * static_cast<double>(head_dim)));
+  if (!rope.empty())
+    own[":rotated"] =
+        field(own, "qk_rope_head_dim", std::floor(share * static_cast<double>(head_dim)));
 }
 
 Json settings_of(const reference::Description& source) {
@@ -113,6 +115,8 @@ Json settings_of(const reference::Description& source) {
     own[":windowed_layers"].push_back(kind.find("sliding") != std::string::npos);
   if (const auto full = std::ranges::find(kinds, "full_attention"); full != kinds.end())
     own[":attention_interval"] = full - kinds.begin() + 1;
+  for (const std::string& kind : kinds)
+    own[":recurrent_layers"].push_back(kind == "linear_attention");
   const bool has_window =
       kinds.empty() || std::ranges::count(own[":windowed_layers"], Json(true)) > 0;
   own[":window"] = has_window ? first_of(own, "sliding_window sliding_window_size") : Json();

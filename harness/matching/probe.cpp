@@ -46,6 +46,16 @@ double distance_of_choices(std::span<const double> ids, std::span<const float> o
                                                                                              : 1;
 }
 
+// Such as the cosines of RoPE.
+bool follows_from_positions(const reference::Graph& graph, size_t node) {
+  const auto is_positions = [&](size_t input) {
+    const auto* given = std::get_if<reference::Given>(&graph[input].op);
+    return given != nullptr && given->what == reference::Given::What::Positions;
+  };
+  return !graph[node].inputs.empty() && std::ranges::all_of(graph[node].inputs, is_positions) &&
+         reference::has_steps(graph[node].op);
+}
+
 }  // namespace
 
 Probe::Probe(const Trace& of_engine, const reference::Graph& of_model, QkOrder stored,
@@ -127,6 +137,8 @@ double Probe::distance(size_t node, const Matrix& values, const Part& part) cons
   }
   std::ranges::sort(distances);
   const double median = distances[distances.size() / 2];
+  // Early cosines are all near 1, and so point the same way as any values of one sign.
+  if (distances.front() >= farthest_related_of_few && follows_from_positions(graph, node)) return 1;
   // A wrong rotation may spoil every row but the first.
   const bool has_a_right_row = distances.front() < farthest_related_of_few && !is_choice &&
                                !has_keys && part.width >= few_values && median < 1;

@@ -134,9 +134,12 @@ class Walk {
     const Value& value = *state.values[node];
     if (const auto known = expected_.find(node); known != expected_.end())
       return Candidate{known->second.part, probe_.distance(node, value.rows, known->second.part)};
-    // A node that only passes values on shares their tensor.
-    const bool shares =
-        reference::is_exact(graph_[node].op) && state.nearest(node) <= usual_distance(state.pairs);
+    // A node that only passes values on, as a factor of 1 does too, shares their tensor.
+    const std::vector<size_t>& inputs = graph_[node].inputs;
+    const bool passes_on =
+        reference::is_exact(graph_[node].op) ||
+        (inputs.size() == 1 && state.values[inputs[0]]->rows.values == value.rows.values);
+    const bool shares = passes_on && state.nearest(node) <= usual_distance(state.pairs);
     const auto best = std::ranges::find_if(value.candidates, [&](const Candidate& one) {
       return is_free(state, one.part) && (!shares || one.distance == state.nearest(node));
     });

@@ -2,15 +2,18 @@
 
 #include "harness/models/row_finder.hpp"
 #include "harness/support/progress.hpp"
+#include "reference/programs/sketch.hpp"
 
 namespace lockstep {
 namespace {
 
 using reference::CodedWeight;
+using reference::Graph;
+using Places = std::vector<RowFinder::Place>;
 
-std::optional<CodedWeight> converted(const CodedWeight& source, RowFinder finder) {
+std::optional<Places> places_of(const CodedWeight& source, RowFinder& finder) {
   constexpr size_t rows_at_once = 64;
-  std::vector<RowFinder::Place> places;
+  Places places;
   WeightFit fit;
   for (size_t first = 0; first < source.rows; first += rows_at_once) {
     throw_if_interrupted();
@@ -22,7 +25,7 @@ std::optional<CodedWeight> converted(const CodedWeight& source, RowFinder finder
     }
   }
   if (!fit.agrees() || fit.is_scaled()) return std::nullopt;
-  const std::vector<RowFinder::Place> regular = finder.regular(places);
+  const Places regular = finder.regular(places);
   const CodedWeight weight = finder.gathered(regular, source.cols);
   for (size_t row = 0; row < source.rows; ++row) {
     if (regular[row] == places[row]) continue;
@@ -30,26 +33,61 @@ std::optional<CodedWeight> converted(const CodedWeight& source, RowFinder finder
     moved.add(source.row(row), WeightType::F32, weight.row(row), *weight.stored_type());
     if (!(moved.ratio() <= WeightFit::row_limit)) return std::nullopt;
   }
-  return weight;
+  return regular;
+}
+
+// Gives the last node, a product, the order in which the engine computes its outputs, so that the
+// engine's tensor can be paired with it. A new node then puts each head's halves back.
+void add_reordering(Graph& graph, const Weight& stored, size_t head_dim) {
+  auto& product = std::get<reference::Linear>(graph.back().op);
+  const size_t half = head_dim / 2;
+  product.weight = stored;
+  if (!product.bias.empty()) {
+    product.bias = reference::tabulated(
+        1, stored.rows, [bias = product.bias.row(0), head_dim, half](size_t /*row*/, size_t i) {
+          return bias[i - i % head_dim + i % head_dim / 2 + i % 2 * half];
+        });
+  }
+  const reference::Node& own = graph.back();
+  reference::Sketch sketch;
+  const auto halves = sketch.input(graph.size() - 1, stored.rows, own.type.dtype,
+                                   {0, {half, 2, stored.rows / head_dim, 1}, {2, 1, head_dim, 0}});
+  graph.push_back(
+      {.site = {SiteName(fmt::format("node {} in halves", graph.size())), own.site.layer},
+       .op = reference::RowProgram{std::move(sketch).finish(halves, own.type.dtype, "\"halves\"")},
+       .inputs = {graph.size() - 1},
+       .type = own.type,
+       .is_site = false});
 }
 
 }  // namespace
 
-std::vector<size_t> take_converted_weights(reference::Graph& graph, const TensorStore& conversion) {
+std::vector<size_t> take_converted_weights(Graph& graph, const TensorStore& conversion) {
   std::vector<size_t> kept;
+  std::vector<size_t> new_index;
   bool has_absorbed_matrix = false;  // since the last attention
-  for (size_t index = 0; index < graph.size(); ++index) {
-    if (auto* attention = std::get_if<reference::Attention>(&graph[index].op))
+  for (reference::Node& from_source : std::exchange(graph, {})) {
+    reference::Node& node = graph.emplace_back(std::move(from_source));
+    for (size_t& input : node.inputs) input = new_index[input];
+    if (node.order_of) node.order_of = new_index[*node.order_of];
+    if (auto* attention = std::get_if<reference::Attention>(&node.op))
       attention->shape.weighs_latent = std::exchange(has_absorbed_matrix, false);
-    CodedWeight* weight = reference::large_weights(graph[index].op);
-    if (weight == nullptr) continue;
-    RowFinder finder(rows_of_width(conversion, graph[index].site.layer, weight->cols));
-    if (const auto own = converted(*weight, std::move(finder))) {
-      *weight = *own;
-      has_absorbed_matrix = has_absorbed_matrix || own->makeup.is_absorbed;
-    } else {
-      kept.push_back(index);
+    if (CodedWeight* weight = reference::large_weights(node.op)) {
+      RowFinder finder(rows_of_width(conversion, node.site.layer, weight->cols));
+      const std::optional<Places> places = places_of(*weight, finder);
+      const auto head_dim = places ? finder.interleaved_by(*places) : std::nullopt;
+      // Replay reorders the columns of a built-in site by itself.
+      if (head_dim && std::holds_alternative<reference::Linear>(node.op) &&
+          node.site.layout() != SiteLayout::RotaryHeads) {
+        add_reordering(graph, finder.tensors[places->front().tensor].stored, *head_dim);
+      } else if (places) {
+        *weight = finder.gathered(*places, weight->cols);
+        has_absorbed_matrix = has_absorbed_matrix || weight->makeup.is_absorbed;
+      } else {
+        kept.push_back(graph.size() - 1);
+      }
     }
+    new_index.push_back(graph.size() - 1);
   }
   return kept;
 }

@@ -89,6 +89,19 @@ std::vector<RowFinder::Place> RowFinder::regular(std::vector<Place> found) const
   return best;
 }
 
+std::optional<size_t> RowFinder::interleaved_by(const std::vector<Place>& places) const {
+  const size_t tensor = places.front().tensor;
+  const auto second = std::ranges::find(places, Place{tensor, 1});
+  const auto head = 2 * static_cast<size_t>(second - places.begin());
+  if (head <= 2 || places.size() != tensors[tensor].count() || places.size() % head != 0)
+    return std::nullopt;
+  for (size_t row = 0; row < places.size(); ++row) {
+    if (places[row] != Place{tensor, row - row % head + interleaved_index(row % head, head)})
+      return std::nullopt;
+  }
+  return head;
+}
+
 CodedWeight RowFinder::gathered(std::vector<Place> places, size_t cols) const {
   const auto [tensor, first] = places.front();
   const size_t count = places.size();

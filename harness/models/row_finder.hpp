@@ -42,6 +42,8 @@ class RowFinder {
   // Trained rows may be alike within their rounding, and so be found in each other's places. If
   // most of these are a whole tensor's, in order or with each head's halves interleaved, all are.
   std::vector<Place> regular(std::vector<Place> found) const;
+  // The size of a head, if these are a whole tensor's rows with each head's halves interleaved.
+  std::optional<size_t> interleaved_by(const std::vector<Place>& places) const;
   // The matrix of these rows.
   reference::CodedWeight gathered(std::vector<Place> places, size_t cols) const;
 

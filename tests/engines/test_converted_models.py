@@ -14,7 +14,7 @@ gguf = pytest.importorskip("gguf")
 from safetensors.numpy import load_file, save_file  # noqa: E402
 
 from tests.support.gguf_files import rewrite  # noqa: E402
-from tests.support.tiny_ggufs import converted_qwen3_moe, save  # noqa: E402
+from tests.support.tiny_ggufs import converted_granite, converted_qwen3_moe, interleaved  # noqa: E402
 
 
 def differences(source, conversion):
@@ -35,10 +35,6 @@ def swap(one, other):
 
 def change(name, how):
     return lambda all: all.update({name: how(all.get(name))})
-
-
-def interleaved(rows):
-    return rows.reshape(-1, 2, 8, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
 
 
 Q, K, V = (f"blk.2.attn_{letter}.weight" for letter in "qkv")
@@ -100,21 +96,16 @@ def test_what_cannot_be_compared_in_a_gguf_file_is_a_gap(moe, tmp_path):
 
 def test_granite_needs_its_rows_interleaved_and_its_factors(tmp_path):
     factors = {"attention_multiplier": 0.3, "residual_multiplier": 0.2, "eos_token_id": None}
-    source = tiny_models.save("granite", tmp_path / "model", **factors)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GRANITE, 4)
-    stored = load_file(source / "model.safetensors")
-    plain = {names.get_name(name, [".weight"]): values for name, values in stored.items()}
-    turned = {
-        name: interleaved(plain[name]) for name in plain if name[6:12] in ("attn_q", "attn_k")
-    }
-    settings = {"block_count": 4, "attention.layer_norm_rms_epsilon": 1e-6, "attention.scale": 0.3}
+    source = tiny_models.save("granite", tmp_path / "model", attention_bias=True, **factors)
 
-    def found(tensors, **more):
-        return differences(source, save(tmp_path / "m.gguf", "granite", settings | more, tensors))
+    def found(*arranged, **changes):
+        return differences(
+            source, converted_granite(source, tmp_path / "m.gguf", *arranged, **changes)
+        )
 
-    assert found(plain | turned, residual_scale=0.2) == []
-    assert found(plain | turned) == [("residual_scale", None)]
-    assert found(plain, residual_scale=0.2)[0] == ("blk.0.attn_q.weight", "not permuted")
+    assert found() == []
+    assert found(residual_scale=None) == [("residual_scale", None)]
+    assert found(np.copy)[0] == ("blk.0.attn_q.weight", "not permuted")
 
 
 def test_a_setting_that_only_one_folder_states_is_compared_with_its_default(moe, tmp_path):

@@ -25,6 +25,7 @@ from tests.support.tiny_ggufs import (  # noqa: E402
     ARCHITECTURES,
     NEWER_THAN_9222,
     converted_deepseek,
+    converted_granite,
     converted_qwen3_moe,
     tiny_gguf,
 )
@@ -219,11 +220,29 @@ def test_latent_attention_is_held_to_its_source(tmp_path, quantised):
     def verdict(name, **changes):
         model = converted_deepseek(latent.folder, tmp_path / f"{name}.gguf", quantised, **changes)
         dump = capture(model, tmp_path / name, "--tokens", listed(n * 37 % 150 for n in range(250)))
-        return judge("check", dump, *latent.options)
+        return judge("check", dump, "--model", latent.folder)
 
     right = verdict("right")
     assert (right["first"], right["warnings"]) == (None, [])
     assert verdict("softmax", expert_gating_func=1)["first"]["layer"] == 1
+
+
+def test_interleaved_queries_and_keys_are_paired_with_the_sources(tmp_path):
+    pytest.importorskip("transformers")
+    from tests.support.described import tiny
+
+    granite = tiny("granite", tmp_path, attention_bias=True, attention_multiplier=0.3)
+
+    def verdict(name, *arranged, **changes):
+        model = converted_granite(granite.folder, tmp_path / f"{name}.gguf", *arranged, **changes)
+        return judge("check", capture(model, tmp_path / name), *granite.options)
+
+    right = verdict("right")
+    agreeing = {place(site) for site in right["sites"] if site["status"] == "agrees"}
+    assert right["first"] is None and {(3, "self_attn.q_proj"), (3, "self_attn.k_proj")} < agreeing
+    wrong = verdict("base", **{"rope.freq_base": 500.0})["first"]
+    assert (wrong["layer"], wrong["cause"]) == (0, "rope-theta")
+    assert place(verdict("halves", np.copy)["first"]) == (0, "self_attn.o_proj.in")
 
 
 def test_a_conversion_that_has_moved_is_named(source, tmp_path):

@@ -222,3 +222,25 @@ def converted_deepseek(folder, target, quantised, **changes):
         "attention.value_length_mla": config["v_head_dim"],
     }
     return save(target, "deepseek2", settings | changes, tensors, quantised)
+
+
+def interleaved(rows):
+    """Of heads of 16, as llama.cpp's converter arranges Q and K for a Llama."""
+    return rows.reshape(-1, 2, 8, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def converted_granite(folder, target, arranged=interleaved, **changes):
+    """Of the tiny transformers model."""
+    from safetensors.numpy import load_file
+
+    config = json.loads((folder / "config.json").read_text())
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GRANITE, 4), {}
+    for name, values in load_file(folder / "model.safetensors").items():
+        is_turned = "q_proj" in name or "k_proj" in name
+        tensors[names.get_name(name, [".weight", ".bias"])] = (
+            arranged(values) if is_turned else values
+        )
+    settings = {"block_count": 4, "vocab_size": 320, "attention.layer_norm_rms_epsilon": 1e-6}
+    settings |= {"attention.scale": config["attention_multiplier"], "logit_scale": 1.0}
+    settings["residual_scale"] = config["residual_multiplier"]
+    return save(target, "granite", settings | changes, tensors, quantised=True)
