@@ -175,9 +175,10 @@ int diff_command(const Arguments& arguments) {
 }
 
 int diff_models_command(const Arguments& arguments) {
-  const reports::ModelComparison comparison = diff_models(
-      arguments.source_model.value(), arguments.model.value(), arguments.model_options.adapter,
-      arguments.model_options.files, arguments.model_options.trusts_remote_code, threads_of(arguments));
+  const reports::ModelComparison comparison =
+      diff_models(arguments.source_model.value(), arguments.model.value(),
+                  arguments.model_options.adapter, arguments.model_options.files,
+                  arguments.model_options.trusts_remote_code, threads_of(arguments));
   if (comparison.differences.empty() && !comparison.gaps.empty() && !arguments.allow_partial)
     throw Error("{}; the rest agrees, and --allow-partial excuses that", comparison.gaps.front());
   return publish(arguments, comparison);

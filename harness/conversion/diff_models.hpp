@@ -10,6 +10,7 @@ namespace lockstep {
 reports::ModelComparison diff_models(const std::filesystem::path& source,
                                      const std::filesystem::path& conversion,
                                      const std::optional<std::filesystem::path>& adapter,
-                                     const ModelOptions& options, bool trusts_remote_code, size_t threads);
+                                     const ModelOptions& options, bool trusts_remote_code,
+                                     size_t threads);
 
 }  // namespace lockstep

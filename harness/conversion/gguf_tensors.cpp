@@ -20,9 +20,9 @@ using Place = RowFinder::Place;
 std::vector<Place> in_order(std::vector<Place> places, size_t tensors) {
   std::vector<Place> sorted = places;
   std::ranges::sort(sorted);
-  std::vector<std::vector<Place>::iterator> next;
+  std::vector<std::vector<Place>::iterator> next(tensors);
   for (size_t tensor = 0; tensor < tensors; ++tensor)
-    next.push_back(std::ranges::lower_bound(sorted, Place{tensor, 0}));
+    next[tensor] = std::ranges::lower_bound(sorted, Place{tensor, 0});
   for (Place& place : places) place = *next[place.tensor]++;
   return places;
 }

@@ -49,8 +49,7 @@ double distance_of_choices(std::span<const double> ids, std::span<const float> o
 // Such as the cosines of RoPE.
 bool follows_from_positions(const reference::Graph& graph, size_t node) {
   const auto is_positions = [&](size_t input) {
-    const auto* given = std::get_if<reference::Given>(&graph[input].op);
-    return given != nullptr && given->what == reference::Given::What::Positions;
+    return reference::gives_positions(graph[input].op);
   };
   return !graph[node].inputs.empty() && std::ranges::all_of(graph[node].inputs, is_positions) &&
          reference::has_steps(graph[node].op);

@@ -39,14 +39,13 @@ std::optional<Places> places_of(const CodedWeight& source, RowFinder& finder) {
 // Gives the last node, a product, the order in which the engine computes its outputs, so that the
 // engine's tensor can be paired with it. A new node then puts each head's halves back.
 void add_reordering(Graph& graph, const Weight& stored, size_t head_dim) {
-  auto& product = std::get<reference::Linear>(graph.back().op);
   const size_t half = head_dim / 2;
-  product.weight = stored;
-  if (!product.bias.empty()) {
-    product.bias = reference::tabulated(
-        1, stored.rows, [bias = product.bias.row(0), head_dim, half](size_t /*row*/, size_t i) {
-          return bias[i - i % head_dim + i % head_dim / 2 + i % 2 * half];
-        });
+  *reference::output_weights(graph.back().op) = stored;
+  if (CodedWeight& biases = *reference::bias_of(graph.back().op); !biases.empty()) {
+    biases = reference::tabulated(1, stored.rows,
+                                  [bias = biases.row(0), head_dim, half](size_t /*row*/, size_t i) {
+                                    return bias[i - i % head_dim + i % head_dim / 2 + i % 2 * half];
+                                  });
   }
   const reference::Node& own = graph.back();
   reference::Sketch sketch;
@@ -70,14 +69,14 @@ std::vector<size_t> take_converted_weights(Graph& graph, const TensorStore& conv
     reference::Node& node = graph.emplace_back(std::move(from_source));
     for (size_t& input : node.inputs) input = new_index[input];
     if (node.order_of) node.order_of = new_index[*node.order_of];
-    if (auto* attention = std::get_if<reference::Attention>(&node.op))
-      attention->shape.weighs_latent = std::exchange(has_absorbed_matrix, false);
+    if (auto* attention = reference::attention_shape(node.op))
+      attention->weighs_latent = std::exchange(has_absorbed_matrix, false);
     if (CodedWeight* weight = reference::large_weights(node.op)) {
       RowFinder finder(rows_of_width(conversion, node.site.layer, weight->cols));
       const std::optional<Places> places = places_of(*weight, finder);
       const auto head_dim = places ? finder.interleaved_by(*places) : std::nullopt;
       // Replay reorders the columns of a built-in site by itself.
-      if (head_dim && std::holds_alternative<reference::Linear>(node.op) &&
+      if (head_dim && reference::bias_of(node.op) != nullptr &&
           node.site.layout() != SiteLayout::RotaryHeads) {
         add_reordering(graph, finder.tensors[places->front().tensor].stored, *head_dim);
       } else if (places) {

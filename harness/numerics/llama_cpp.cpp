@@ -269,7 +269,7 @@ constexpr auto kernels = std::to_array<Kernel>({
     // factor as two bf16 parts for the delta rule.
     {OpKind::Sequence, any_cuda,
      [](const Use& use) {
-       const auto* scan = std::get_if<reference::Recurrence>(&use.where.node.op);
+       const auto* scan = reference::recurrence_of(use.where.node.op);
        if (scan == nullptr) return Way();
        return scan->is_delta_rule ? when(use.rows >= 64, {.term_roundoff = square(bf16_roundoff)})
                             : when(use.rows > 128, {.term_roundoff = f16_roundoff});

@@ -44,6 +44,11 @@ bool depends_on_steps(const Op& op) {
   return given != nullptr && given->what == Given::What::LastPositions;
 }
 
+bool gives_positions(const Op& op) {
+  const auto* given = std::get_if<Given>(&op);
+  return given != nullptr && given->what != Given::What::Tokens;
+}
+
 std::string_view unknown_op(const Op& op) {
   const auto* unknown = std::get_if<Unknown>(&op);
   return unknown != nullptr ? std::string_view(unknown->unknown_op) : "";

@@ -40,12 +40,16 @@ bool is_exact(const Op& op);
 bool has_steps(const Op& op);
 // Whether its result changes with how a sequence is cut into forward calls.
 bool depends_on_steps(const Op& op);
+bool gives_positions(const Op& op);
 // The name of the op that it stands in for if the reference does not have that, and else empty.
 std::string_view unknown_op(const Op& op);
 
 // Null for an op that is no part of attention.
 const AttentionShape* attention_shape(const Op& op);
 AttentionShape* attention_shape(Op& op);
+
+// Null for any other op.
+inline const Recurrence* recurrence_of(const Op& op) { return std::get_if<Recurrence>(&op); }
 
 // Of RoPE's pairs, or null.
 std::vector<double>* frequencies_of(Op& op);

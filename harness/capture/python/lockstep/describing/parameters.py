@@ -24,7 +24,7 @@ def adds_one_to_gain(module: Any) -> bool:
     x = torch.arange(len(gain), dtype=torch.float32)[None, None]
     try:
         return bool(torch.func.functional_call(module, zeros, (x,)).any())
-    except (RuntimeError, TypeError):  # it needs other inputs, as a gated norm does
+    except Exception:  # it needs other inputs, as a gated norm does
         return False
 
 
