@@ -104,9 +104,11 @@ std::optional<Value> rope(Importer& in) {
   constexpr int32_t for_images = 24;
   const Entry& entry = in.entry();
   if (entry.integer(2) == for_images) throw NotKnown("RoPE for images");
-  const Value positions = in.source(1).value;
-  if (positions.kind != Kind::Input || in.entries[positions.index].holds == "unknown")
-    throw NotKnown("RoPE by other positions than the tokens'");
+  if (in.has_source(1)) {
+    const Value positions = in.source(1).value;
+    if (positions.kind != Kind::Input || in.entries[positions.index].holds == "unknown")
+      throw NotKnown("RoPE by other positions than the tokens'");
+  }
   const auto pairs = static_cast<size_t>(entry.integer(1)) / 2;
   const size_t first_column = static_cast<uint32_t>(entry.integer(15));
   Importer::require(pairs <= entry.shape[0] / 2 && first_column + 2 * pairs <= entry.shape[0] &&
