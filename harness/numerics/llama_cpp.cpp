@@ -176,10 +176,11 @@ constexpr auto kernels = std::to_array<Kernel>({
        return when(use.weight->stored_type() && partner_of(use.type) != Grid::Exact,
                    in_8_bits(use, partner_of(use.type), sums));
      }},
-    // Vectorised kernels add up the weights' minimums apart, and take that sum off at the end.
+    // Vectorised kernels add up the weights' minimums apart, or the bias that makes their levels
+    // unsigned, and take that sum off in f32.
     {OpKind::Product, Cpu,
      [](const Use& use) {
-       return when(use.is({Q2_K, Q4_K, Q5_K}), in_8_bits(use, Grid::Q8_K, BlockSums::InF32));
+       return when(use.is_quantised(), {.input = partner_of(use.type), .block_sums = BlockSums::InF32});
      }},
     // Kernels in 8 bits keep the scales of inputs, and often of weights, in f16.
     {OpKind::Product, Vulkan | any_cuda,
@@ -210,7 +211,7 @@ constexpr auto kernels = std::to_array<Kernel>({
      }},
     // Kernels for vectors that round no input still take the offset off at the end.
     {OpKind::Product, AnyGpu,
-     [](const Use& use) { return when(use.has_offset(), {.block_sums = BlockSums::InF32}); }},
+     [](const Use& use) { return when(use.is_quantised(), {.block_sums = BlockSums::InF32}); }},
     // BLAS rounds nothing.
     {OpKind::Product, Cpu, [](const Use& /*use*/) { return Way(Rounding()); }},
 

@@ -109,9 +109,9 @@ std::vector<Rounding> with_schemes(const RowOfNode& where, std::vector<Rounding>
   add_quantised_inputs(where, ways);
   if (where.numerics.weights) {
     add_quantised_weights(*where.numerics.weights, ways);
-  } else if (const auto& scheme = where.node.weight_scheme) {
-    // Unless the result is recorded, nothing shows whether the engine does so.
-    add_quantised_weights(where.is_recorded ? *scheme : scheme->as_noise(), ways);
+  } else if (where.node.weight_scheme && where.is_recorded) {
+    // In a span, the noise of inputs in FP8 is as large, and covers this too.
+    add_quantised_weights(*where.node.weight_scheme, ways);
   }
   return ways;
 }

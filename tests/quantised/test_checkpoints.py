@@ -11,8 +11,10 @@ from tests.support.quantised import (
     Checkpoint,
     eight_bit_floats,
     four_bit_floats,
+    in_groups,
     nibbles,
     rewrite,
+    round_inputs,
     to_fp8,
 )
 from tests.support.transformers_runs import TOKENS, load, torch
@@ -220,6 +222,7 @@ def test_vllm_rounds_fused_fp8_matrices_to_their_largest_scale(source, tmp_path,
             for path in paths:
                 weight = layer.get_submodule(path).weight
                 weight.data = to_fp8(weight.data.half().float(), largest)
+    round_inputs(model, in_groups(0, lambda x, largest: to_fp8(x, largest / 448)))
     passes("check", run(model), "--model", checkpoint.folder, *sites)
     model.model.layers[1].self_attn.v_proj.weight.data *= 1.5 if sites else 1.01
     assert first("check", run(model), "--model", checkpoint.folder, *sites)["layer"] == 1
