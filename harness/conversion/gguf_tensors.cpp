@@ -178,7 +178,21 @@ class Comparer {
     if (regroups && found == plain)
       result.difference = {"not permuted",
                            "its rows go head by head, and B needs Q, then K, then V"};
-    add(result, placed.tensors[needed.front().tensor]);
+    const std::string& tensor = placed.tensors[needed.front().tensor];
+    if (!result.difference && !keeps_order_of_parts(tensor, role, needed.front().row))
+      result.difference = {"reordered",
+                           "its parts must be Q, K and V, or gate and up, in that order"};
+    add(result, tensor);
+  }
+
+  // Of the matrices that a converter has joined into one tensor.
+  bool keeps_order_of_parts(const std::string& tensor, std::string_view role, size_t first_row) {
+    constexpr auto parts = std::to_array<std::string_view>({"q", "k", "v", "gate", "up"});
+    const auto part = std::ranges::find(parts, role);
+    if (part == parts.end()) return true;
+    std::map<ptrdiff_t, size_t>& first_rows = first_rows_[tensor];
+    first_rows[part - parts.begin()] = first_row;
+    return std::ranges::is_sorted(first_rows, {}, [](const auto& one) { return one.second; });
   }
 
   std::optional<Weight> vector_named(const std::string& name) const {
@@ -265,6 +279,7 @@ class Comparer {
   size_t threads_;
   reports::ModelComparison& out_;
   std::map<std::string, Placed, std::less<>> placed_;  // by the matrix's name, without ".weight"
+  std::map<std::string, std::map<ptrdiff_t, size_t>> first_rows_;  // by tensor and part
   std::set<std::string> used_;
   int last_layer_ = no_layer;
   bool q_is_interleaved_ = false;

@@ -33,15 +33,21 @@ def swap(one, other):
     return lambda all: all.update({one: all[other], other: all[one]})
 
 
+def joined(*names):
+    return lambda all: all.update({QKV: np.concatenate([all.pop(name) for name in names])})
+
+
 def change(name, how):
     return lambda all: all.update({name: how(all.get(name))})
 
 
-Q, K, V = (f"blk.2.attn_{letter}.weight" for letter in "qkv")
+Q, K, V, QKV = (f"blk.2.attn_{word}.weight" for word in ("q", "k", "v", "qkv"))
 GATE, UP, DOWN = (f"blk.2.ffn_{word}_exps.weight" for word in ("gate", "up", "down"))
 FIRST_NORM, NORM = "blk.2.attn_norm.weight", "blk.2.ffn_norm.weight"
 SLIPS = {
     "none": (lambda all: None, []),
+    "joined": (joined(Q, K, V), []),
+    "joined wrongly": (joined(Q, V, K), [(QKV, "reordered")]),
     "permuted": (change(Q, interleaved), [(Q, "permuted")]),
     "transposed": (change(Q, np.transpose), [(Q, None)]),
     "k for v": (swap(K, V), [(K, None), (V, None)]),
