@@ -5,7 +5,8 @@ target_compile_options(lockstep_products PRIVATE ${LOCKSTEP_HOT_CODE} -fno-trapp
 # The Python that the program runs becomes strings in it.
 set(package ${CMAKE_CURRENT_SOURCE_DIR}/capture/python/lockstep)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${package} ${package}/describing/*.py ${package}/*_sites.py
-  ${package}/patching.py ${package}/chat_templates.py)
+  ${package}/patching.py ${package}/chat_templates.py ${package}/dump.py ${package}/replies.py
+  ${package}/serving/*.py ${package}/recorders/sglang_dump.py ${package}/recorders/torch_taps.py)
 foreach(source ${sources})
   file(READ ${package}/${source} text)
   string(APPEND PYTHON_SOURCES "{\"${source}\", R\"python(${text})python\"},\n")
@@ -55,6 +56,7 @@ add_library(lockstep_harness
   replay/choices.cpp
   replay/drift_limits.cpp
   replay/op_replay.cpp
+  replay/past.cpp
   replay/plan.cpp
   replay/pooling.cpp
   replay/power.cpp
@@ -148,7 +150,7 @@ add_library(lockstep_harness_cold OBJECT
   models/row_finder.cpp
   numerics/numerics.cpp
   replay/expert_blame.cpp
-  replay/gain_warnings.cpp
+  replay/gains.cpp
   replay/rank_nodes.cpp
   replay/trial.cpp
   replay/weight_grid.cpp

@@ -24,6 +24,12 @@ TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Argument
           "`model` in the dump's meta.json",
           info.model);
     }
+    spec.overrides = info.overrides;
+    if (!spec.adapter && !info.adapter.empty()) {
+      if (!fs::exists(info.adapter))
+        throw Error("its adapter '{}' has moved; give it with --adapter", info.adapter);
+      spec.adapter = info.adapter;
+    }
     model.emplace(arguments.model.value_or(info.model), spec);
     return true;
   };

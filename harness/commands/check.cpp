@@ -9,7 +9,7 @@
 #include "harness/compare/prompts.hpp"
 #include "harness/diagnosis/causes.hpp"
 #include "harness/diagnosis/diagnoser.hpp"
-#include "harness/replay/gain_warnings.hpp"
+#include "harness/replay/gains.hpp"
 #include "harness/replay/rank_nodes.hpp"
 #include "harness/trace/identity.hpp"
 #include "reports/findings.hpp"
@@ -51,6 +51,26 @@ void suggest_sites(reports::Verdict& verdict, const ReplayPlan& plan,
         fmt::format("to narrow it down, record {}{}", fmt::join(inside, ", "),
                     layers.empty() ? "" : fmt::format(" in layer {}", *layers.begin())));
   }
+}
+
+// The first wrong row is the one at the lowest position. If the fault were in attention itself,
+// that would hardly be one that reads a cached prefix.
+void suspect_cached_prefix(reports::Verdict& verdict, const ReplayPlan& plan,
+                           const std::vector<SiteJudgement>& sites) {
+  const auto first = std::ranges::find_if(
+      sites, [](const SiteJudgement& site) { return site.finding.has_value(); });
+  if (first == sites.end() || !plan.mixes_tokens(plan.index_of(first->site))) return;
+  const int32_t sequence = plan.timeline[first->finding_row].sequence;
+  const RowSet unrecorded = plan.trace->unrecorded_rows();
+  const auto cached =
+      std::ranges::count_if(plan.timeline.history(first->finding_row), [&](size_t row) {
+        return unrecorded.contains(row) || plan.timeline[row].sequence != sequence;
+      });
+  if (cached == 0) return;
+  verdict.notes.push_back(fmt::format(
+      "sequence {} took its first {} tokens from a cache; if it passes without them, that entry "
+      "was stale",
+      sequence, cached));
 }
 
 // No op reads them, so the sites around them are judged across them.
@@ -191,6 +211,7 @@ std::vector<SiteJudgement> replay_into(reports::Verdict& verdict, Obligations& o
         spans));
   }
   suggest_sites(verdict, plan, sites);
+  suspect_cached_prefix(verdict, plan, sites);
   note_other_sites(verdict, plan);
   const auto logits = trace.sites.find({sites::logits});
   if (logits != trace.sites.end() && logits->second.shape.cols() > model.vocab()) {

@@ -86,6 +86,8 @@ void Obligations::require_same_sites_in_each_step() {
   std::vector<RowRange> steps;
   for (size_t row = 0; row < timeline.size(); row = steps.back().end)
     steps.push_back(timeline.step_of(row));
+  const RowSet unrecorded = trace_.unrecorded_rows();
+  std::erase_if(steps, [&](RowRange step) { return unrecorded.contains(step); });
   for (const auto& [site, stored] : trace_.sites) {
     // Scores may be dropped as they grow.
     if (!options_.filter.judges(site) || site.layout() == SiteLayout::Keys) continue;

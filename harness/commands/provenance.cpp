@@ -36,6 +36,30 @@ void enter_unobserved_change(reports::Verdict& verdict, Ledger& ledger, const Tr
   }
 }
 
+bool holds_a_layer(const Trace& trace) {
+  return std::ranges::any_of(trace.sites,
+                             [](const auto& site) { return site.first.layer != no_layer; });
+}
+
+void enter_what_a_server_declares(reports::Verdict& verdict, Ledger& ledger, const Trace& trace) {
+  const TraceInfo& info = trace.info;
+  if (!info.left_out.empty()) ledger.trust("what the recorder left out: " + info.left_out);
+  if (!info.adapter.empty()) verdict.notes.push_back("the engine had the adapter " + info.adapter);
+  if (!info.overrides.empty())
+    verdict.notes.push_back("the engine overrode config.json with " + info.overrides);
+  if (const size_t cached = trace.unrecorded_rows().size(); cached > 0) {
+    verdict.notes.push_back(
+        fmt::format("{} cached tokens were not recorded, so the reference recomputed them, and the "
+                    "attention that reads them is judged less sharply",
+                    cached));
+  }
+  if (info.device.ends_with(", compiled") && !holds_a_layer(trace)) {
+    verdict.notes.emplace_back(
+        "the engine ran compiled and showed no layer, so all its layers are judged as one span; "
+        "run it eagerly to have a fault placed, and a smaller one seen");
+  }
+}
+
 }  // namespace
 
 bool are_both_of_transformers(const Trace& trace, const AnyModel& model) {
@@ -89,6 +113,7 @@ void enter_origin_of_tensors(reports::Verdict& verdict, Ledger& ledger, const Tr
         "the engine was fed embeddings, so in those rows embed is taken on trust");
   if (const size_t ranks = Shares::parse(trace.info.shares).ranks; ranks > 0)
     verdict.notes.push_back(fmt::format("the dumps of {} ranks were joined", ranks));
+  enter_what_a_server_declares(verdict, ledger, trace);
   if (!trace.info.ranks.empty())
     ledger.trust(fmt::format("the others of its {} ranks", trace.info.ranks));
   if (trace.info.map.empty()) return;
@@ -103,6 +128,8 @@ void enter_origin_of_tensors(reports::Verdict& verdict, Ledger& ledger, const Tr
         fmt::format("tensors of the engine that are paired with no site, which `show` lists: {}",
                     map.unpaired.size()));
   }
+  if (!map.unpaired.empty() && !holds_a_layer(trace))
+    ledger.leave_gap("none of the engine's tensors was paired with a site of any layer");
   if (!filter.judges({sites::logits})) return;
   if (!map.rival_logits.empty())
     ledger.trust("what the map leaves out but may be the logits: " + first_few(map.rival_logits));

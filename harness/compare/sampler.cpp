@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::string_view reproduced_settings =
     "temperature do_sample top_k top_p min_p temperature_last rounds_logprobs logit_bias "
+    "repetition_of_reply "
     "sequence_bias repetition_penalty repeat_penalty presence_penalty frequency_penalty "
     "repetition_context_size presence_context_size frequency_context_size repeat_last_n "
     "no_repeat_ngram_size bad_words_ids suppress_tokens begin_suppress_tokens allowed_token_ids "
@@ -106,6 +107,7 @@ void Sampler::read(std::string_view settings) {
   repetition_ = penalty("repetition", field(json, "repeat_penalty", 1.0));
   presence_ = penalty("presence", 0);
   frequency_ = penalty("frequency", 0);
+  repetition_of_reply_ = field(json, "repetition_of_reply", false);
   if (!(repetition_.value > 0)) throw Error("a repetition penalty must be above 0");
 
   no_repeat_ = count_in(json, "no_repeat_ngram_size");
@@ -137,13 +139,15 @@ void Sampler::apply_penalties(std::span<double> scores, const ChoiceContext& con
       if (id < scores.size()) change(scores[id], times);
     }
   };
-  apply(repetition_, SIZE_MAX, [&](double& score, double /*times*/) {
+  const auto shrink = [&](double& score, double /*times*/) {
     score = score < 0 ? score * repetition_.value : score / repetition_.value;
-  });
+  };
+  if (!repetition_of_reply_) apply(repetition_, SIZE_MAX, shrink);
   apply(presence_, context.generated,
         [&](double& score, double /*times*/) { score -= presence_.value; });
   apply(frequency_, context.generated,
         [&](double& score, double times) { score -= times * frequency_.value; });
+  if (repetition_of_reply_) apply(repetition_, context.generated, shrink);
 }
 
 void Sampler::apply_bans(std::span<double> scores, const ChoiceContext& context,
@@ -174,8 +178,9 @@ void Sampler::apply_bans(std::span<double> scores, const ChoiceContext& context,
 Allowance Sampler::allows(Token token, std::vector<double> logits,
                           const ChoiceContext& context) const {
   std::vector<double> scores = logits;
-  apply_biases(scores, context);
+  if (!repetition_of_reply_) apply_biases(scores, context);
   apply_penalties(scores, context);
+  if (repetition_of_reply_) apply_biases(scores, context);
   apply_bans(scores, context, token);
   const auto top = static_cast<size_t>(std::ranges::max_element(scores) - scores.begin());
   Allowance allowance{"it is not in the vocabulary"};

@@ -62,7 +62,8 @@ class Sampler {
   Penalty repetition_{1};
   Penalty presence_;
   Penalty frequency_;
-  size_t no_repeat_ = 0;  // the length of the n-grams that may come only once
+  bool repetition_of_reply_ = false;  // it counts only generated ids, and comes late, as in SGLang
+  size_t no_repeat_ = 0;              // the length of the n-grams that may come only once
   std::vector<Token> allowed_;
   std::vector<Token> banned_at_first_;
   std::vector<Token> stop_ids_;

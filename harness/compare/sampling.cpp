@@ -17,6 +17,7 @@ constexpr const char* the_choice = "the choice";
 struct Generation {
   std::vector<std::optional<size_t>> rows;  // none if the trace lacks that row
   Sampler sampler;
+  std::vector<Token> prompt;  // as the user sent it, if that is stated
 };
 
 std::vector<Generation> read_generations(const Trace& trace) {
@@ -27,7 +28,9 @@ std::vector<Generation> read_generations(const Trace& trace) {
     for (const Json& one :
          field<std::vector<Json>>(parse_as_field("all", trace.info.generations), "all")) {
       all.push_back(
-          {{}, Sampler(has_field(one, "sampling") ? one["sampling"].dump() : trace.info.sampling)});
+          {{},
+           Sampler(has_field(one, "sampling") ? one["sampling"].dump() : trace.info.sampling),
+           field(one, "prompt", std::vector<Token>())});
       for (const auto& place : field<std::vector<std::vector<int32_t>>>(one, "rows")) {
         if (place.size() != 2) throw Error("a row is a step and its place in that step");
         const auto step = std::ranges::equal_range(rows, place[0], {}, &RowInfo::step);
@@ -47,14 +50,17 @@ std::map<size_t, Token> choices_of(const Trace& trace) {
   return choices;
 }
 
-// The rows whose sequence goes on with a step of one row.
-std::vector<bool> before_decoding(const Timeline& timeline) {
+// The rows whose sequence goes on with a step of one row. Where replies are listed, a fork of one
+// row is only the end of a prompt whose start was cached.
+std::vector<bool> before_decoding(const Trace& trace) {
+  const Timeline& timeline = trace.timeline;
   std::map<std::pair<int32_t, int32_t>, size_t> sizes;
   for (const RowInfo& row : timeline.rows()) ++sizes[{row.step, row.sequence}];
   std::vector<bool> marks(timeline.size());
   for (size_t row = 0; row < timeline.size(); ++row) {
     const auto previous = timeline.previous(row);
-    if (previous && sizes[{timeline[row].step, timeline[row].sequence}] == 1)
+    if (!previous || sizes[{timeline[row].step, timeline[row].sequence}] > 1) continue;
+    if (trace.info.generations.empty() || timeline[*previous].sequence == timeline[row].sequence)
       marks[*previous] = true;
   }
   return marks;
@@ -126,7 +132,7 @@ class ChoiceJudge {
       }
     }
     if (!generations_.empty()) return;
-    const std::vector<bool> decodes = before_decoding(timeline_);
+    const std::vector<bool> decodes = before_decoding(trace_);
     const RowSet unrecorded = RowSet::where(timeline_.size(), [&](size_t row) {
       const bool may_choose = decodes[row] || timeline_.is_last(row);
       return !choices_.contains(row) &&
@@ -210,6 +216,23 @@ class ChoiceJudge {
     return wrong;
   }
 
+  // The first id of a reply must come from the row that has seen its prompt, and nothing else.
+  std::optional<WrongSample> find_break_in_prompt(std::span<const Token> prompt, size_t row) const {
+    const std::vector<Token> seen = ids_up_to(row);
+    if (prompt.empty() || std::ranges::equal(prompt, seen)) return std::nullopt;
+    const auto place = static_cast<size_t>(std::ranges::mismatch(seen, prompt).in1 - seen.begin());
+    const auto id_in = [&](std::span<const Token> ids) {
+      return place < ids.size() ? ids[place] : nothing_chosen;
+    };
+    WrongSample wrong = wrong_id_after(
+        timeline_.history(row)[std::min(place, seen.size() - 1)], id_in(prompt), id_in(seen),
+        Kind::NotFed,
+        fmt::format("the prompt has {} ids and {} were fed, which differ from position {} on",
+                    prompt.size(), seen.size(), place));
+    wrong.finding.position = static_cast<int32_t>(place);
+    return wrong;
+  }
+
   // An embedding that was fed has no id.
   std::vector<Token> ids_up_to(size_t row) const {
     std::vector<Token> ids;
@@ -229,6 +252,8 @@ class ChoiceJudge {
       auto wrong =
           before && choice_at(before) ? find_break_in_path(*before, sample.row) : std::nullopt;
       if (wrong) return wrong;
+    } else if (auto wrong = find_break_in_prompt(place->second.generation->prompt, sample.row)) {
+      return wrong;
     }
     const Sampler& sampler = place == places_.end() ? usual_ : place->second.generation->sampler;
     auto scores = scores_to_judge(sample, sampler);
@@ -303,12 +328,15 @@ class ChoiceJudge {
 
 RowSet rows_chosen_from(const Trace& trace) {
   const std::map<size_t, Token> choices = choices_of(trace);
-  const std::vector<bool> decodes = before_decoding(trace.timeline);
-  return RowSet::where(trace.timeline.size(), [&](size_t row) {
-    const auto choice = choices.find(row);
-    return choice != choices.end() ? choice->second != nothing_chosen
-                                   : decodes[row] || trace.timeline.is_last(row);
-  });
+  const std::vector<bool> decodes = before_decoding(trace);
+  return RowSet::where(trace.timeline.size(),
+                       [&](size_t row) {
+                         const auto choice = choices.find(row);
+                         return choice != choices.end()
+                                    ? choice->second != nothing_chosen
+                                    : decodes[row] || trace.timeline.is_last(row);
+                       })
+      .without(trace.unrecorded_rows());
 }
 
 std::optional<WrongSample> find_wrong_sample(const Trace& trace, size_t vocab, Ledger& ledger) {

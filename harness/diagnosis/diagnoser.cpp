@@ -137,8 +137,11 @@ void Diagnoser::examine(SiteJudgement& judgement) {
   if (!fails && !exceeds_rms_limit(plan_, judgement) && !may_explain_weights) return;
 
   reports::Finding& finding = fails ? *judgement.finding : *judgement.largest_rms;
+  // A wrong gain has failed already, so no fitted cause can turn a pass into a failure here.
+  finding.is_pooled = finding.is_pooled && !judgement.has_wrong_gain;
   const Fault* named = investigate(judgement, finding,
                                    is_by_key || doubts_the_pairing_ ? Depth::Listed : Depth::Any);
+  finding.is_pooled = finding.is_pooled || judgement.has_wrong_gain;
   if (named == nullptr && fails && !is_by_key && !plan_.trace->info.map.empty())
     doubts_the_pairing_ = true;
   if (named == nullptr && is_by_key && fails) with_unexplained_weights_.insert(site.layer);

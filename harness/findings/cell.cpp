@@ -12,6 +12,7 @@ struct Sums {
   double squares = 0;
   double error_along_signal = 0;
   double signal_power = 0;
+  double signal_size = 0;
   double strongest_signal = 0;
   double judged = 0;
   double nonzero = 0;
@@ -27,11 +28,12 @@ LOCKSTEP_FOR_EACH_CPU Sums sum_up(const double* expected, const double* actual,
   double squares = 0;
   double along = 0;
   double power = 0;
+  double size = 0;
   double strongest = 0;
   double judged = 0;
   double nonzero = 0;
   int64_t worst = 0;
-#pragma omp simd reduction(+ : squares, along, power, judged, nonzero) reduction(max : strongest, worst)
+#pragma omp simd reduction(+ : squares, along, power, size, judged, nonzero) reduction(max : strongest, worst)
   for (int64_t i = 0; i < count; ++i) {
     const bool counts = limits[i] != not_judged;
     const double per_limit = 1 / (factor * limits[i]);
@@ -42,6 +44,7 @@ LOCKSTEP_FOR_EACH_CPU Sums sum_up(const double* expected, const double* actual,
     squares += error * error;
     along += error * signal;
     power += signal * signal;
+    size += std::abs(signal);
     judged += counts ? 1.0 : 0.0;
     nonzero += value != 0 ? 1.0 : 0.0;
     strongest = std::abs(signal) > strongest ? std::abs(signal) : strongest;
@@ -49,7 +52,7 @@ LOCKSTEP_FOR_EACH_CPU Sums sum_up(const double* expected, const double* actual,
         (std::bit_cast<int64_t>(error) & INT64_MAX & ~column_mask) | (column_mask - i);
     worst = key > worst ? key : worst;
   }
-  return {squares, along, power, strongest, judged, nonzero, worst};
+  return {squares, along, power, size, strongest, judged, nonzero, worst};
 }
 
 }  // namespace
@@ -65,12 +68,12 @@ Cell compare_elements(std::span<const double> expected, std::span<const double> 
                       std::span<const double> limits, double factor) {
   const Sums sums =
       sum_up(expected.data(), actual.data(), limits.data(), factor, std::ssize(expected));
-  Cell cell{
-      .blind = sums.nonzero > 0 && !(sums.strongest_signal > 1),
-      .sensitivity = 1 / sums.strongest_signal,
-      .squares = sums.squares,
-      .values = static_cast<size_t>(sums.judged),
-      .gain = {factor * factor * sums.error_along_signal, factor * factor * sums.signal_power}};
+  Cell cell{.blind = sums.nonzero > 0 && !(sums.strongest_signal > 1),
+            .sensitivity = 1 / sums.strongest_signal,
+            .squares = sums.squares,
+            .values = static_cast<size_t>(sums.judged),
+            .gain = {factor * factor * sums.error_along_signal, factor * factor * sums.signal_power,
+                     factor * sums.signal_size}};
   const auto consider = [&](size_t i) {
     if (limits[i] == not_judged) return 0.0;
     const double ratio = error_ratio(expected[i], actual[i], factor * limits[i]);

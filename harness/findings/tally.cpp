@@ -45,6 +45,7 @@ Tally::Tally(Site site, reference::RowShape shape, const Timeline& timeline, dou
       pattern_(timeline, shape.width),
       detail_(site, shape, timeline),
       gains_(std::max<size_t>(shape.heads, 1)),
+      worst_of_heads_(gains_.size()),
       wrong_heads_(gains_.size()),
       blind_rows_(wrong_heads_.size()),
       row_ratios_(timeline.size()) {}
@@ -88,6 +89,7 @@ void Tally::add_row(size_t row, std::span<const Cell> cells) {
     detail_.add_cell(row, {timeline_[row].position, head, cell.column, cell.expected, cell.actual,
                            cell.ratio, timeline_[row].sequence});
     gains_[head].add(cell.gain);
+    if (cell.ratio >= worst_of_heads_[head].cell.ratio) worst_of_heads_[head] = {row, head, cell};
     squares += cell.squares;
     values += cell.values;
     if (std::isfinite(cell.sensitivity))
@@ -142,6 +144,21 @@ reports::Breakdown Tally::by_sequence() const {
       groups.add(timeline_[row].sequence, row_ratios_[row]);
   }
   return groups.finish("sequence");
+}
+
+void Tally::fail_heads(std::span<const double> ratios, SiteJudgement& judgement) const {
+  const auto worst = static_cast<size_t>(std::ranges::max_element(ratios) - ratios.begin());
+  reports::Finding& finding = judgement.finding.emplace(describe(worst_of_heads_[worst], "replay"));
+  finding.heads.clear();
+  for (size_t head = 0; head < shape_.heads; ++head) {
+    if (ratios[head] > 1) finding.heads.push_back(head);
+  }
+  finding.is_pooled = judgement.has_wrong_gain = true;
+  finding.ratio = judgement.result.ratio = ratios[worst];
+  finding.wrong_rows = rows_.size();
+  judgement.finding_row = worst_of_heads_[worst].row;
+  judgement.largest_rms.reset();
+  judgement.result.status = reports::SiteStatus::Diverges;
 }
 
 SiteJudgement Tally::finish(std::string_view method) {

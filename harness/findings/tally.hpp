@@ -35,6 +35,7 @@ struct SiteJudgement {
   std::optional<reports::Finding> largest_rms = {};
   std::optional<Site> span_start = {};  // if it was judged across sites that are missing
   std::vector<GainFit> gains = {};      // by head
+  bool has_wrong_gain = false;          // it fails for that alone
   RowSet rows = {};                     // that were compared
   double mean_rms = 0;                  // of its rows' errors, in units of the noise
   double least_factor = HUGE_VAL;       // the least relative error in scale that would fail it
@@ -69,13 +70,15 @@ class Tally {
   // Beside cells, for the pictures of attention.
   void add_attention(size_t row, std::span<const double> expected, std::span<const double> actual);
   SiteJudgement finish(std::string_view method);
+  // For heads whose values fail only together. Those with a ratio above 1 do.
+  void fail_heads(std::span<const double> ratios, SiteJudgement& judgement) const;
   // The worst of each row of the timeline, or 0 if it was not judged.
   std::span<const double> row_ratios() const { return row_ratios_; }
 
  private:
   struct Failure {
-    size_t row;
-    size_t head;
+    size_t row = 0;
+    size_t head = 0;
     Cell cell;
   };
 
@@ -96,6 +99,7 @@ class Tally {
   DetailCollector detail_;
   std::vector<float> sensitivities_;
   std::vector<GainFit> gains_;  // by head
+  std::vector<Failure> worst_of_heads_;
   std::vector<bool> wrong_heads_;
   std::vector<size_t> blind_rows_;  // by head
   std::vector<double> row_ratios_;

@@ -46,6 +46,11 @@ double distance_of_choices(std::span<const double> ids, std::span<const float> o
                                                                                              : 1;
 }
 
+RowRange first_recorded_rows(const Trace& trace) {
+  const RowRange run = trace.all_rows().without(trace.unrecorded_rows()).runs().at(0);
+  return {run.begin, std::min(run.begin + probe_rows, run.end)};
+}
+
 // Such as the cosines of RoPE.
 bool follows_from_positions(const reference::Graph& graph, size_t node) {
   const auto is_positions = [&](size_t input) {
@@ -61,7 +66,7 @@ Probe::Probe(const Trace& of_engine, const reference::Graph& of_model, QkOrder s
              QkOrder wanted)
     : trace(of_engine),
       graph(of_model),
-      rows{0, std::min(probe_rows, of_engine.timeline.size())},
+      rows(first_recorded_rows(of_engine)),
       stored_(stored),
       wanted_(wanted) {
   for (const LooseTensor& tensor : trace.loose) {
@@ -125,7 +130,7 @@ double Probe::distance(size_t node, const Matrix& values, const Part& part) cons
   const std::vector<size_t> columns = columns_of(node, part);
   std::vector<double> distances;
   for (size_t row = rows.end; row-- > rows.begin;) {
-    const auto own = std::span(values_[part.tensor]).subspan(row * cols, cols);
+    const auto own = std::span(values_[part.tensor]).subspan((row - rows.begin) * cols, cols);
     Comparison comparison;
     for (size_t i = 0; i < part.width; ++i) {
       if (!has_keys || values[row][i] != 0) comparison.add(values[row][i], own[columns[i]]);
@@ -159,7 +164,8 @@ std::vector<Candidate> Probe::candidates(size_t node, const Matrix& values) cons
       Comparison comparison;
       for (size_t sample = 0; sample < screened_columns; ++sample) {
         const size_t i = (sample * values.cols / screened_columns + row) % values.cols;
-        comparison.add(values[row][i], values_[part.tensor][row * cols + part.column + columns[i]]);
+        comparison.add(values[row][i],
+                       values_[part.tensor][(row - rows.begin) * cols + part.column + columns[i]]);
       }
       if (comparison.distance() < farthest_related_of_few) return false;
       unrelated += comparison.distance() > farthest_in_screen ? 1 : 0;

@@ -25,7 +25,7 @@ struct Candidate {
   double distance = 1;
 };
 
-// The first rows of a trace, by which its loose tensors are told apart.
+// The first recorded rows of a trace, by which its loose tensors are told apart.
 class Probe {
  public:
   Probe(const Trace& of_engine, const reference::Graph& of_model, QkOrder stored, QkOrder wanted);

@@ -1,5 +1,6 @@
 #include "harness/matching/walk.hpp"
 
+#include <deque>
 #include <set>
 
 #include "harness/support/progress.hpp"
@@ -49,14 +50,18 @@ class Walk {
       progress.update(static_cast<double>(begin_) / static_cast<double>(graph_.size()));
       end_ = end_of_layer(begin_);
       horizon_ = end_of_layer(end_);
-      for (size_t node = begin_; node < horizon_; ++node)
+      for (size_t node = begin_; node < horizon_; ++node) {
+        compute_cached_rows(node);
         state.values[node] = computed(state, node);
+      }
       State paired = pair_layer(state);
       while (find_by_readers(paired)) paired = pair_layer(state);
       state = std::move(paired);
       note_nearest_nodes(state, end_, nearest_so_far_);
       for (size_t node = 0; node < end_; ++node) {
-        if (last_readers[node] < end_) state.values[node] = nullptr;
+        if (last_readers[node] >= end_) continue;
+        state.values[node] = nullptr;
+        cached_.erase(node);
       }
     }
     return state.pairs;
@@ -69,6 +74,17 @@ class Walk {
     return end;
   }
 
+  // Those before the probe's, which the trace does not hold.
+  void compute_cached_rows(size_t index) {
+    const Node& node = graph_[index];
+    if (probe_.rows.begin == 0 || cached_.contains(index)) return;
+    reference::Call call{probe_.trace.timeline, {0, probe_.rows.begin}, {}, compute_};
+    for (const size_t input : node.inputs) call.inputs.push_back(&cached_.at(input));
+    cached_[index] = reference::unknown_op(node.op).empty()
+                         ? reference::evaluate(node.op, call)
+                         : Matrix(call.rows, node.type.row(call.timeline.longest()).cols());
+  }
+
   std::shared_ptr<const Value> computed(const State& state, size_t index) const {
     throw_if_interrupted();
     const Node& node = graph_[index];
@@ -76,7 +92,15 @@ class Walk {
     Value value{{probe_.rows, node.type.row(probe_.trace.timeline.longest()).cols()}, {}};
     if (reference::unknown_op(node.op).empty()) {
       reference::Call call{probe_.trace.timeline, probe_.rows, {}, compute_};
-      for (const size_t input : node.inputs) call.inputs.push_back(&state.values[input]->rows);
+      std::deque<Matrix> histories;
+      for (const size_t input : node.inputs) {
+        const Matrix* rows = &state.values[input]->rows;
+        if (!cached_.empty() && reference::reads_history(node.op, call.inputs.size())) {
+          histories.emplace_back(cached_.at(input)).append(*rows);
+          rows = &histories.back();
+        }
+        call.inputs.push_back(rows);
+      }
       value.rows = reference::evaluate(node.op, call);
       value.candidates = probe_.candidates(index, value.rows);
     }
@@ -324,6 +348,7 @@ class Walk {
   size_t end_ = 0;
   size_t horizon_ = 0;
   std::map<Part, double> nearest_so_far_;  // to any node before begin_
+  std::map<size_t, Matrix> cached_;        // by node
   std::set<size_t> found_by_readers_;
   size_t fruitless_trials_ = 0;
 };

@@ -25,6 +25,27 @@ std::optional<fs::path> folder_if_any(const fs::path& path) {
   }
 }
 
+// Links to the folder's files, beside a config.json of its own. As in vLLM and SGLang, a setting is
+// replaced whole, unless it is the configuration of a part such as `text_config`.
+std::unique_ptr<ScratchFolder> with_overrides(const fs::path& folder, const std::string& text) {
+  auto copy = std::make_unique<ScratchFolder>();
+  for (const fs::path& file : fs::directory_iterator(fs::absolute(folder))) {
+    if (file.filename() != "config.json") fs::create_symlink(file, copy->path() / file.filename());
+  }
+  Json config = read_python_json(folder / "config.json");
+  const Json overrides = concerning("'overrides'", [&] { return parse_json_object(text); });
+  for (const auto& [key, value] : overrides.items()) {
+    const bool is_a_part = key.ends_with("_config") && key != "quantization_config";
+    if (is_a_part && value.is_object() && config[key].is_object()) {
+      config[key].update(value, true);
+    } else {
+      config[key] = value;
+    }
+  }
+  write_file(copy->path() / "config.json", config.dump());
+  return copy;
+}
+
 }  // namespace
 
 Spec parse_spec(std::string_view name) {
@@ -67,7 +88,15 @@ void AnyModel::open(const SpecOptions& options) {
         "the spec 'engine' needs a GGUF file, and the graph that lockstep-llama records with "
         "--observe auto");
   if (fs::is_regular_file(path_) && options.spec != Spec::Transformers) return open_gguf(options);
-  open_folder(options);
+  if (options.overrides.empty()) {
+    open_folder(options);
+  } else {
+    const fs::path given = find_model_folder(path_);
+    overridden_ = with_overrides(given, options.overrides);
+    path_ = overridden_->path();
+    open_folder(options);
+    path_ = given;
+  }
   if (!options.conversion) return;
   concerning(fmt::format("model '{}'", options.conversion->string()),
              [&] { read_gguf_parts(*options.conversion, conversion_.emplace()); });

@@ -19,6 +19,7 @@ struct SpecOptions {
   std::optional<std::filesystem::path> graph = {};
   bool trusts_remote_code = false;
   std::optional<std::filesystem::path> adapter = {};
+  std::string overrides = {};  // JSON: settings in place of those of config.json
   // From a dump of llama.cpp: its graph, and the GGUF file that it ran.
   std::optional<std::filesystem::path> engines_graph = {};
   std::optional<std::filesystem::path> conversion = {};
@@ -86,6 +87,7 @@ class AnyModel {
                     size_t GraphSource::Sizes::*of_description) const;
 
   std::filesystem::path path_;
+  std::unique_ptr<ScratchFolder> overridden_;  // what is read in place of `path_`
   std::filesystem::path adapter_path_;
   std::unique_ptr<reference::Adapter> adapter_;
   std::unique_ptr<Model> owned_;

@@ -382,6 +382,12 @@ Replayed by_roundings(const OpReplay& op, RowRange rows, bool is_recorded, const
 
 }  // namespace
 
+HeadLayout key_layout(const reference::Node& node, const AlignedTrace& trace) {
+  const reference::AttentionShape* attention = reference::attention_shape(node.op);
+  if (attention == nullptr || attention->has_engines_order) return {};
+  return {attention->head_dim, trace.stored_order(), trace.wanted_order()};
+}
+
 Ranking OpReplay::ranking(size_t row) const { return {*inputs[0], row, score_roundoff}; }
 
 Replayed OpReplay::nearest(const Matrix& actual, size_t width) const {

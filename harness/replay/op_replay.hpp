@@ -4,6 +4,7 @@
 #include "harness/replay/choices.hpp"
 #include "harness/replay/rounded_rows.hpp"
 #include "harness/replay/trial.hpp"
+#include "harness/trace/aligned.hpp"
 
 namespace lockstep {
 
@@ -39,5 +40,8 @@ struct OpReplay {
   // For a site that the trace lacks.
   SpanValues unseen(RowRange rows, uint64_t seed) const;
 };
+
+// How an attention's heads of Q and K lie in the engine's memory.
+HeadLayout key_layout(const reference::Node& node, const AlignedTrace& trace);
 
 }  // namespace lockstep

@@ -14,6 +14,7 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
       options(how),
       graph(std::move(of_model)),
       embedded_(trace->embedded_rows()),
+      unrecorded_(trace->unrecorded_rows()),
       computed_(graph.size()),
       mixing_layers_(graph.size()),
       skips_a_site_(graph.size()),
@@ -48,6 +49,7 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
                 trace->name);
   plan_spans();
   find_open_choices();
+  if (!unrecorded_.empty()) recompute_past();
 }
 
 size_t ReplayPlan::index_of(Site site) const {
@@ -61,12 +63,25 @@ bool ReplayPlan::passes_over(Site site) const {
 
 Matrix ReplayPlan::read(size_t index, RowRange rows) const {
   const reference::Node& node = graph[index];
-  if (!is_constant(index)) return trace.read(node.site, shape_of(index), rows);
-  std::deque<Matrix> inputs;
-  reference::Call call{timeline, rows, {}};
-  for (const size_t input : node.inputs)
-    call.inputs.push_back(&inputs.emplace_back(read(input, rows)));
-  return reference::evaluate(node.op, call);
+  if (is_constant(index)) {
+    std::deque<Matrix> inputs;
+    reference::Call call{timeline, rows, {}};
+    for (const size_t input : node.inputs)
+      call.inputs.push_back(&inputs.emplace_back(read(input, rows)));
+    return reference::evaluate(node.op, call);
+  }
+  const RowSet recorded = RowSet(rows).without(unrecorded_);
+  if (recorded.size() == rows.size()) return trace.read(node.site, shape_of(index), rows);
+  Matrix values(rows, shape_of(index).cols());
+  for (const RowRange run : recorded.runs())
+    std::ranges::copy(read(index, run).values, values[run.begin].begin());
+  past_.fill(index, values);
+  return values;
+}
+
+SpanValues ReplayPlan::read_span(size_t index, RowRange rows, bool with_noise) const {
+  return with_noise ? past_.with_noisy_runs(index, read(index, rows))
+                    : SpanValues{read(index, rows), {}};
 }
 
 RowRange ReplayPlan::rows_read(size_t index, size_t input, RowRange rows) const {
@@ -103,7 +118,8 @@ RowSet ReplayPlan::rows_to_judge(size_t index) const {
 RowSet ReplayPlan::trusted_rows(size_t index) const {
   if (is_constant(index)) return trace->all_rows();
   const Site site = graph[index].site;
-  return options.filter.trusts(site) ? usable_rows(index) : RowSet();
+  const RowSet rows = options.filter.trusts(site) ? usable_rows(index) : RowSet();
+  return rows.empty() || computed_[index] ? rows : rows.with(unrecorded_);
 }
 
 std::vector<RowRange> ReplayPlan::rows_to_compute(
@@ -184,6 +200,21 @@ void ReplayPlan::find_open_choices() {
                                   (reference::kind_of(node.op) == reference::OpKind::Choice ||
                                    std::ranges::any_of(node.inputs, follows));
   }
+}
+
+// Of the recorded sites, those whose earlier rows are read, directly or through computed ones.
+void ReplayPlan::recompute_past() {
+  std::vector<bool> wanted(graph.size());
+  for (size_t index = graph.size(); index-- > 0;) {
+    const reference::Node& node = graph[index];
+    const bool passes_on = wanted[index] && computed_[index];
+    const bool runs = computed_[index] || !rows_to_judge(index).empty();
+    for (size_t i = 0; i < node.inputs.size() && runs; ++i) {
+      if (passes_on || reference::reads_history(node.op, i)) wanted[node.inputs[i]] = true;
+    }
+    wanted[index] = wanted[index] && !computed_[index] && !is_constant(index);
+  }
+  past_ = Past(trace, graph, wanted, options.numerics, options.compute);
 }
 
 bool ReplayPlan::has_computed_input(size_t index) const {

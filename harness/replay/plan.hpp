@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/numerics/numerics.hpp"
+#include "harness/replay/past.hpp"
 #include "harness/trace/aligned.hpp"
 #include "harness/trace/filter.hpp"
 #include "reference/graph/graph.hpp"
@@ -36,6 +37,8 @@ class ReplayPlan {
     return !graph[index].type.has(reference::AxisMark::Token);
   }
   Matrix read(size_t index, RowRange rows) const;
+  // Only unrecorded rows have any noise.
+  SpanValues read_span(size_t index, RowRange rows, bool with_noise) const;
   // Of one of a node's inputs, for these rows of the node.
   RowRange rows_read(size_t index, size_t input, RowRange rows) const;
   RowSet rows_to_judge(size_t index) const;
@@ -55,7 +58,8 @@ class ReplayPlan {
   // Whether a later site reads rows of this one that the trace lacks.
   bool is_computed(size_t index) const { return computed_[index]; }
   bool has_computed_input(size_t index) const;
-  // Whether the span that ends in it has the attention or scan of more than one layer.
+  // Whether the span that ends in it has an attention or scan, and those of more than one layer.
+  bool mixes_tokens(size_t index) const { return !mixing_layers_[index].empty(); }
   bool crosses_layers(size_t index) const { return mixing_layers_[index].size() > 1; }
   // Whether it is a choice that the trace lacks and that can be tried row by row, or is computed
   // from one.
@@ -69,9 +73,12 @@ class ReplayPlan {
  private:
   void plan_spans();
   void find_open_choices();
+  void recompute_past();
   RowSet usable_rows(size_t index) const;
 
   RowSet embedded_;
+  RowSet unrecorded_;
+  Past past_;
   std::map<size_t, size_t> miscounts_;
   std::set<size_t> of_other_width_;
   std::vector<bool> computed_;

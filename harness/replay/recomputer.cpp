@@ -12,12 +12,9 @@ template <typename Use>
 auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alteration,
                          const Use& use) const {
   const reference::Node& node = plan_.graph[index];
-  const reference::AttentionShape* attention = reference::attention_shape(node.op);
-  HeadLayout keys;
-  if (attention != nullptr && !attention->has_engines_order)
-    keys = {attention->head_dim, plan_.trace.stored_order(), plan_.trace.wanted_order()};
-  OpReplay op{node, plan_.timeline, {},         plan_.options.numerics,
-              keys, compute,        alteration, with_noise_};
+  OpReplay op{
+      node,    plan_.timeline, {},         plan_.options.numerics, key_layout(node, plan_.trace),
+      compute, alteration,     with_noise_};
   op.noisy_runs = noisy_runs;
   op.inputs_are_recorded = !plan_.has_computed_input(index);
   op.may_screen = screens_products && reference::kind_of(node.op) == reference::OpKind::Product;
@@ -31,7 +28,7 @@ auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alterati
     const RowRange read = plan_.rows_read(index, i, rows);
     inputs.push_back(held_.contains(input)
                          ? held_.at(input)
-                         : std::make_shared<SpanValues>(SpanValues{plan_.read(input, read), {}}));
+                         : std::make_shared<SpanValues>(plan_.read_span(input, read, with_noise_)));
     op.inputs.push_back(inputs.back().get());
   }
   return use(op);

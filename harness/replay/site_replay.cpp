@@ -6,6 +6,7 @@
 #include "harness/products/library.hpp"
 #include "harness/replay/choice_search.hpp"
 #include "harness/replay/expert_blame.hpp"
+#include "harness/replay/gains.hpp"
 #include "harness/replay/rank_nodes.hpp"
 #include "harness/replay/second_opinion.hpp"
 #include "reports/breakdown.hpp"
@@ -124,6 +125,7 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
     reports::add_breakdown(*judgement.result.detail, by_expert(chosen, ratios));
     reports::add_breakdown(*judgement.result.detail, by_share(plan, index, rows, recomputer));
   }
+  judge_gains(plan, index, tally, judgement);
   return judgement;
 }
 

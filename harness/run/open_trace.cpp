@@ -1,6 +1,7 @@
 #include "harness/run/open_trace.hpp"
 
 #include "engine/model/error.hpp"
+#include "harness/support/python.hpp"
 
 namespace lockstep {
 namespace {
@@ -11,12 +12,40 @@ KnownSites sites_of_named_model(const TraceInfo& info, size_t tokens) {
   return AnyModel(info.model, {.files = {.allows_unknown_settings = true}}).sites(tokens);
 }
 
+// It writes files such as step=0___rank=0___….pt, in a folder for each run.
+bool is_of_sglangs_dumper(const std::filesystem::path& folder, bool looks_deeper = true) {
+  std::error_code unreadable;
+  return std::ranges::any_of(
+      std::filesystem::directory_iterator(folder, unreadable), [&](const auto& entry) {
+        const std::string name = entry.path().filename().string();
+        return (name.starts_with("step=") && name.ends_with(".pt")) ||
+               (looks_deeper && !name.starts_with("step") && entry.is_directory() &&
+                is_of_sglangs_dumper(entry.path(), false));
+      });
+}
+
+std::unique_ptr<Trace> open_from_sglang(const std::filesystem::path& dumped,
+                                        const SitesFor& sites_for) {
+  const auto scratch = std::make_shared<ScratchFolder>();
+  run_python({.module = "recorders.sglang_dump",
+              .arguments = {std::filesystem::absolute(dumped), scratch->path()},
+              .input = "",
+              .result = "dump",
+              .packages = "torch numpy xxhash",
+              .limit = std::chrono::hours(24)});
+  auto trace = open_dump_folder(scratch->path(), sites_for);
+  trace->name = dumped.string();
+  trace->scratch = scratch;
+  return trace;
+}
+
 }  // namespace
 
 std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const SitesFor& sites_for) {
   return concerning(fmt::format("trace '{}'", path.string()), [&] {
-    return std::filesystem::is_directory(path) ? open_dump_folder(path, sites_for)
-                                               : open_hdf5_trace(path);
+    if (!std::filesystem::is_directory(path)) return open_hdf5_trace(path);
+    return is_of_sglangs_dumper(path) ? open_from_sglang(path, sites_for)
+                                      : open_dump_folder(path, sites_for);
   });
 }
 

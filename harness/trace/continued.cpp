@@ -42,11 +42,14 @@ class Continued final : public Trace {
   // In the attributes that name steps. Those of the second trace follow the first one's.
   void renumber_steps() {
     std::set<int32_t> embedded;
+    std::set<int32_t> unrecorded;
     Json generations = Json::array();
     int32_t first_step = 0;
     for (const Trace* part : {first_.get(), second_.get()}) {
       for (const RowRange row : part->embedded_rows().parts(1, 1))
         embedded.insert(first_step + part->timeline[row.begin].step);
+      for (const RowRange row : part->unrecorded_rows().parts(1, 1))
+        unrecorded.insert(first_step + part->timeline[row.begin].step);
       const std::string& own = part->info.generations;
       for (Json& one :
            field<std::vector<Json>>(parse_as_field("all", own.empty() ? "[]" : own), "all")) {
@@ -61,6 +64,7 @@ class Continued final : public Trace {
       first_step = part->timeline.rows().back().step + 1;
     }
     info.embedded_steps = embedded.empty() ? "" : Json(embedded).dump();
+    info.unrecorded_steps = unrecorded.empty() ? "" : Json(unrecorded).dump();
     info.generations = generations.empty() ? "" : generations.dump();
   }
 

@@ -93,10 +93,12 @@ std::vector<std::string> list_passed_over(const fs::path& folder) {
 }
 
 void require_finished(const fs::path& folder) {
-  if (fs::exists(folder / "UNFINISHED")) {
-    throw Error(
-        "its writer did not finish, or found an older dump there; delete the file UNFINISHED to "
-        "judge what is there");
+  if (const fs::path mark = folder / "UNFINISHED"; fs::exists(mark)) {
+    // A writer may leave its reason there.
+    const std::string text = fs::is_regular_file(mark) ? read_text_file(mark) : "";
+    throw Error("its writer did not finish{}; delete the file UNFINISHED to judge what is there",
+                text.empty() ? ", or found an older dump there"
+                             : fmt::format(" ({})", text.substr(0, text.find('\n'))));
   }
   // A writer that is still alive may be the one that asks for the verdict.
   if (fs::exists(folder / writer_lock_file) && !InputFile(folder / writer_lock_file).is_locked()) {

@@ -40,6 +40,13 @@ class DumpFolder final : public Trace {
     passed_over = list_passed_over(folder);
     known_ = sites_for(info, timeline.longest());
     known_.add_declared(info.sites);
+    const RowSet unrecorded = unrecorded_rows();
+    std::erase_if(steps, [&](const auto& step) {
+      if (!unrecorded.contains(step.second)) return false;
+      if (step.first.empty()) return true;
+      throw Error("'unrecorded_steps' lists the step of {}", shown(step.first.begin()->second));
+    });
+    if (steps.empty()) throw Error("all its steps are among the 'unrecorded_steps'");
     for (auto& [files, rows] : steps) add_sites(std::move(files), rows);
     for (auto& [site, tensor] : tensors_) {
       if (site.layout() == SiteLayout::Keys) tensor.stored.shape.width = timeline.longest();

@@ -1,6 +1,7 @@
 #include "harness/trace/ranks.hpp"
 
 #include <cstring>
+#include <numeric>
 
 #include "engine/model/json_file.hpp"
 
@@ -29,6 +30,25 @@ void require_same_steps(const Timeline& first, const Timeline& other, size_t ran
   throw Error("ranks 0 and {} were fed different rows in step {}", rank, mine->step);
 }
 
+Matrix side_by_side(std::vector<Matrix> shares) {
+  if (shares.size() == 1) return std::move(shares.front());
+  size_t cols = 0;
+  for (const Matrix& share : shares) cols += share.cols;
+  Matrix joined(shares.front().rows, cols);
+  size_t first = 0;
+  for (const Matrix& share : shares) {
+    for (size_t row = joined.rows.begin; row < joined.rows.end; ++row)
+      std::ranges::copy(share[row], &joined[row][first]);
+    first += share.cols;
+  }
+  return joined;
+}
+
+bool have_equal_bits(const Matrix& a, const Matrix& b) {
+  return a.values.size() == b.values.size() &&
+         std::memcmp(a.values.data(), b.values.data(), a.values.size() * sizeof(double)) == 0;
+}
+
 class JoinedRanks final : public Trace {
  public:
   JoinedRanks(std::vector<std::unique_ptr<Trace>> ranks, const KnownSites& known)
@@ -45,6 +65,7 @@ class JoinedRanks final : public Trace {
             known.shapes.at(site));
       join(order, site, known.shapes.at(site));
     }
+    join_loose_tensors();
     require_last_stage(known);
     info.ranks.clear();
     info.sites = declaration_of(order);
@@ -59,16 +80,16 @@ class JoinedRanks final : public Trace {
   void take_run(size_t rank) {
     const Trace& own = *ranks_[rank];
     require_same_steps(timeline, own.timeline, rank);
-    if (!own.loose.empty())
-      throw Error("rank {} has tensors of its own names; ranks need the sites' names", rank);
-    if (own.sites.empty()) gaps.push_back(fmt::format("rank {} holds no tensor", rank));
+    if (own.sites.empty() && own.loose.empty())
+      gaps.push_back(fmt::format("rank {} holds no tensor", rank));
     if (!own.info.ranks.empty() && parse_count(own.info.ranks, "'ranks'") > ranks_.size())
       throw Error("the engine had {} ranks, and {} are there, so a rank may be missing",
                   own.info.ranks, ranks_.size());
     // What any rank states holds for the run, so none may state anything else.
     for (const auto member :
          {&TraceInfo::weights_id, &TraceInfo::sampling, &TraceInfo::generations, &TraceInfo::inputs,
-          &TraceInfo::embedded_steps, &TraceInfo::unmodelled, &TraceInfo::engine}) {
+          &TraceInfo::embedded_steps, &TraceInfo::unmodelled, &TraceInfo::engine,
+          &TraceInfo::unrecorded_steps, &TraceInfo::adapter, &TraceInfo::overrides}) {
       if ((info.*member).empty()) info.*member = own.info.*member;
       if (!(own.info.*member).empty() && own.info.*member != info.*member)
         throw Error("rank {} differs from an earlier one in '{}'", rank,
@@ -105,18 +126,58 @@ class JoinedRanks final : public Trace {
   }
 
   Matrix read(const Pieces& pieces, RowRange rows) const {
-    if (pieces.size() == 1) return ranks_[pieces[0].first]->read(pieces[0].second, rows);
-    size_t cols = 0;
-    for (const auto& piece : pieces) cols += stored_at(piece).shape.cols();
-    Matrix joined(rows, cols);
-    size_t first = 0;
-    for (const auto& [rank, site] : pieces) {
-      const Matrix share = ranks_[rank]->read(site, rows);
-      for (size_t row = rows.begin; row < rows.end; ++row)
-        std::ranges::copy(share[row], &joined[row][first]);
-      first += share.cols;
+    std::vector<Matrix> shares;
+    for (const auto& [rank, site] : pieces) shares.push_back(ranks_[rank]->read(site, rows));
+    return side_by_side(std::move(shares));
+  }
+
+  // Nothing says yet how wide such a tensor should be. So it is one copy if all the ranks have the
+  // same bits, and else their shares.
+  void join_loose_tensors() {
+    std::map<std::string_view, std::vector<const LooseTensor*>> by_name;  // then by rank
+    std::vector<std::string_view> order;
+    is_loose_in_order = true;
+    for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+      is_loose_in_order &= ranks_[rank]->is_loose_in_order;
+      for (const LooseTensor& tensor : ranks_[rank]->loose) {
+        const auto [entry, is_new] = by_name.try_emplace(tensor.name, ranks_.size());
+        if (is_new) order.push_back(tensor.name);
+        entry->second[rank] = &tensor;
+      }
     }
-    return joined;
+    for (const std::string_view own_name : order) loose.push_back(joined(by_name[own_name]));
+  }
+
+  static LooseTensor joined(std::vector<const LooseTensor*> by_rank) {
+    const auto first = std::ranges::find_if(by_rank, [](auto* one) { return one != nullptr; });
+    LooseTensor whole = **first;
+    const StoredSite& stored = (*first)->stored;
+    const auto lines_up = [&](const LooseTensor* other) {
+      return other != nullptr && !other->grows && other->stored.rows.runs() == stored.rows.runs();
+    };
+    const auto is_a_copy = [&](const LooseTensor* other) {
+      return std::ranges::all_of(stored.rows.parts(stored.shape.cols()), [&](RowRange rows) {
+        return have_equal_bits(whole.read(rows), other->read(rows));
+      });
+    };
+    std::vector<const LooseTensor*> shares;
+    std::ranges::copy_if(by_rank, std::back_inserter(shares), lines_up);
+    if (shares.size() < 2 || std::all_of(shares.begin() + 1, shares.end(), is_a_copy))
+      shares = {*first};
+    for (const LooseTensor* own : by_rank) {
+      whole.columns_by_rank.push_back(std::ranges::count(shares, own) > 0 ? own->stored.shape.cols()
+                                                                          : 0);
+    }
+    if (shares.size() == 1) return whole;
+    whole.widest_row = std::reduce(whole.columns_by_rank.begin(), whole.columns_by_rank.end());
+    whole.stored.shape = {0, whole.widest_row};
+    whole.read = [shares](RowRange rows) {
+      std::vector<Matrix> values;
+      values.reserve(shares.size());
+      for (const LooseTensor* share : shares) values.push_back(share->read(rows));
+      return side_by_side(std::move(values));
+    };
+    return whole;
   }
 
   void add(std::vector<Site>& order, Site site, const Pieces& pieces, RowShape in_model) {
@@ -138,13 +199,10 @@ class JoinedRanks final : public Trace {
     order.push_back(site);
   }
 
-  bool have_equal_bits(const Pieces& a, const Pieces& b) const {
+  bool are_copies(const Pieces& a, const Pieces& b) const {
     const StoredSite& stored = stored_at(a.front());
     const auto is_equal = [&](RowRange rows) {
-      const std::vector<double> mine = read(a, rows).values;
-      const std::vector<double> theirs = read(b, rows).values;
-      return mine.size() == theirs.size() &&
-             std::memcmp(mine.data(), theirs.data(), mine.size() * sizeof(double)) == 0;
+      return have_equal_bits(read(a, rows), read(b, rows));
     };
     return stored.rows.runs() == stored_at(b.front()).rows.runs() &&
            std::ranges::all_of(stored.rows.parts(stored.shape.cols() * a.size()), is_equal);
@@ -186,7 +244,7 @@ class JoinedRanks final : public Trace {
     for (size_t i = 0; i < copies.size(); ++i) {
       if (i == 0) {
         add(order, site, copies[i], in_model);
-      } else if (!have_equal_bits(copies[0], copies[i])) {
+      } else if (!are_copies(copies[0], copies[i])) {
         add(order, SiteOfRank{site, copies[i].front().first}.site(), copies[i], in_model);
       }
     }
@@ -199,7 +257,9 @@ class JoinedRanks final : public Trace {
       for (const auto& entry : by_site) last = std::max(last, entry.first.layer);
       return last;
     };
-    if (last_layer_in(sites) == last_layer_in(known.shapes) || sites.contains({sites::logits}))
+    // Paired tensors need the logits in any case.
+    if (last_layer_in(sites) == last_layer_in(known.shapes) || sites.contains({sites::logits}) ||
+        !loose.empty())
       return;
     throw Error("no rank holds the last layer or the logits; rank {} may be missing",
                 ranks_.size());

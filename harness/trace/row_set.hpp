@@ -80,6 +80,12 @@ class RowSet {
     return rest;
   }
 
+  RowSet with(const RowSet& other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    const RowSet all({0, std::max(hull().end, other.hull().end)});
+    return all.without(all.without(*this).without(other));
+  }
+
   // The most values in a part that stays small in memory, and in one that stays in a core's cache.
   static constexpr size_t large_part = size_t{1} << 23;
   static constexpr size_t small_part = size_t{1} << 15;

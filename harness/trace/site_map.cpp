@@ -3,6 +3,7 @@
 #include <set>
 
 #include "engine/model/json_file.hpp"
+#include "harness/trace/ranks.hpp"
 
 namespace lockstep {
 namespace {
@@ -17,6 +18,7 @@ class MappedTrace final : public Trace {
     std::map<std::string_view, const LooseTensor*> by_name;
     for (const LooseTensor& tensor : inner_->loose) by_name[tensor.name] = &tensor;
     std::set<std::string_view> used;
+    Shares shares = Shares::parse(info.shares);
     for (const auto& [site, source] : map.sources) {
       const auto shape = of_model.shapes.find(site);
       if (shape == of_model.shapes.end() && of_model.ignores_others) continue;
@@ -25,7 +27,9 @@ class MappedTrace final : public Trace {
         throw Error("the dump has no tensor '{}' for '{}'", source.tensor, site.path());
       add(site, shape->second, *by_name[source.tensor], source.column);
       used.insert(source.tensor);
+      add_shares(shares, site, *by_name[source.tensor], source.column.value_or(0));
     }
+    if (shares.ranks > 0) info.shares = shares.to_json();
     const std::vector<std::string> listed = std::exchange(map.unpaired, {});
     for (const LooseTensor& tensor : inner_->loose) {
       if (used.contains(tensor.name)) continue;
@@ -49,6 +53,17 @@ class MappedTrace final : public Trace {
   }
 
  private:
+  void add_shares(Shares& shares, Site site, const LooseTensor& tensor, size_t column) const {
+    const RowRange own{column, column + sites.at(site).shape.cols()};
+    size_t end = 0;
+    for (size_t rank = 0; rank < tensor.columns_by_rank.size(); ++rank) {
+      const size_t begin = std::max(end, own.begin);
+      end += tensor.columns_by_rank[rank];
+      if (begin < std::min(end, own.end))
+        shares.by_site[site].push_back({rank, {begin - column, std::min(end, own.end) - column}});
+    }
+  }
+
   // An op after the tensor that is paired with the logits would go unseen.
   void find_rival_logits(SiteMap& map) const {
     const Site site{sites::logits};

@@ -5,6 +5,17 @@
 #include "engine/model/json_file.hpp"
 
 namespace lockstep {
+namespace {
+
+RowSet rows_of_steps(const Timeline& timeline, const std::string& list, const char* attribute) {
+  const auto steps = concerning(fmt::format("'{}'", attribute), [&] {
+    return field<std::set<int32_t>>(parse_as_field("steps", list), "steps");
+  });
+  return RowSet::where(timeline.size(),
+                       [&](size_t row) { return steps.contains(timeline[row].step); });
+}
+
+}  // namespace
 
 void require_format_version(int version) {
   if (version != trace_format_version) {
@@ -26,13 +37,8 @@ std::vector<Site> Trace::sites_in_order() const {
 
 RowSet Trace::embedded_rows() const {
   if (info.inputs != "embeddings") return {};
-  if (!info.embedded_steps.empty()) {
-    const auto steps = concerning("'embedded_steps'", [&] {
-      return field<std::set<int32_t>>(parse_as_field("steps", info.embedded_steps), "steps");
-    });
-    return RowSet::where(timeline.size(),
-                         [&](size_t row) { return steps.contains(timeline[row].step); });
-  }
+  if (!info.embedded_steps.empty())
+    return rows_of_steps(timeline, info.embedded_steps, "embedded_steps");
   // An id that the engine chose and then fed to itself is no mere placeholder.
   std::map<size_t, Token> chosen;
   for (const Sample& sample : samples) chosen[sample.row] = sample.token;
@@ -40,6 +46,11 @@ RowSet Trace::embedded_rows() const {
     const auto choice = chosen.find(timeline.previous(row).value_or(SIZE_MAX));
     return choice == chosen.end() || choice->second != timeline[row].token;
   });
+}
+
+RowSet Trace::unrecorded_rows() const {
+  if (info.unrecorded_steps.empty()) return {};
+  return rows_of_steps(timeline, info.unrecorded_steps, "unrecorded_steps");
 }
 
 void Trace::add_storage_of(const Trace& other, const std::string& folder) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "engine/model/site.hpp"
+#include "harness/support/files.hpp"
 #include "harness/trace/row_set.hpp"
 #include "reference/tensor/tensor_type.hpp"
 #include "reference/tensor/timeline.hpp"
@@ -47,6 +48,10 @@ struct TraceInfo {
   std::string ranks = {};           // how many the engine ran on
   std::string run = {};             // the same for all the ranks of one recording
   std::string altered = {};  // in a copy of a dump: the files that had changed since its recording
+  std::string unrecorded_steps = {};  // JSON: they stand for cached tokens, and hold no tensors
+  std::string adapter = {};           // the absolute path of a LoRA adapter on the model
+  std::string overrides = {};         // JSON: settings that replaced those of config.json
+  std::string left_out = {};          // in words: what the recorder could not follow
 };
 
 struct TraceAttribute {
@@ -81,6 +86,10 @@ inline constexpr auto trace_attributes = std::to_array<TraceAttribute>({
     {"ranks", &TraceInfo::ranks},
     {"run", &TraceInfo::run},
     {"altered", &TraceInfo::altered},
+    {"unrecorded_steps", &TraceInfo::unrecorded_steps},
+    {"adapter", &TraceInfo::adapter},
+    {"overrides", &TraceInfo::overrides},
+    {"left_out", &TraceInfo::left_out},
 });
 
 struct StoredSite {
@@ -95,6 +104,7 @@ struct LooseTensor {
   bool grows = false;  // its heads widen from step to step, as scores do
   std::function<Matrix(RowRange)> read;
   size_t widest_row = 0;  // also if only some steps have it, which leaves `stored` empty
+  std::vector<size_t> columns_by_rank = {};  // if it is joined from ranks
 };
 
 // An id that the engine chose from a row's logits.
@@ -133,6 +143,8 @@ class Trace {
   std::vector<Site> sites_in_order() const;
   // The rows that were fed an embedding in place of an id.
   RowSet embedded_rows() const;
+  // The rows that the engine took from a cache, of which only the ids are known.
+  RowSet unrecorded_rows() const;
 
   // Of a trace that this one is made from.
   void add_storage_of(const Trace& other, const std::string& folder);
@@ -150,6 +162,7 @@ class Trace {
   std::vector<std::string> altered;      // what a dump's seal shows to be missing, new or edited
   std::vector<std::string> gaps;         // in how it was joined from ranks; they hide no divergence
   std::vector<std::string> passed_over;  // files that may hold tensors, and were not read
+  std::shared_ptr<const ScratchFolder> scratch;  // that holds its files, if they were converted
 };
 
 // What a model, or another trace of it, tells about a trace's sites.

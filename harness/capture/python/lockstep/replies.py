@@ -26,6 +26,7 @@ class Reply:
 
     settings: Settings
     choices: list[Choice] = field(default_factory=list)
+    prompt: list[int] = field(default_factory=list)  # as the user sent it, if that is known
 
 
 class Replies:
@@ -44,6 +45,7 @@ class Replies:
         self.dump.meta["generations"] = [
             {"rows": [[one.step, one.row] for one in reply.choices]}
             | ({} if reply.settings == usual else {"sampling": reply.settings})
+            | ({"prompt": reply.prompt} if reply.prompt else {})
             for reply in self.all
         ]
         by_step: dict[int, dict[int, Choice]] = defaultdict(dict)

@@ -1,0 +1,110 @@
+#include "harness/replay/past.hpp"
+
+#include "engine/model/error.hpp"
+#include "harness/replay/op_replay.hpp"
+#include "harness/support/progress.hpp"
+
+namespace lockstep {
+namespace {
+
+// A run of only these rows and those that they follow. Adds where each of them lies in it.
+Timeline timeline_of(const RowSet& rows, const Timeline& whole, std::map<size_t, size_t>& places) {
+  Timeline own;
+  int32_t sequence = 0;  // each is one step
+  for (const RowRange single : rows.parts(1, 1)) {
+    if (rows.contains(single.end) && whole.previous(single.end) == single.begin)
+      continue;  // the next row's history has it
+    const std::vector<size_t> history = whole.history(single.begin);
+    const auto first_new =
+        std::ranges::find_if(history, [&](size_t row) { return !places.contains(row); });
+    if (first_new != history.begin()) {
+      const Fork shared{sequence, sequence, own[places.at(*std::prev(first_new))].sequence,
+                        static_cast<int32_t>(first_new - history.begin())};
+      own.fork({&shared, 1});
+    }
+    for (const size_t row : std::span(first_new, history.end())) {
+      places[row] = own.size();
+      own.append({whole[row].token, whole[row].position, sequence, sequence});
+    }
+    ++sequence;
+  }
+  std::erase_if(places, [&](const auto& place) { return !rows.contains(place.first); });
+  return own;
+}
+
+// Errors that have come through many layers have a longer tail than a few runs show. This is the
+// room that a span across layers gives a row.
+void widen(SpanValues& values) {
+  for (Matrix& run : values.noisy) {
+    for (size_t i = 0; i < run.values.size(); ++i)
+      run.values[i] = std::lerp(values.exact.values[i], run.values[i], row_rms_limit);
+  }
+}
+
+}  // namespace
+
+Past::Past(const AlignedTrace& trace, const reference::Graph& graph,
+           const std::vector<bool>& wanted, const Numerics& numerics,
+           const reference::Compute& compute) {
+  const Timeline timeline = timeline_of(trace->unrecorded_rows(), trace->timeline, places_);
+  std::vector<bool> is_needed = wanted;
+  for (size_t index = graph.size(); index-- > 0;) {
+    for (const size_t input : graph[index].inputs)
+      is_needed[input] = is_needed[input] || is_needed[index];
+  }
+  const std::vector<size_t> last_readers = reference::last_readers(graph);
+  std::map<size_t, SpanValues> live;
+  Progress progress("recomputing cached tokens");
+  for (size_t index = 0; index < graph.size(); ++index) {
+    throw_if_interrupted();
+    progress.update(static_cast<double>(index) / static_cast<double>(graph.size()));
+    const reference::Node& node = graph[index];
+    if (is_needed[index]) {
+      if (const std::string_view op = reference::unknown_op(node.op); !op.empty())
+        throw Error("trace '{}': its cached tokens cannot be recomputed without {}", trace->name,
+                    op);
+      OpReplay op{node,
+                  timeline,
+                  {},
+                  numerics,
+                  key_layout(node, trace),
+                  compute,
+                  {},
+                  node.type.has(reference::AxisMark::Token)};
+      for (const size_t input : node.inputs) op.inputs.push_back(&live.at(input));
+      if (reference::kind_of(node.op) == reference::OpKind::Choice) {
+        op.score_roundoff = storage_roundoff(graph[node.inputs[0]], numerics);
+        op.choice_is_noise = true;
+      }
+      live[index] = op.unseen({0, timeline.size()}, index);
+      if (wanted[index]) values_[index] = live[index];
+      if (wanted[index] && node.type.dtype != reference::Dtype::Integer) widen(values_[index]);
+    }
+    for (const size_t input : node.inputs) {
+      if (last_readers[input] == index) live.erase(input);
+    }
+  }
+}
+
+void Past::fill(size_t node, Matrix& values) const {
+  const auto own = values_.find(node);
+  if (own == values_.end()) return;
+  for (auto place = places_.lower_bound(values.rows.begin);
+       place != places_.lower_bound(values.rows.end); ++place)
+    std::ranges::copy(own->second.exact[place->second], values[place->first].begin());
+}
+
+SpanValues Past::with_noisy_runs(size_t node, Matrix filled) const {
+  const auto own = values_.find(node);
+  const std::ranges::subrange places(places_.lower_bound(filled.rows.begin),
+                                     places_.lower_bound(filled.rows.end));
+  SpanValues values{std::move(filled), {}};
+  if (own == values_.end() || places.empty()) return values;
+  for (const Matrix& run : own->second.noisy) {
+    Matrix& whole = values.noisy.emplace_back(values.exact);
+    for (const auto& [row, place] : places) std::ranges::copy(run[place], whole[row].begin());
+  }
+  return values;
+}
+
+}  // namespace lockstep
