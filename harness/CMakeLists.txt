@@ -146,6 +146,7 @@ add_library(lockstep_harness_cold OBJECT
   models/describer.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/python_sources.cpp
   models/listed_gguf.cpp
+  models/overrides.cpp
   models/own_code.cpp
   models/row_finder.cpp
   numerics/numerics.cpp

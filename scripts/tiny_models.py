@@ -114,6 +114,13 @@ def config_of(kind: str, **changes: Any) -> Any:
     return make(**settings | _SETTINGS.get(kind, {}) | changes)
 
 
+def longer(kind: str, tokens: int) -> dict[str, int]:
+    """The changes that give a model a context of at least so many tokens."""
+    known = config_of(kind).to_dict()
+    names = ("max_position_embeddings", "n_positions", "max_seq_len")
+    return {name: tokens for name in names if (known.get(name) or tokens) < tokens}
+
+
 def save(kind: str, folder: Path, **changes: Any) -> Path:
     config = config_of(kind, **changes)
     with torch.device("meta"):

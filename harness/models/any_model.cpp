@@ -6,6 +6,7 @@
 #include "harness/models/converted_weights.hpp"
 #include "harness/models/described_folder.hpp"
 #include "harness/models/listed_gguf.hpp"
+#include "harness/models/overrides.hpp"
 #include "harness/models/own_code.hpp"
 #include "harness/support/checksum.hpp"
 #include "harness/support/progress.hpp"
@@ -23,27 +24,6 @@ std::optional<fs::path> folder_if_any(const fs::path& path) {
   } catch (const Error&) {
     return std::nullopt;
   }
-}
-
-// Links to the folder's files, beside a config.json of its own. As in vLLM and SGLang, a setting is
-// replaced whole, unless it is the configuration of a part such as `text_config`.
-std::unique_ptr<ScratchFolder> with_overrides(const fs::path& folder, const std::string& text) {
-  auto copy = std::make_unique<ScratchFolder>();
-  for (const fs::path& file : fs::directory_iterator(fs::absolute(folder))) {
-    if (file.filename() != "config.json") fs::create_symlink(file, copy->path() / file.filename());
-  }
-  Json config = read_python_json(folder / "config.json");
-  const Json overrides = concerning("'overrides'", [&] { return parse_json_object(text); });
-  for (const auto& [key, value] : overrides.items()) {
-    const bool is_a_part = key.ends_with("_config") && key != "quantization_config";
-    if (is_a_part && value.is_object() && config[key].is_object()) {
-      config[key].update(value, true);
-    } else {
-      config[key] = value;
-    }
-  }
-  write_file(copy->path() / "config.json", config.dump());
-  return copy;
 }
 
 }  // namespace

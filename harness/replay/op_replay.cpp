@@ -364,6 +364,26 @@ bool has_finer_inputs(const OpReplay& op) {
   });
 }
 
+// transformers keeps some results in f32, such as a residual or a gated norm's, that another engine
+// stores in its 16 bits. A row shows that by having no finer value.
+void allow_for_narrow_storage(const OpReplay& op, const Matrix& actual, Replayed& replayed) {
+  const Precision type = op.numerics.precision;
+  if ((type != Precision::F16 && type != Precision::Bf16) || !op.with_noise ||
+      op.node.type.dtype != reference::Dtype::F32 || !reference::has_steps(op.node.op))
+    return;
+  const auto is_narrow = [&](double value) {
+    return round_to(type, static_cast<float>(value)) == value;
+  };
+  const double roundoff = storage_roundoff(op.numerics);
+  for (size_t row = replayed.noise.rows.begin; row < replayed.noise.rows.end; ++row) {
+    if (!std::ranges::all_of(actual[row], is_narrow)) continue;
+    for (size_t i = 0; i < actual.cols; ++i) {
+      if (double& noise = replayed.noise[row][i]; noise != not_judged)
+        noise = std::hypot(noise, roundoff * replayed.values.exact[row][i]);
+    }
+  }
+}
+
 // Joins the results of replay(ways, rows) for each stretch of rows that may round in the same ways.
 template <typename Replay>
 Replayed by_roundings(const OpReplay& op, RowRange rows, bool is_recorded, const Replay& replay) {
@@ -397,10 +417,12 @@ Replayed OpReplay::nearest(const Matrix& actual, size_t width) const {
       ranking(row).judge(actual[row], judged.values.exact[row], judged.noise[row]);
     return judged;
   }
-  return by_roundings(*this, actual.rows, true,
-                      [&](const std::vector<Rounding>& ways, RowRange rows) {
-                        return best_of(*this, ways, rows, actual, width);
-                      });
+  Replayed replayed =
+      by_roundings(*this, actual.rows, true, [&](const std::vector<Rounding>& ways, RowRange rows) {
+        return best_of(*this, ways, rows, actual, width);
+      });
+  allow_for_narrow_storage(*this, actual, replayed);
+  return replayed;
 }
 
 Replayed OpReplay::coarsest(RowRange rows) const {

@@ -91,7 +91,9 @@ class Server:
         if name is not None:
             body["request_id" if self.engine == "vllm" else "rid"] = name
         model = self.ask("/v1/models")[1]["data"][0]["id"]
-        return [one["text"] for one in self.post("/v1/completions", body | {"model": model})["choices"]]
+        return [
+            one["text"] for one in self.post("/v1/completions", body | {"model": model})["choices"]
+        ]
 
     def at_once(self, *requests):
         """Each is a prompt and its settings."""

@@ -55,10 +55,15 @@ def register():
     from vllm import _cpu_ops as ops
     from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+    from vllm.v1.attention.backends import cpu_attn
     from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = paged_attention
+    # They take any head size and type of cache, whatever the CPU.
+    cpu_attn.CPUAttentionBackend.get_supported_head_sizes = lambda: []
+    cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = lambda _: True
+    cpu_attn._get_attn_isa = lambda *_, **_named: "vec"
     # For the rest, vLLM has plain code of its own, or can do without.
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch

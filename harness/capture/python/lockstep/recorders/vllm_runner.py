@@ -10,9 +10,10 @@ import vllm
 from lockstep.recorders.torch_taps import as_array
 from lockstep.replies import Settings
 from lockstep.serving.declared import declared, local_folder
-from lockstep.serving.passes import Asked, Share
+from lockstep.serving.passes import NO_SLOT, Asked, Share
 from lockstep.serving.recording import Options, Recording, open_dump
 
+_NULL_BLOCK = 0
 _REPRODUCED = """temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty
     min_tokens logit_bias allowed_token_ids""".split()
 _OPAQUE = "structured_outputs thinking_token_budget trace_decode_token_ids".split()
@@ -95,7 +96,8 @@ class _Watcher:
             return None
         size, places = self.runner.block_tables.block_sizes[self.group], np.arange(tokens)
         blocks = as_array(self.blocks[index, : (tokens + size - 1) // size]).astype(np.int64)
-        return blocks[places // size] * size + places % size
+        blocks = blocks[places // size]
+        return np.where(blocks == _NULL_BLOCK, NO_SLOT, blocks * size + places % size)
 
     def end(self, result: Any, *_: Any) -> None:
         batch, self.batch = self.batch, None

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from lockstep.serving.passes import NO_SLOT
+
 _UNKNOWN = -1
 
 
@@ -17,6 +19,7 @@ _UNKNOWN = -1
 class _Row:
     previous: int
     token: int
+    ids: int  # a hash of its token and all before it
     sequence: int  # one that has this row
 
 
@@ -26,10 +29,10 @@ class Lineage:
     def __init__(self) -> None:
         self._rows: list[_Row] = []
         self._twins: dict[tuple[int, int, int], int] = {}
-        self._by_slot = np.empty(0, np.int64)
+        self._by_slot = np.array([_UNKNOWN])  # its last entry serves for NO_SLOT
 
     def _held_in(self, slots: Any) -> Any:
-        if (lacking := np.max(slots, initial=-1) + 1 - len(self._by_slot)) > 0:
+        if (lacking := np.max(slots, initial=NO_SLOT) + 2 - len(self._by_slot)) > 0:
             more = np.full(lacking + len(self._by_slot), _UNKNOWN)
             self._by_slot = np.concatenate([self._by_slot, more])
         return self._by_slot[slots]
@@ -37,6 +40,7 @@ class Lineage:
     def _put(self, slots: Any, rows: Any) -> None:
         self._held_in(slots)
         self._by_slot[slots] = rows
+        self._by_slot[NO_SLOT] = _UNKNOWN
 
     def forget(self, slots: Any) -> None:
         self._put(np.asarray(slots, np.int64), _UNKNOWN)
@@ -46,7 +50,7 @@ class Lineage:
         other ids are a fault, which shows only if the request keeps its own."""
         held = self._held_in(slots)
         others = np.flatnonzero((held != path) & (held != _UNKNOWN))
-        return any(self._rows[held[at]].token == self._rows[path[at]].token for at in others)
+        return any(self._rows[held[at]].ids == self._rows[path[at]].ids for at in others)
 
     def shared_path(self, ids: Sequence[int], slots: Any) -> list[int]:
         """The recorded rows that the slots begin with, as far as those are right for the ids."""
@@ -70,7 +74,8 @@ class Lineage:
         for token, digest in zip(tokens, digests, strict=True):
             row = self._twins.setdefault((last, token, digest), len(self._rows))
             if row == len(self._rows):
-                self._rows.append(_Row(last, token, sequence))
+                before = 0 if last == _UNKNOWN else self._rows[last].ids
+                self._rows.append(_Row(last, token, hash((before, token)), sequence))
             added.append(last := row)
         if slots is not None:
             self._put(slots, added)

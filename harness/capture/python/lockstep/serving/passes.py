@@ -5,6 +5,8 @@ from typing import Any
 
 from lockstep.replies import Settings
 
+NO_SLOT = -1  # for a token that the cache has dropped, as behind a sliding window
+
 
 @dataclass
 class Asked:
