@@ -1,4 +1,5 @@
 #include <numeric>
+#include <unordered_map>
 
 #include "harness/numerics/op_noise.hpp"
 #include "harness/products/attention_blocks.hpp"
@@ -107,6 +108,18 @@ Matrix score_variances(const AttentionShape& shape, const Subject& subject,
   return variances;
 }
 
+// For each key, the first that equals it. Empty if all differ, as they do under RoPE.
+std::vector<size_t> first_equal_keys(const Matrix& keys) {
+  std::unordered_map<std::string_view, size_t> by_bytes;
+  std::vector<size_t> firsts;
+  for (size_t key = keys.rows.begin; key < keys.rows.end; ++key) {
+    const std::string_view bytes(reinterpret_cast<const char*>(keys[key].data()),
+                                 keys[key].size_bytes());
+    firsts.push_back(by_bytes.try_emplace(bytes, key).first->second);
+  }
+  return by_bytes.size() < firsts.size() ? firsts : std::vector<size_t>();
+}
+
 class BlockNoise {
  public:
   BlockNoise(const AttentionShape& shape, const Subject& subject, const AttentionBlock& block)
@@ -191,6 +204,7 @@ class BlockNoise {
                             : Matrix();
     if (may_underflow_) lost_ = p_;
     for (double& lost : lost_.values) lost = underflow_of(lost);
+    const std::vector<size_t> firsts = first_equal_keys(k);
     for (size_t row = block_.rows().begin; row < block_.rows().end; ++row) {
       move_probabilities(moved_[row], p_[row].data());
       if (query_ties != nullptr) move_together(row, tied[row]);
@@ -199,8 +213,20 @@ class BlockNoise {
       std::ranges::transform(p_[row], moved_[row], own_[row].begin(), [=](double p, double moved) {
         return of_probability * square(p) + moved;
       });
+      if (!firsts.empty()) round_alike(row, firsts);
     }
     for (size_t i = 0; i < lost_.values.size(); ++i) own_.values[i] += square(lost_.values[i]);
+  }
+
+  // Without RoPE, repeated text gives equal keys. Their scores and probabilities round alike, so
+  // the errors of m of them add up to m times one, and not to its root.
+  void round_alike(size_t row, std::span<const size_t> firsts) {
+    std::vector<double> counts(firsts.size());
+    for (const size_t key : block_.seen_by(row)) ++counts[firsts[key]];
+    for (size_t key = 0; key < firsts.size(); ++key) {
+      own_[row][key] *= counts[firsts[key]];
+      moved_[row][key] *= counts[firsts[key]];
+    }
   }
 
   // A tie in Q moves all the scores at once, so where tokens repeat their errors add up. This is

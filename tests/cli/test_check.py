@@ -120,6 +120,16 @@ def test_warns_of_a_gain_that_hides_below_the_limit(gguf, tmp_path):
     assert verdict["warnings"] == ["logits is within the noise but 1% too large on average"]
 
 
+@pytest.mark.parametrize("factor", [0.98, 1.016, 1.02])
+def test_a_gain_that_no_rounding_explains_fails(gguf, tmp_path, factor):
+    trace = record(gguf, tmp_path / "t.h5", "--precision", "bf16")
+    with traces.editing(trace) as (arrays, _):
+        arrays["layers/1/v_proj"][:, 1] *= factor
+    finding = judge("check", trace)["first"]
+    assert (finding["layer"], finding["site"], finding["heads"]) == (1, "v_proj", [1])
+    assert finding["pooled"]
+
+
 def test_a_site_drowned_in_noise_is_reported_as_unjudged(gguf, tmp_path):
     trace = record(gguf, tmp_path / "t.h5", "--precision", "bf16", "--inject", "attn-scale=300@0")
     assert "layers/0/attn_probs" in judge("check", trace)["coverage"]["unjudged"]

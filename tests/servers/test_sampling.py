@@ -45,6 +45,18 @@ def test_a_cut_is_sharp(dump, key, is_last):
     assert key in finding["diagnosis"]["evidence"]
 
 
+def test_sglang_penalises_only_the_reply_and_then_adds_biases(dump):
+    logits = np.load(dump / "step1" / "logits.npy")[-1].astype(float)
+    # Id 5 is in the prompt. Its bias puts it on top, unless a penalty comes after that.
+    settings = {
+        "temperature": 0,
+        "repetition_penalty": 2,
+        "logit_bias": {5: logits.max() - logits[5] + 0.5},
+    }
+    assert first("check", choose(dump, settings, 5))["cause"] == "sampled-impossible"
+    passes("check", choose(dump, settings | {"repetition_of_reply": True}, 5))
+
+
 def test_greedy_and_negligible_ids(dump):
     order, chances = ranked(dump, 0.2)
     passes("check", choose(dump, {"temperature": 0}, order[0]))

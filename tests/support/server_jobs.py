@@ -154,5 +154,17 @@ def sglang_on_two_ranks(model):
     return [one["meta_info"] for one in replies]
 
 
+def sglang_with_drafts(model):
+    engine, generate = start_sglang(
+        model, speculative_algorithm="NGRAM", speculative_num_draft_tokens=6
+    )
+    # The second time it has seen its own replies, and some of their endings differ.
+    requests = [(ids(1, 20), {"max_new_tokens": 12}), (ids(1, 21), {"max_new_tokens": 12})]
+    with lockstep.record(engine, "drafted"):
+        replies = generate(*requests) + generate(*requests)
+    engine.shutdown()
+    return [one["meta_info"] for one in replies]
+
+
 if __name__ == "__main__":
     Path("result.json").write_text(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -38,7 +38,8 @@ def record(
     server = next((_SERVERS[one] for one in packages if one in _SERVERS), None)
     if server is not None and hasattr(model, "generate"):
         send = partial(import_module(f"lockstep.recorders.{server}").send_to, model)
-        with _recording_by(send, Path(folder).resolve(), options | {"skip": list(skip)}):
+        options |= {"skip": list(skip), "source": str(Path(source).resolve()) if source else ""}
+        with _recording_by(send, Path(folder).resolve(), options):
             yield Path(folder)
         return
     name = next((_RECORDERS[one] for one in packages if one in _RECORDERS), None)

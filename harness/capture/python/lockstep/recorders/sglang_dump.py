@@ -45,21 +45,25 @@ def _load(file: Path, part: str = "value") -> Any:
         raise ValueError(f"{file} is damaged, or is still being written") from error
 
 
-def _note_for(batch: dict[str, Any]) -> dict[str, Any]:
+def _note_for(batch: dict[str, Any], lengths: dict[str, int]) -> dict[str, Any]:
     """As much of a note as the dumper's own files give. Rows are flat, and a request's last one is
-    at the position before its length."""
+    at the position before its length. `lengths` are those of the requests so far."""
     positions, shares, first = batch["positions"].tolist(), [], 0
     keys = batch.get("rids") or batch["req_pool_indices"].tolist()
     for key, length in zip(keys, batch["seq_lens"].tolist(), strict=True):
         if length - 1 not in positions[first:]:
             raise ValueError(f"positions do not fit seq_lens; which drafts counted, {_NO_PLUGIN}")
         rows = list(range(first, positions.index(length - 1, first) + 1))
+        if length - len(rows) not in (0, lengths.get(str(key))):
+            raise ValueError(
+                f"some tokens were never dumped; which ones, {_NO_PLUGIN}, so install it or give "
+                "--disable-radix-cache"
+            )
+        lengths[str(key)] = length
         shares.append({"request": str(key), "rows": rows, "cached": length - len(rows)})
         first += len(rows)
-    unknown = {"prompt": [], "settings": {}}
-    obstacle = {"obstacle": f"with cached tokens (which ones, {_NO_PLUGIN})"}
     return {
-        "asked": {one["request"]: unknown | (obstacle if one["cached"] else {}) for one in shares},
+        "asked": {one["request"]: {"prompt": [], "settings": {}} for one in shares},
         "rows": {one["request"]: one["rows"] for one in shares},
         "logit_rows": [one["rows"][-1] for one in shares],
         "shares": shares,
@@ -67,7 +71,7 @@ def _note_for(batch: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _replay_step(recording: Any, files: Files, note: dict[str, Any] | None) -> set[Any]:
+def _replay_step(recording: Any, files: Files, note: Any, lengths: dict[str, int]) -> set[Any]:
     """Returns the types of its tensors."""
     import torch
 
@@ -80,7 +84,7 @@ def _replay_step(recording: Any, files: Files, note: dict[str, Any] | None) -> s
             "a step lacks its batch or logits; set DUMPER_NON_INTRUSIVE_MODE=all, and give "
             "--disable-decode-cuda-graph and --disable-prefill-cuda-graph"
         )
-    note = note or _note_for(batch)
+    note = note or _note_for(batch, lengths)
     for request, asked in note["asked"].items():
         recording.admit(request, partial(Asked, **asked))
     slots = torch.tensor(note["overwritten"], dtype=torch.int64)
@@ -99,15 +103,28 @@ def _replay_step(recording: Any, files: Files, note: dict[str, Any] | None) -> s
     return dtypes
 
 
+def _notes_in(steps: dict[int, Files]) -> dict[int, Any]:
+    """By step. A step may lack one only if it is the last, or a draft model's."""
+    files = (file for step in steps.values() for name, file in step if name == NOTE)
+    notes = [json.loads(_load(file)) for file in files]
+    if error := next((note["error"] for note in notes if "error" in note), None):
+        raise ValueError(f"Lockstep's plugin stopped early: {error}")
+    by_step = {note["step"]: note for note in notes if "step" in note}
+    if by_step and not notes[0]["has_drafts"]:
+        if lacking := set(range(min(by_step), max(steps))) - by_step.keys():
+            raise ValueError(f"the dumper did not write all the files of step {min(lacking)}")
+    return by_step
+
+
 def _convert(steps: dict[int, Files], dump: Any, notes: dict[int, Any]) -> None:
     from lockstep.serving.recording import Options, Recording
 
     recording = Recording(dump, Options(max_bytes=sys.maxsize))
     with recording.stopping_on_error():
         dtypes: set[Any] = set()
-        # A step without a note is of a draft model, or of a pass that was cut short.
+        lengths: dict[str, int] = {}
         for step in sorted(notes or steps):
-            dtypes |= _replay_step(recording, steps[step], notes.get(step))
+            dtypes |= _replay_step(recording, steps[step], notes.get(step), lengths)
         recording.declare(
             next((note["meta"] for note in notes.values()), None)
             or {
@@ -126,12 +143,10 @@ def from_sglang(dumped: PathLike, folder: PathLike, source: PathLike | None = No
 
     ranks = _files_in(Path(dumped))
     for rank, steps in sorted(ranks.items()):
-        files = [one for step in steps.values() for one in step]
-        notes = [json.loads(_load(file)) for name, file in files if name == NOTE]
-        of_dumper = _load(files[0][1], "meta")
-        model = source or (notes[0]["source"] if notes else of_dumper.get("tokenizer_path"))
-        dump = open_dump(folder, model, rank, of_dumper.get("world_size", len(ranks)), ())
-        _convert(steps, dump, {note["step"]: note for note in notes if "step" in note})
+        notes, of_dumper = _notes_in(steps), _load(steps[min(steps)][0][1], "meta")
+        named = notes[min(notes)]["source"] if notes else of_dumper.get("tokenizer_path")
+        count = of_dumper.get("world_size", len(ranks))
+        _convert(steps, open_dump(folder, source or named, rank, count, ()), notes)
     return Path(folder)
 
 

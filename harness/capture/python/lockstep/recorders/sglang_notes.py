@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -20,10 +21,16 @@ class Notes(Observer):
         super().__init__()
         self._dumper = dumper
         self._source, self._meta = describe(scheduler)
+        self._has_drafts = scheduler.model_worker is not scheduler.tp_worker
         self._asked: dict[str, Asked] = {}
         self._noted: set[str] = set()
         self._note: dict[str, Any] = {}
         Watcher(scheduler, self)
+
+    def note_failure(self, error: Exception) -> None:
+        super().note_failure(error)
+        with suppress(Exception):
+            self._dumper.dump(NOTE, json.dumps({"error": self.error}))
 
     def admit(self, request: str, describe: Callable[[], Asked]) -> None:
         self._asked.setdefault(request, describe())
@@ -50,6 +57,7 @@ class Notes(Observer):
         note = self._note | {
             "source": self._source,
             "meta": self._meta,
+            "has_drafts": self._has_drafts,
             "asked": {request: asdict(self._asked[request]) for request in new},
             "shares": [asdict(share) for share in shares],
         }

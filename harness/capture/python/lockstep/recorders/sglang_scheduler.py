@@ -161,7 +161,9 @@ def describe(scheduler: Any) -> tuple[str, dict[str, Any]]:
 def attach(scheduler: Any, folder: str, options: Options) -> Recording:
     source, meta = describe(scheduler)
     group = scheduler.tp_group
-    dump = open_dump(folder, source, group.rank_in_group, group.world_size, options.skip)
+    dump = open_dump(
+        folder, options.source or source, group.rank_in_group, group.world_size, options.skip
+    )
     recording = Recording(dump, options)
     recording.declare(meta)
     with recording.stopping_on_error():

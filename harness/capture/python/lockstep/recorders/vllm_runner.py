@@ -135,7 +135,9 @@ def attach(worker: Any, folder: str, options: Options) -> Recording:
     is_eager = not config.compilation_config.mode and not config.compilation_config.cudagraph_mode
     cache, overrides = config.cache_config.cache_dtype, _overrides_of(of_model, source)
     meta = declared("vLLM", vllm.__version__, model, not is_eager, cache, overrides)
-    dump = open_dump(folder, source, worker.rank, parallel.world_size, options.skip)
+    dump = open_dump(
+        folder, options.source or source, worker.rank, parallel.world_size, options.skip
+    )
     recording = Recording(dump, options)
     recording.declare(meta)
     watcher = _Watcher(runner, recording, is_eager)

@@ -22,8 +22,8 @@ class WorkerExtension:
             raise ValueError(f"lockstep_start: {report['error']}")
         return report
 
-    def lockstep_stop(self: Any, reason: str = "") -> Report:
-        return _control_of(self).stop(reason)
+    def lockstep_stop(self: Any, reason: str = "", waits: bool = True) -> Report:
+        return _control_of(self).stop(reason, waits)
 
 
 def send_to(llm: Any, command: str, arguments: dict[str, Any]) -> list[Report]:

@@ -1,5 +1,6 @@
 """Starts and stops a server's recording: in its workers, and over HTTP."""
 
+import asyncio
 import os
 import tempfile
 import time
@@ -14,7 +15,7 @@ Send = Callable[[Any, str, dict[str, Any]], Awaitable[list[Report]]]
 
 
 class Control:
-    """A worker's side. An exception from here could put its ranks out of step, so none is raised."""
+    """A worker's side. It raises nothing, as an exception could put the ranks out of step."""
 
     def __init__(self) -> None:
         self._recording: Any = None
@@ -34,11 +35,10 @@ class Control:
             return {"error": str(error) if isinstance(error, OSError | ValueError) else repr(error)}
         return {"folder": str(Path(folder).resolve())}
 
-    def stop(self, reason: str = "") -> Report:
-        recording, self._recording = self._recording, None
-        if recording is None:
+    def stop(self, reason: str = "", waits: bool = True) -> Report:
+        if self._recording is None:
             return {"error": "no recording was started"}
-        report: Report = recording.stop(reason)
+        report: Report = self._recording.stop(reason, waits)
         return report
 
 
@@ -80,7 +80,12 @@ def add_routes(module: str, router: str, send: Send) -> None:
         return respond(report)
 
     async def stop(request: Request) -> Any:
-        return respond(joined(await send(request.app, "lockstep_stop", {})))
+        # The wait for the disk is here, so that the workers go on serving.
+        while True:
+            reports = await send(request.app, "lockstep_stop", {"waits": False})
+            if not any(report.get("is_writing") for report in reports):
+                return respond(joined(reports))
+            await asyncio.sleep(0.1)
 
     # Both servers guard /v1 with their API key.
     for name, handler in (("start", start), ("stop", stop)):

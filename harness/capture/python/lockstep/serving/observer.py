@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from lockstep.patching import wrapped
@@ -37,7 +37,8 @@ class Observer:
         except Exception as error:
             self.note_failure(error)
         if self.error:  # also if another thread has noted it
-            self.detach()
+            with suppress(Exception):
+                self.detach()
 
     def note_failure(self, error: Exception) -> None:
         if not self.error:

@@ -3,7 +3,7 @@
 import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,14 +31,21 @@ class Options:
     max_bytes: int | None = None
     layers_only: bool = False
     skip: Collection[str] = ()
+    source: str = ""  # the model's folder, in place of the one that the server names
 
     def __post_init__(self) -> None:
         for name in ("requests", "max_bytes"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise ValueError(f"'{name}' must be a whole number above 0, not {value!r}")
-        if not isinstance(self.matching, str) or not isinstance(self.layers_only, bool):
-            raise ValueError("'matching' must be text, and 'layers_only' true or false")
+        for name, kind, words in (
+            ("matching", str, "text"),
+            ("source", str, "text"),
+            ("layers_only", bool, "true or false"),
+            ("skip", list | tuple, "a list"),
+        ):
+            if not isinstance(getattr(self, name), kind):
+                raise ValueError(f"'{name}' must be {words}")
 
 
 def open_dump(
@@ -69,10 +76,12 @@ class Recording(Observer):
         self._options = options
         self._writer = Writer(dump)
         self._writer_works = True
+        self._closing: Future[None] = Future()
         self._thread = ThreadPoolExecutor(1, "lockstep")
         # Half of the disk is left for the server's own files.
         free = shutil.disk_usage(dump.folder).free
         self._most_bytes = options.max_bytes or min(_MOST_BYTES, free // 2)
+        self._ranks = dump.meta.get("ranks", 1)  # each writes about as much
         self._bytes = 0
         self._is_recorded: dict[str, bool] = {}  # by request in flight
         self._admitted = 0
@@ -156,7 +165,7 @@ class Recording(Observer):
         self._axes.start_pass(len(tokens))
 
     def _count(self, size: int) -> None:
-        self._bytes += max(size, _BYTES_OF_A_FILE)
+        self._bytes += max(size, _BYTES_OF_A_FILE) * self._ranks
         if self._bytes > self._most_bytes:
             raise ValueError(f"the dump reached its cap of {self._most_bytes:,} bytes (max_bytes)")
 
@@ -194,7 +203,7 @@ class Recording(Observer):
             return
         super().detach()
         self._pass = None
-        self._thread.submit(self._close_dump)
+        self._closing = self._thread.submit(self._close_dump)
         self._thread.shutdown(wait=False)
 
     def _left_out_in_words(self) -> str:
@@ -214,11 +223,13 @@ class Recording(Observer):
         if self.error:
             self._writer.abandon(self.error)
 
-    def stop(self, reason: str = "") -> Report:
-        """With a reason, the dump is left unfinished."""
+    def stop(self, reason: str = "", waits: bool = True) -> Report:
+        """With a reason, the dump is left unfinished. It may be called again."""
         if not self.has_ended:
             self.error = self.error or reason
         self.detach()
+        if not waits and not self._closing.done():
+            return {"is_writing": True}
         self._thread.shutdown()
         return {
             "folder": str(self._writer.dump.folder.resolve()),

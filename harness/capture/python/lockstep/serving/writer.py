@@ -47,6 +47,7 @@ class Writer:
         self.followed[request] = _Followed()
         if asked.prompt:
             reply = Reply(asked.settings, prompt=asked.prompt)
+            self.replies.all.append(reply)
             self.followed[request] = _Followed(reply, list(asked.prompt))
             self.dump.meta |= {"adapter": asked.adapter} if asked.adapter else {}
 
@@ -92,6 +93,8 @@ class Writer:
         """Finds the sequence that a share goes on from."""
         own, cached = self.followed[share.request], share.cached
         if share.prefill is not None and own.reply is not None:
+            if share.prefill > len(own.ids):
+                raise ValueError("Lockstep cannot follow a request whose prompt grows as it runs")
             # A request that was preempted may have lost its latest choice.
             del own.reply.choices[share.prefill - len(own.reply.prompt) :]
             del own.ids[share.prefill :]
@@ -101,7 +104,7 @@ class Writer:
             return Request(own.sequence, cached, len(share.rows))
 
         if cached > len(own.ids):
-            raise ValueError(f"a request of {len(own.ids)} ids has {cached} in the cache")
+            raise ValueError(f"a request has {cached} cached tokens, and {len(own.ids)} are known")
         own.sequence, self.sequences = self.sequences, self.sequences + 1
         own.path = [] if slots is None else self.lineage.shared_path(own.ids[:cached], slots)
         source = self.lineage.sequence_with(own.path[-1]) if own.path else None
@@ -135,8 +138,7 @@ class Writer:
             own.ids += share.chosen
 
     def _save_replies(self) -> None:
-        replies = (one.reply for one in self.followed.values())
-        self.replies.all = [reply for reply in replies if reply and reply.choices]
+        self.replies.all = [reply for reply in self.replies.all if reply.choices]
         self.replies.save()
 
     def finish(self) -> None:
