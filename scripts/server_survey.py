@@ -10,11 +10,13 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,7 +28,7 @@ from scripts import tiny_models
 
 LONG_PROMPT, REPLY = 1210, 8
 FAULTY_LAYER, FACTOR = 2, 1.15
-MOST_SECONDS = 600
+MOST_SECONDS = 300
 
 Result = dict[str, Any]
 
@@ -103,6 +105,7 @@ def _survey(kind: str, home: Path, result: Result) -> None:
 
 
 def _work(kind: str, home: Path) -> None:
+    os.setpgid(0, 0)  # so that the judge can be stopped with it
     with (home / "log").open("w") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
@@ -123,7 +126,8 @@ def _result_of(kind: str, home: Path) -> Result:
         worker = multiprocessing.get_context("fork").Process(target=_work, args=(kind, home))
         worker.start()
         worker.join(MOST_SECONDS)
-        worker.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(cast(int, worker.pid), signal.SIGKILL)
         if not file.exists():
             stage = "judge" if (home / "clean").exists() else "start"
             file.write_text(json.dumps({"stage": stage, "error": "it did not finish"}))

@@ -27,8 +27,8 @@ def write_cache(key, value, keys, values, slots, _isa, k_scale, v_scale, kv_cach
 
 
 def paged_attention(*, query, output, key_cache, value_cache, block_table, **call):
-    if not call["causal"] or call["alibi_slopes"] is not None:
-        raise NotImplementedError("this attention is causal, and has no ALiBi")
+    if not call["causal"]:
+        raise NotImplementedError("this attention is causal")
     ends, size, kind = call["query_start_loc"].tolist(), key_cache.shape[2], call["kv_cache_dtype"]
     for request, length in enumerate(call["seq_lens"].tolist()):
         rows = slice(ends[request], ends[request + 1])
@@ -42,6 +42,8 @@ def paged_attention(*, query, output, key_cache, value_cache, block_table, **cal
         if cap := call["softcap"]:
             scores = torch.tanh(scores / cap) * cap
         distance = places[length - q.shape[2] :, None] - places
+        if (slopes := call["alibi_slopes"]) is not None:
+            scores -= slopes.float().view(*q.shape[:2], 1, 1) * distance
         window = call["sliding_window"] if call["sliding_window"] > 0 else length
         scores = torch.where((distance >= 0) & (distance < window), scores, -torch.inf)
         if (sinks := call["s_aux"]) is not None:
@@ -60,6 +62,7 @@ def register():
 
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = paged_attention
+    torch.ops._C.gelu_new = lambda out, x: out.copy_(torch.nn.GELU("tanh")(x))
     # They take any head size and type of cache, whatever the CPU.
     cpu_attn.CPUAttentionBackend.get_supported_head_sizes = lambda: []
     cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = lambda _: True

@@ -110,9 +110,9 @@ def _notes_in(steps: dict[int, Files]) -> dict[int, Any]:
     if error := next((note["error"] for note in notes if "error" in note), None):
         raise ValueError(f"Lockstep's plugin stopped early: {error}")
     by_step = {note["step"]: note for note in notes if "step" in note}
-    if by_step and not notes[0]["has_drafts"]:
-        if lacking := set(range(min(by_step), max(steps))) - by_step.keys():
-            raise ValueError(f"the dumper did not write all the files of step {min(lacking)}")
+    lacking = set(range(min(by_step, default=max(steps)), max(steps))) - by_step.keys()
+    if lacking and not notes[0]["has_drafts"]:
+        raise ValueError(f"the dumper did not write all the files of step {min(lacking)}")
     return by_step
 
 
@@ -125,14 +125,9 @@ def _convert(steps: dict[int, Files], dump: Any, notes: dict[int, Any]) -> None:
         lengths: dict[str, int] = {}
         for step in sorted(notes or steps):
             dtypes |= _replay_step(recording, steps[step], notes.get(step), lengths)
-        recording.declare(
-            next((note["meta"] for note in notes.values()), None)
-            or {
-                "backend": "SGLang",
-                "precision": coarsest_precision(dtypes),
-                "sampling": {f"what it chose, {_NO_PLUGIN}": True},
-            }
-        )
+        sampling = {f"what it chose, {_NO_PLUGIN}": True}
+        known = {"backend": "SGLang", "precision": coarsest_precision(dtypes), "sampling": sampling}
+        recording.declare(notes[min(notes)]["meta"] if notes else known)
     if error := recording.stop()["error"]:
         raise ValueError(error)
 
