@@ -53,10 +53,12 @@ void enter_what_a_server_declares(reports::Verdict& verdict, Ledger& ledger, con
                     "attention that reads them is judged less sharply",
                     cached));
   }
-  if (info.device.ends_with(", compiled") && !holds_a_layer(trace)) {
-    verdict.notes.emplace_back(
-        "the engine ran compiled and showed no layer, so all its layers are judged as one span; "
-        "run it eagerly to have a fault placed, and a smaller one seen");
+  if (info.device.ends_with(", compiled") && !trace.sites.contains({sites::layer_out, 0})) {
+    verdict.notes.push_back(
+        fmt::format("the engine ran compiled and showed {}; run it eagerly to have a fault placed "
+                    "exactly, and a smaller one seen",
+                    holds_a_layer(trace) ? "only part of each layer"
+                                         : "no layer, so all its layers are judged as one span"));
   }
 }
 

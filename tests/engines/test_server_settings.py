@@ -65,6 +65,15 @@ def test_vllm_on_two_ranks_with_a_draft_model(tmp_path):
     assert (*place(finding), finding["rank"], finding["heads"]) == (1, "v_proj", 1, [1])
 
 
+def test_a_compiled_vllm_shows_its_attention(tmp_path):
+    # That setting leaves out Inductor, which takes minutes.
+    run_in("vllm", "vllm_compiled", tmp_path, model_of("llama", tmp_path), VLLM_CPU_CI_ENV="1")
+    verdict = passes("check", tmp_path / "clean")
+    assert (1, "attn_context") in judged_in(verdict) and (1, "layer_out") not in judged_in(verdict)
+    assert any("ran compiled and showed only part" in note for note in verdict["notes"])
+    assert place(first("check", tmp_path / "wrong")) == (1, "v_proj")
+
+
 def test_sglang_on_two_ranks_with_retractions_and_its_own_dumper(tmp_path):
     replies = run_in(
         "sglang",

@@ -111,6 +111,15 @@ def vllm_on_two_ranks(model, draft):
     return {"reports": reports, "not empty": not_empty}
 
 
+def vllm_compiled(model):
+    llm, generate = start_vllm(model, enforce_eager=False)
+    generate((ids(1, 5), {}))  # which compiles it
+    with lockstep.record(llm, "clean"):
+        generate((ids(2, 20), {}), (ids(3, 9), {}))
+    with planted("values 1 1.1"), lockstep.record(llm, "wrong"):
+        generate((ids(4, 20), {}))
+
+
 def start_sglang(model, **settings):
     import sglang
 

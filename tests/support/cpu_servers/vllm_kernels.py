@@ -59,6 +59,7 @@ def register():
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.v1.attention.backends import cpu_attn
     from vllm.v1.sample.ops import topk_topp_sampler as sampler
+    from vllm.v1.worker.cpu_worker import CPUWorker
 
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = paged_attention
@@ -72,4 +73,6 @@ def register():
     sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
     utils.check_cpu_sgl_kernel = lambda *_: False
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    # It would sample from memory that nothing wrote, and Triton's interpreter refuses NaN.
+    CPUWorker._should_warm_up_model = lambda _: False
     torch.ops._C.init_cpu_memory_env = lambda _: None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import vllm
+from vllm.model_executor.layers.attention import Attention
 
 from lockstep.recorders.torch_taps import as_array
 from lockstep.replies import Settings
@@ -87,6 +88,15 @@ class _Watcher:
         if not self.is_eager:
             self.recording.keep(iter([("hidden_states", states)]))
 
+    def keep_attention(
+        self, path: str, _result: Any, _layer: Any, *inputs: Any, **named: Any
+    ) -> None:
+        """What a fused kernel takes or gives in 8 bits is no site."""
+        tensors = zip(("q", "k", "v", "out"), (*inputs[:3], named["output"]), strict=True)
+        self.recording.keep(
+            (f"{path}.{name}", one) for name, one in tensors if one is not None and one.itemsize > 1
+        )
+
     def keep_logits(self, logits: Any, *_: Any) -> None:
         if self.batch is not None:
             self.recording.keep_logits(logits, self.batch.logits_indices.tolist())
@@ -132,7 +142,8 @@ def attach(worker: Any, folder: str, options: Options) -> Recording:
         raise ValueError("Lockstep records only a vLLM that generates text")
 
     source = local_folder(of_model.model, revision=of_model.revision)
-    is_eager = not config.compilation_config.mode and not config.compilation_config.cudagraph_mode
+    graphs = config.compilation_config.cudagraph_mode
+    is_eager = not config.compilation_config.mode and not graphs
     cache, overrides = config.cache_config.cache_dtype, _overrides_of(of_model, source)
     meta = declared("vLLM", vllm.__version__, model, not is_eager, cache, overrides)
     dump = open_dump(
@@ -149,4 +160,11 @@ def attach(worker: Any, folder: str, options: Options) -> Recording:
         recording.watch(runner, "sample", before=watcher.keep_last_states, after=watcher.end)
         if is_eager:
             recording.tap(model)
+        elif not (graphs and graphs.has_full_cudagraphs()) and not options.layers_only:
+            # A compiled graph calls out to attention, which stays in Python.
+            for path, module in model.named_modules():
+                if isinstance(module, Attention) and not module.use_direct_call:
+                    recording.watch(
+                        module.impl, "forward", after=partial(watcher.keep_attention, path)
+                    )
     return recording
