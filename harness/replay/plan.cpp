@@ -30,6 +30,8 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
       throw Error("trace '{}' holds '{}', which this model does not have{}", trace->name,
                   site.path(), is_of_a_module ? "; --spec transformers gives it its modules" : "");
     }
+    if (!stored.rows.intersect(unrecorded_).empty())
+      throw Error("trace '{}' holds '{}' in its 'unrecorded_steps'", trace->name, site.path());
     const size_t index = index_of(site);
     const bool is_a_choice = reference::kind_of(graph[index].op) == reference::OpKind::Choice;
     const size_t choice = is_a_choice ? index : graph[index].order_of.value_or(graph.size());

@@ -6,6 +6,7 @@ import signal
 import site
 import subprocess
 import sys
+from importlib.metadata import PathDistribution
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,16 @@ def test_it_needs_only_the_libraries_that_every_linux_has(prefix):
     outside = {name for name, path in found if not Path(path).is_relative_to(prefix)}
     assert "hdf5_serial" in dict(found)
     assert outside <= {"c", "dl", "gcc_s", "m", "pthread", "resolv", "rt", "stdc++", "z"}
+
+
+def test_the_servers_find_the_same_plugins_as_in_a_checkout(prefix):
+    def plugins_in(folder):
+        found = PathDistribution(folder).entry_points
+        return {(one.group, one.name, one.value) for one in found if one.group.endswith("plugins")}
+
+    (installed,) = prefix.glob("lib/python*/site-packages/lockstep-*.dist-info")
+    checkout = Path(__file__).parents[2] / "harness/capture/python/lockstep_plugins.egg-info"
+    assert plugins_in(installed) == plugins_in(checkout) != set()
 
 
 def test_it_records_gpt2_and_places_a_fault(prefix, gpt2, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 from lockstep.dump import Dump, PathLike
 from lockstep.judging import CouldNotJudge
-from lockstep.serving.control import joined
+from lockstep.serving.control import has_started_in_part, joined
 
 # By the package of a class that the model derives from.
 _RECORDERS = {"torch": "torch_model", "mlx": "mlx_model", "onnxruntime": "onnx_session"}
@@ -62,7 +62,10 @@ def record(
 @contextmanager
 def _recording_by(send: Any, folder: Path, options: dict[str, Any]) -> Iterator[None]:
     """A server records in its workers, which send(command, arguments) reaches."""
-    if error := joined(send("lockstep_start", options | {"folder": str(folder)})).get("error"):
+    reports = send("lockstep_start", options | {"folder": str(folder)})
+    if error := joined(reports).get("error"):
+        if has_started_in_part(reports):
+            send("lockstep_stop", {"reason": error})
         raise ValueError(error)
     try:
         yield

@@ -38,8 +38,15 @@ class Control:
     def stop(self, reason: str = "", waits: bool = True) -> Report:
         if self._recording is None:
             return {"error": "no recording was started"}
-        report: Report = self._recording.stop(reason, waits)
-        return report
+        try:
+            return dict(self._recording.stop(reason, waits))
+        except Exception as error:
+            return {"error": repr(error)}
+
+
+def has_started_in_part(reports: list[Report]) -> bool:
+    """The ranks that did start must then be stopped."""
+    return len({not report.get("error") for report in reports}) > 1
 
 
 def joined(reports: list[Report]) -> Report:
@@ -73,7 +80,10 @@ def add_routes(module: str, router: str, send: Send) -> None:
             )
         except (OSError, ValueError) as error:
             return respond({"error": str(error)})
-        report = joined(await send(request.app, "lockstep_start", options | {"folder": folder}))
+        reports = await send(request.app, "lockstep_start", options | {"folder": folder})
+        report = joined(reports)
+        if has_started_in_part(reports):
+            await send(request.app, "lockstep_stop", {"reason": report["error"]})
         if report.get("error"):
             with suppress(OSError):
                 Path(folder).rmdir()
