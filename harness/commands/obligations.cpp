@@ -128,6 +128,11 @@ void Obligations::settle_tensors(const std::vector<SiteJudgement>& sites) {
   }
   for (const SiteJudgement& site : sites) {
     const std::string name = tensor_name(site.site);
+    if (!site.rows_in_doubt.empty()) {
+      const char* words = "a few rows that read cached tokens, whose experts are not known";
+      ledger.trust(name, site.rows_in_doubt, words);
+      ledger.trust(words);  // also where --rows judged copies of them
+    }
     if (site.result.judged()) {
       ledger.judged(name, site.rows);
     } else if (!site.unknown_op.empty()) {

@@ -37,6 +37,7 @@ struct SiteJudgement {
   std::vector<GainFit> gains = {};      // by head
   bool has_wrong_gain = false;          // it fails for that alone
   RowSet rows = {};                     // that were compared
+  RowSet rows_in_doubt = {};            // that failed, perhaps only by reading a cached token
   double mean_rms = 0;                  // of its rows' errors, in units of the noise
   double least_factor = HUGE_VAL;       // the least relative error in scale that would fail it
   std::vector<Sight> sights = {};

@@ -5,15 +5,19 @@
 #include "harness/support/progress.hpp"
 
 namespace lockstep {
+namespace {
+
+constexpr double far_past_limit = 4;  // times the limit: no chance explains that
+
+}  // namespace
 
 ReplayedRows second_opinion(const ReplayPlan& plan, size_t index, std::span<const double> ratios) {
   constexpr size_t many_runs = 32;
-  constexpr double far = 4;  // times the limit
   const size_t few_rows = 4 + plan.rows_to_judge(index).size() / 16;
   const RowSet failing = RowSet::where(ratios.size(), [&](size_t row) { return ratios[row] > 1; });
   // Across layers the limit allows for this, and so many runs would cost too much.
   if (!plan.span_start(index) || plan.crosses_layers(index) || failing.size() > few_rows ||
-      std::ranges::max(ratios) > far)
+      std::ranges::max(ratios) > far_past_limit)
     return {};
 
   Recomputer recomputer(plan, true);
@@ -40,6 +44,27 @@ ReplayedRows second_opinion(const ReplayPlan& plan, size_t index, std::span<cons
     if (cell.ratio > 1 || rms > row_rms_limit) return {};
   }
   return replayed;
+}
+
+RowSet rows_in_doubt(const ReplayPlan& plan, size_t index, std::span<const double> ratios) {
+  const auto is_a_choice = [](const reference::Node& node) {
+    return reference::kind_of(node.op) == reference::OpKind::Choice;
+  };
+  if (!plan.mixes_tokens(index) || std::ranges::max(ratios) > far_past_limit ||
+      std::ranges::none_of(std::span(plan.graph).first(index), is_a_choice))
+    return {};
+  std::vector<bool> has_cached(ratios.size());  // in its history
+  plan.trace->unrecorded_rows().mark_in(has_cached);
+  for (size_t row = 0; row < ratios.size(); ++row) {
+    if (const auto previous = plan.timeline.previous(row); previous && has_cached[*previous])
+      has_cached[row] = true;
+  }
+  const RowSet readers = RowSet::where(ratios.size(), [&](size_t row) {
+                           return has_cached[row];
+                         }).intersect(plan.rows_to_judge(index));
+  RowSet failing = RowSet::where(ratios.size(), [&](size_t row) { return ratios[row] > 1; });
+  const bool are_few = failing.size() <= (readers.size() + 8) / 16;
+  return are_few && readers.contains(failing) ? failing : RowSet();
 }
 
 }  // namespace lockstep

@@ -12,4 +12,9 @@ using ReplayedRows = std::map<size_t, Replayed>;  // by row
 // none. `ratios` has each row's worst error over its limit.
 ReplayedRows second_opinion(const ReplayPlan& plan, size_t index, std::span<const double> ratios);
 
+// A cached token that was not recorded may have gone to other experts in the engine than in any run
+// of the reference. The few rows that attend to it then fail, where a stale entry spoils most that
+// read it. Returns the failing rows if they are such rows, and else none.
+RowSet rows_in_doubt(const ReplayPlan& plan, size_t index, std::span<const double> ratios);
+
 }  // namespace lockstep

@@ -117,6 +117,12 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
             mended.empty() ? second_opinion(plan, index, ratios) : ReplayedRows();
         !again.empty())
       return judge_rows(plan, index, rows, recomputer, run, errors, again);
+    if (const RowSet doubtful = rows_in_doubt(plan, index, ratios);
+        !doubtful.empty() && doubtful.size() < rows.size()) {
+      judgement = judge_rows(plan, index, rows.without(doubtful), recomputer, run, errors, mended);
+      judgement.rows_in_doubt = doubtful;
+      return judgement;
+    }
     const RowsByExpert chosen = rows_by_expert(plan, index, recomputer, rows);
     finding->experts = experts_to_blame(chosen, rows, ratios);
     if (const size_t id = reference::place_of(finding->actual, INT32_MAX);

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.support.described import tiny
-from tests.support.program import first, passes, run
+from tests.support.dumps import edit_meta
+from tests.support.program import first, judge, passes, run
 from tests.support.transformers_runs import torch
 
 LAYER = 2
@@ -117,3 +118,32 @@ def test_the_order_of_the_chosen_experts_is_free(qwen):
             lambda *call: (call[2][0], *(x.flip(1) for x in call[2][1:]))
         )
     passes("check", qwen.record(model), *qwen.options)
+
+
+def test_a_cached_token_may_have_had_other_experts(tmp_path):
+    subject = tiny("mixtral", tmp_path)
+    dump = subject.record(subject.load("f32"), steps=[12, 20])
+    for file in [*dump.glob("step0/*"), dump / "seal.json"]:
+        if file.stem != "tokens":
+            file.unlink()
+    edit_meta(dump, unrecorded_steps=[0], sealed=False)
+
+    def judged(layer, errors):
+        """With that attention's first rows too large."""
+        file = dump / "step1" / f"layers.{layer}.self_attn.o_proj.in.npy"
+        right = np.load(file)
+        np.save(file, right * (1 + np.pad(errors, (0, 20 - len(errors))))[:, None])
+        sites = ",".join(f"self_attn.{one}" for one in ("q_proj", "k_proj", "v_proj", "o_proj.in"))
+        verdict = judge("check", dump, *subject.options, "--sites", sites, "--layers", layer)
+        np.save(file, right)
+        return verdict
+
+    def twice_the_limit(layer, row):
+        return 0.02 / judged(layer, [0] * row + [0.01])["first"]["ratio"]
+
+    errors = [twice_the_limit(1, row) for row in (0, 1)]
+    verdict = judged(1, errors[:1])
+    assert verdict["verdict"] == "pass"
+    assert "whose experts are not known" in str(verdict["coverage"]["trusted"])
+    assert judged(1, errors)["verdict"] == "diverged"
+    assert judged(0, [twice_the_limit(0, 0)])["verdict"] == "diverged"  # no router comes before it
