@@ -154,6 +154,23 @@ class Walk {
            std::ranges::none_of(expected_, has_it);
   }
 
+  // Cached rows have drifted from the reference's, which hides a small step such as a sink's share.
+  // If the tensor goes to the later node, that step is judged either way.
+  bool may_be_a_later_node(const State& state, size_t node, const Candidate& own) const {
+    constexpr double about_as_near = 1.5;
+    const auto is_a_rival = [&](const Candidate& other) {
+      return other.part == own.part && other.distance <= about_as_near * own.distance;
+    };
+    for (size_t later = node + 1; !cached_.empty() && later < end_; ++later) {
+      const Value& value = *state.values[later];
+      if (std::ranges::count(graph_[later].inputs, node) > 0 && may_pair(state, later) &&
+          value.rows.values != state.values[node]->rows.values &&
+          std::ranges::any_of(value.candidates, is_a_rival))
+        return true;
+    }
+    return false;
+  }
+
   std::optional<Candidate> partner_of(const State& state, size_t node) const {
     const Value& value = *state.values[node];
     if (const auto known = expected_.find(node); known != expected_.end())
@@ -169,6 +186,7 @@ class Walk {
     });
     if (best == value.candidates.end())
       return shares ? std::optional(value.candidates.front()) : std::nullopt;
+    if (may_be_a_later_node(state, node, *best)) return std::nullopt;
     std::map<Part, double> nearest;
     note_nearest_nodes(state, horizon_, nearest);
     constexpr double tie = 0.99;  // two nodes may have the same values but for rounding

@@ -43,7 +43,9 @@ def _judge(
                 "LOCKSTEP_PROGRAM"
             ) from error
         if result.returncode not in (0, 1):
-            raise CouldNotJudge(result.stderr.strip())
+            # Before its error may come its progress, and the warnings of transformers.
+            start = max(result.stderr.rfind("lockstep: error"), 0)
+            raise CouldNotJudge(result.stderr[start:].strip())
         verdict = json.loads(report.read_text(encoding="utf-8"))
     if verdict["verdict"] == "pass" and (trusted := verdict["coverage"].get("trusted")):
         warnings.warn(f"the pass takes on trust: {'; '.join(trusted)}", TakenOnTrust, stacklevel=3)
