@@ -7,11 +7,9 @@ FOLDER keeps the models, dumps and results, so that a survey can go on where it 
 
 import argparse
 import json
-import multiprocessing
 import os
 import resource
 import shutil
-import sys
 import warnings
 from collections import Counter
 from itertools import islice
@@ -25,14 +23,13 @@ import transformers
 import lockstep
 from lockstep.describing.model import describe
 from scripts import tiny_faults, tiny_models
+from scripts.surveying import Result, result_of
 
 PRECISIONS = ("f32", "bf16")
 FAULTS = {"weights": tiny_faults.wrong_weights, "settings": tiny_faults.wrong_settings}
 TRIES = 2  # of each kind of fault, in each architecture
 # Some configurations do not shrink, and must not take the machine with them.
-MOST_BYTES, MOST_SECONDS = 8 << 30, 300
-
-Result = dict[str, Any]
+MOST_BYTES = 8 << 30
 
 
 def _judged(model: Any, home: Path, name: str) -> Result:
@@ -51,6 +48,7 @@ def _disagreement_with_itself(model: Any, dump: Path) -> float:
 
 
 def _survey(kind: str, home: Path, result: Result) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     result["stage"] = "build"
     folder = tiny_models.save(kind, home / "model")
     for precision in PRECISIONS:
@@ -78,32 +76,6 @@ def _survey(kind: str, home: Path, result: Result) -> None:
                 tries.append(
                     [fault.name, "placed" if is_placed else "elsewhere" if first else "unseen"]
                 )
-
-
-def _work(kind: str, home: Path) -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    result: Result = {}
-    try:
-        _survey(kind, home, result)
-    except Exception as error:
-        result["error"] = " ".join(str(error).split())[:200] or type(error).__name__
-    (home / "result.json").write_text(json.dumps(result))
-
-
-def _result_of(kind: str, home: Path) -> Result:
-    file = home / "result.json"
-    if not file.exists():
-        shutil.rmtree(home, ignore_errors=True)
-        home.mkdir(parents=True)
-        worker = multiprocessing.get_context("fork").Process(target=_work, args=(kind, home))
-        worker.start()
-        worker.join(MOST_SECONDS)
-        worker.kill()
-        if not file.exists():
-            file.write_text(json.dumps({"stage": "judge", "error": "it did not finish"}))
-    result: Result = json.loads(file.read_text())
-    print(kind, result, file=sys.stderr)
-    return result
 
 
 def _counted(results: list[Result], name: str, precision: str) -> Counter[str]:
@@ -160,7 +132,8 @@ def main() -> None:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
-    print(_table({kind: _result_of(kind, arguments.folder / kind) for kind in arguments.kinds}))
+    folder, kinds = arguments.folder, arguments.kinds
+    print(_table({kind: result_of(_survey, kind, folder / kind) for kind in kinds}))
 
 
 if __name__ == "__main__":

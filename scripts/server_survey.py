@@ -7,16 +7,13 @@ FOLDER keeps the models, logs and results, so that a survey can go on where it s
 
 import argparse
 import json
-import multiprocessing
 import os
 import shutil
-import signal
 import sys
 import warnings
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,12 +22,10 @@ import transformers
 import lockstep
 from lockstep.module_sites import layers_of
 from scripts import tiny_models
+from scripts.surveying import Result, result_of
 
 LONG_PROMPT, REPLY = 1210, 8
 FAULTY_LAYER, FACTOR = 2, 1.15
-MOST_SECONDS = 300
-
-Result = dict[str, Any]
 
 
 def _generate(llm: Any, *lengths: int) -> None:
@@ -63,6 +58,9 @@ def _spoil(model: Any) -> None:
 def _survey(kind: str, home: Path, result: Result) -> None:
     import vllm
 
+    with (home / "log").open("w") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
     result["stage"] = "build"
     folder = tiny_models.save(kind, home / "model", **tiny_models.longer(kind, 2048))
     result["stage"] = "start"
@@ -104,41 +102,9 @@ def _survey(kind: str, home: Path, result: Result) -> None:
             shutil.rmtree(home / dump)
 
 
-def _work(kind: str, home: Path) -> None:
-    os.setpgid(0, 0)  # so that the judge can be stopped with it
-    with (home / "log").open("w") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
-    result: Result = {}
-    try:
-        _survey(kind, home, result)
-    except Exception as error:
-        sys.excepthook(*sys.exc_info())
-        result["error"] = " ".join(str(error).split())[:200] or type(error).__name__
-    (home / "result.json").write_text(json.dumps(result))
-
-
-def _result_of(kind: str, home: Path) -> Result:
-    file = home / "result.json"
-    if not file.exists():
-        shutil.rmtree(home, ignore_errors=True)
-        home.mkdir(parents=True)
-        worker = multiprocessing.get_context("fork").Process(target=_work, args=(kind, home))
-        worker.start()
-        worker.join(MOST_SECONDS)
-        with suppress(ProcessLookupError):
-            os.killpg(cast(int, worker.pid), signal.SIGKILL)
-        if not file.exists():
-            stage = "judge" if (home / "clean").exists() else "start"
-            file.write_text(json.dumps({"stage": stage, "error": "it did not finish"}))
-    result: Result = json.loads(file.read_text())
-    print(kind, result, file=sys.stderr)
-    return result
-
-
 def _row(kind: str, result: Result) -> str:
     if "error" in result:
-        outcome = f"refused: {result['error']} | "
+        outcome = f"no verdict: {result['error']} | "
     elif "diverges" in result:
         outcome = f"diverges at {result['diverges']}; logits off by {result['distance']:.2g} | "
     else:
@@ -177,7 +143,7 @@ def main() -> None:
     classes = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     listed = ModelRegistry.get_supported_archs()
     kinds = arguments.kinds or [kind for kind in sorted(classes) if classes[kind] in listed]
-    print(_table({kind: _result_of(kind, arguments.folder / kind) for kind in kinds}))
+    print(_table({kind: result_of(_survey, kind, arguments.folder / kind) for kind in kinds}))
 
 
 if __name__ == "__main__":
