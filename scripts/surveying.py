@@ -33,9 +33,8 @@ def result_of(survey: Survey, kind: str, home: Path) -> Result:
     if not file.exists():
         shutil.rmtree(home, ignore_errors=True)
         home.mkdir(parents=True)
-        worker = multiprocessing.get_context("fork").Process(
-            target=_work, args=(survey, kind, home)
-        )
+        forking = multiprocessing.get_context("fork")
+        worker = forking.Process(target=_work, args=(survey, kind, home))
         worker.start()
         try:
             worker.join(MOST_SECONDS)

@@ -329,14 +329,12 @@ class ChoiceJudge {
 RowSet rows_chosen_from(const Trace& trace) {
   const std::map<size_t, Token> choices = choices_of(trace);
   const std::vector<bool> decodes = before_decoding(trace);
-  return RowSet::where(trace.timeline.size(),
-                       [&](size_t row) {
-                         const auto choice = choices.find(row);
-                         return choice != choices.end()
-                                    ? choice->second != nothing_chosen
-                                    : decodes[row] || trace.timeline.is_last(row);
-                       })
-      .without(trace.unrecorded_rows());
+  const RowSet rows = RowSet::where(trace.timeline.size(), [&](size_t row) {
+    const auto choice = choices.find(row);
+    return choice != choices.end() ? choice->second != nothing_chosen
+                                   : decodes[row] || trace.timeline.is_last(row);
+  });
+  return rows.without(trace.unrecorded_rows());
 }
 
 std::optional<WrongSample> find_wrong_sample(const Trace& trace, size_t vocab, Ledger& ledger) {
