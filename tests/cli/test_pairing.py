@@ -132,7 +132,9 @@ def test_layer_outputs_alone(gguf, tmp_path, fault):
 
 
 def test_an_order_of_columns_is_never_fitted(gguf, folder, tmp_path):
-    dump = rebuild(dump_of(gguf, tmp_path), lambda sites: {"q": sites["q_rope"]})
+    dump = rebuild(
+        dump_of(gguf, tmp_path), lambda sites: {"q": sites["q_rope"], "out": sites["layer_out"]}
+    )
     (dump / "meta.json").unlink()
     options = "check", dump, "--model", folder, "--match"
     assert "layers/1/q_rope" in passes(*options)["coverage"]["missing"]

@@ -5,8 +5,6 @@ import pytest
 from tests.support.program import first, make_model, passes, place
 from tests.support.transformers_runs import TOKENS, load, lockstep, torch, transformers
 
-from tests.support.served_llama import ServedLlama  # isort: skip
-
 IDS = torch.tensor([TOKENS[:12]])
 
 
@@ -23,15 +21,16 @@ def _fresh_compiler():
 
 
 class Plain(torch.nn.Module):
+    """It keeps its own cache, and does not show that it is of transformers."""
+
     def __init__(self, source):
         super().__init__()
-        self.inner = ServedLlama(source)
+        self.inner, self.cache = load(source, torch.bfloat16), transformers.DynamicCache()
 
     def forward(self, idx, start_pos=0):
-        positions = start_pos + torch.arange(idx.shape[1])
-        return self.inner.compute_logits(self.inner(idx[0], positions, [0] * idx.shape[1]))[
-            None
-        ], None
+        if extra := self.cache.get_seq_length() - start_pos:
+            self.cache.crop(-extra)
+        return self.inner(idx, past_key_values=self.cache).logits, None
 
 
 def test_any_module(source, tmp_path):
@@ -41,11 +40,12 @@ def test_any_module(source, tmp_path):
                 model(IDS[:, start:end], start)
         return tmp_path / name
 
+    assert passes("check", recorded(Plain(source), "right"))["coverage"]["rows"] == 13
     model = Plain(source)
-    assert passes("check", recorded(model, "right"))["coverage"]["rows"] == 13
-    model.inner.layers[1].o_proj.weight *= 1.15
+    model.inner.model.layers[1].self_attn.o_proj.weight *= 1.15
     finding = first("check", recorded(model, "wrong"))
-    assert (place(finding), finding["tensor"]) == ((1, "o_proj"), "inner.layers.1.o_proj")
+    assert place(finding) == (1, "o_proj")
+    assert finding["tensor"] == "inner.model.layers.1.self_attn.o_proj"
 
 
 def test_what_it_cannot_take(source, tmp_path):
