@@ -30,7 +30,7 @@ class Plain(torch.nn.Module):
     def forward(self, idx, start_pos=0):
         if extra := self.cache.get_seq_length() - start_pos:
             self.cache.crop(-extra)
-        return self.inner(idx, past_key_values=self.cache).logits, None
+        return self.inner(idx, cache=self.cache).logits, None
 
 
 def test_any_module(source, tmp_path):
