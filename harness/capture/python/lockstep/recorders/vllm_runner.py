@@ -28,8 +28,6 @@ def _settings_of(params: Any, config: Any) -> Settings:
     }
     settings |= {name: True for name in _OPAQUE if getattr(params, name) is not None}
     settings |= {"logits_processors": True} if config.model_config.logits_processors else {}
-    if params.logit_bias:
-        settings["logit_bias"] = {str(token): bias for token, bias in params.logit_bias.items()}
     return {name: value for name, value in settings.items() if value is not None}
 
 
