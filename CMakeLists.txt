@@ -66,6 +66,17 @@ function(lockstep_compile_as_one)
   set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${LOCKSTEP_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
+# Sets `result` to the files that match, also in the folders below, and that no other call has taken.
+# So a new file needs no entry here.
+function(lockstep_sources result)
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS ${ARGN})
+  list(REMOVE_ITEM found ${sources_taken})
+  set(${result} ${found} PARENT_SCOPE)
+  set(sources_taken ${sources_taken} ${found} PARENT_SCOPE)
+endfunction()
+
+add_subdirectory(base)
+add_subdirectory(model)
 add_subdirectory(engine)
 add_subdirectory(cuda)
 add_subdirectory(reference)

@@ -31,7 +31,7 @@ runs:
       run: |
         cd "$GITHUB_ACTION_PATH"
         scripts/install-packages
-        sources=$(find CMakeLists.txt cmake cuda engine harness reference reports -type f -exec cksum {} + | sort | cksum)
+        sources=$(find CMakeLists.txt base cmake cuda engine harness model python reference reports -type f -exec cksum {} + | sort | cksum)
         echo "key=lockstep-$RUNNER_OS-$RUNNER_ARCH-${ImageOS:-}-${ImageVersion:-}-${sources%% *}" >>"$GITHUB_OUTPUT"
 
     - id: cache

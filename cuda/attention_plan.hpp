@@ -4,7 +4,7 @@
 
 #include "engine/head_groups.hpp"
 #include "engine/ops.hpp"
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 
 // How attention is spread over a GPU. It needs no CUDA.
 namespace lockstep::cuda {

@@ -2,12 +2,12 @@
 
 #include <optional>
 
+#include "base/error.hpp"
 #include "cuda/kernels/blocks.hpp"
 #include "cuda/runtime/cublas.hpp"
 #include "cuda/site_queue.hpp"
 #include "cuda/table_cache.hpp"
 #include "cuda/weight_store.hpp"
-#include "engine/model/error.hpp"
 
 namespace lockstep::cuda {
 namespace {

@@ -1,5 +1,5 @@
+#include "base/error.hpp"
 #include "cuda/backend.hpp"
-#include "engine/model/error.hpp"
 
 namespace lockstep::cuda {
 

@@ -1,37 +1,6 @@
-add_library(lockstep_model
-  model/config.cpp
-  model/family.cpp
-  model/gguf_file.cpp
-  model/gguf_model.cpp
-  model/gguf_rope.cpp
-  model/hf_config.cpp
-  model/hf_model.cpp
-  model/hf_quantisation.cpp
-  model/hub_cache.cpp
-  model/mapped_file.cpp
-  model/model.cpp
-  model/model_files.cpp
-  model/safetensors.cpp
-  model/site.cpp
-  model/vocabulary.cpp
-  model/tensor_store.cpp
-  model/tensors.cpp
-  model/text.cpp
-  model/tokenizer/bpe.cpp
-  model/tokenizer/gguf_reader.cpp
-  model/tokenizer/json_reader.cpp
-  model/tokenizer/stages.cpp
-  model/tokenizer/tokenizer.cpp
-  model/tokenizer/unicode.cpp
-  model/tokenizer/word_rules.cpp)
-target_link_libraries(lockstep_model
-  PUBLIC lockstep_common
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::utf8proc)
-
-add_library(lockstep_engine
-  cache_spec.cpp forward.cpp kv_cache.cpp precision.cpp rope.cpp session.cpp workspace.cpp)
+add_library(lockstep_engine forward.cpp kv_cache.cpp rope.cpp session.cpp workspace.cpp)
 target_link_libraries(lockstep_engine PUBLIC lockstep_model)
-lockstep_compile_as_one(lockstep_model lockstep_engine)
+lockstep_compile_as_one(lockstep_engine)
 
 add_library(lockstep_avx
   avx/backend.cpp avx/cache_rows.cpp avx/integer_layout.cpp avx/isa_portable.cpp avx/kernels.cpp

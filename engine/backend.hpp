@@ -5,7 +5,7 @@
 
 #include "engine/observer.hpp"
 #include "engine/ops.hpp"
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 
 namespace lockstep::engine {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 // The integers inside quantised weights, eight at a time, for kernels on any backend. A weight is
 //   f16 scale * run's scale * (level - zero) + minimum_sign * f16 minimum * run's minimum.

@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 // How every backend quantises 32 values of the cache. `to_f16` gives the bits of a half.
 namespace lockstep::engine {

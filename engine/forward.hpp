@@ -1,8 +1,8 @@
 #pragma once
 
-#include "engine/model/model.hpp"
 #include "engine/observer.hpp"
 #include "engine/workspace.hpp"
+#include "model/model.hpp"
 
 namespace lockstep::engine {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/cache_spec.hpp"
+#include "model/cache_spec.hpp"
 
 namespace lockstep::engine {
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "engine/model/site.hpp"
+#include "model/site.hpp"
 
 namespace lockstep::engine {
 

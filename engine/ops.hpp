@@ -3,8 +3,8 @@
 #include <span>
 #include <variant>
 
-#include "engine/model/config.hpp"
-#include "engine/model/weight.hpp"
+#include "model/config.hpp"
+#include "model/weight.hpp"
 
 // The primitives that a backend implements. They carry everything a kernel needs, so that a backend
 // knows nothing of models, and a fault can be planted by changing an op on its way.

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "engine/model/config.hpp"
+#include "model/config.hpp"
 
 namespace lockstep::engine {
 

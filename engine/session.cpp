@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.hpp"
 #include "engine/forward.hpp"
-#include "engine/model/error.hpp"
 
 namespace lockstep::engine {
 namespace {

@@ -9,29 +9,8 @@ foreach(part elements levels axes site_map heat_maps breakdowns keys depth page)
 endforeach()
 configure_file(html/assets.cpp.in assets.cpp @ONLY)
 
-add_library(lockstep_reports
-  benchmark.cpp
-  breakdown.cpp
-  cache_report.cpp
-  fault_list.cpp
-  finding_fields.cpp
-  findings.cpp
-  gate.cpp
-  html.cpp
-  json.cpp
-  json_encoding.cpp
-  json_schema.cpp
-  junit.cpp
-  markdown.cpp
-  model_comparison.cpp
-  outline.cpp
-  shards.cpp
-  site_fields.cpp
-  site_map.cpp
-  text.cpp
-  verdict_fields.cpp
-  wording.cpp
-  ${CMAKE_CURRENT_BINARY_DIR}/assets.cpp)
+lockstep_sources(sources *.cpp)
+add_library(lockstep_reports ${sources} ${CMAKE_CURRENT_BINARY_DIR}/assets.cpp)
 target_link_libraries(lockstep_reports
   PUBLIC lockstep_common
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::utf8proc)

@@ -13,29 +13,9 @@ if(LOCKSTEP_FUZZ)
   target_link_libraries(lockstep_fuzzer PRIVATE lockstep_fuzz_targets -fsanitize=fuzzer)
 endif()
 
-add_library(lockstep_test_cases OBJECT
-  cuda/attention_plan_test.cpp
-  cuda/backend_test.cpp
-  engine/kernels_test.cpp
-  engine/kv_cache_test.cpp
-  engine/model/site_test.cpp
-  engine/precision_test.cpp
-  engine/session_test.cpp
-  fuzz/mutations_test.cpp
-  harness/capture_test.cpp
-  harness/changed_results_test.cpp
-  harness/factor_fit_test.cpp
-  harness/invariants_test.cpp
-  harness/job_test.cpp
-  harness/kernel_check_test.cpp
-  harness/noise_test.cpp
-  harness/open_graph_test.cpp
-  harness/progress_test.cpp
-  harness/rounding_test.cpp
-  harness/shrink_test.cpp
-  harness/tally_test.cpp
-  reference/reference_test.cpp
-  reports/reports_test.cpp)
+lockstep_sources(apart cuda/blocks_test.cpp cuda/on_cpu/*.cpp engine/allocation_test.cpp)
+lockstep_sources(sources *_test.cpp)
+add_library(lockstep_test_cases OBJECT ${sources})
 target_link_libraries(lockstep_test_cases PUBLIC lockstep_fuzz_targets lockstep::testing GTest::gtest_main)
 if(LOCKSTEP_HAS_CUDA)
   target_sources(lockstep_test_cases PRIVATE cuda/blocks_test.cpp)

@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 
 // All that the kernels need beyond plain C++: shared memory and single PTX instructions. The tests
 // run the kernels on a CPU by putting another file in this one's place.

@@ -3,7 +3,7 @@
 #include "cuda/attention_plan.hpp"
 #include "cuda/runtime/device.hpp"
 #include "engine/ops.hpp"
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 
 // Each function launches kernels and returns. Every pointer is to device memory.
 namespace lockstep::cuda {

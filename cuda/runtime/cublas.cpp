@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep::cuda {
 namespace {

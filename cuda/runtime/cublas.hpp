@@ -3,7 +3,7 @@
 #include <cublas_v2.h>
 
 #include "cuda/runtime/device.hpp"
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 
 namespace lockstep::cuda {
 

@@ -1,6 +1,6 @@
 #include "cuda/runtime/device.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep::cuda {
 namespace {

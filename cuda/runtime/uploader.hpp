@@ -3,7 +3,7 @@
 #include <array>
 
 #include "cuda/runtime/device.hpp"
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 namespace lockstep::cuda {
 

@@ -5,12 +5,12 @@
 #include <cstdlib>
 #include <new>
 
+#include "base/error.hpp"
 #include "engine/arena.hpp"
 #include "engine/avx/cache_rows.hpp"
 #include "engine/avx/kernels.hpp"
 #include "engine/avx/repacked_weights.hpp"
 #include "engine/head_groups.hpp"
-#include "engine/model/error.hpp"
 
 namespace lockstep::avx {
 namespace {

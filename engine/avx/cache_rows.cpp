@@ -1,7 +1,7 @@
 #include "engine/avx/cache_rows.hpp"
 
 #include "engine/cache_blocks.hpp"
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 
 namespace lockstep::avx {
 

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 #define LOCKSTEP_ISA avx2
 #define LOCKSTEP_SIMD __attribute__((target("avx2,fma,f16c"))) inline

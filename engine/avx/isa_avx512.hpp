@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 // The primitives of AVX-512, with or without VNNI.
 namespace lockstep::avx::LOCKSTEP_ISA {

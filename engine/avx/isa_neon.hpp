@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 // The primitives of 64-bit ARM, with or without its dot products.
 namespace lockstep::avx::LOCKSTEP_ISA {

@@ -1,6 +1,6 @@
 #include "engine/avx/kernels.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep::avx {
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 
 namespace lockstep::changes {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/model/model_files.hpp"
 #include "harness/run/pair_up.hpp"
+#include "model/model_files.hpp"
 
 namespace lockstep::cli {
 

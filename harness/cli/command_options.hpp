@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/model/family.hpp"
 #include "harness/cli/option_groups.hpp"
+#include "model/family.hpp"
 
 namespace lockstep::cli {
 

@@ -1,13 +1,13 @@
 #include <fmt/ranges.h>
 
-#include "engine/model/hf_quantisation.hpp"
-#include "engine/model/safetensors.hpp"
+#include "base/files.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"
 #include "harness/models/any_model.hpp"
 #include "harness/models/describer.hpp"
-#include "harness/support/files.hpp"
+#include "model/hf_quantisation.hpp"
+#include "model/safetensors.hpp"
 #include "reference/import/description.hpp"
 #include "reports/wording.hpp"
 

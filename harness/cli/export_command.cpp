@@ -1,4 +1,4 @@
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/given_trace.hpp"
 #include "harness/cli/output.hpp"

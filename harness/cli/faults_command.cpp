@@ -1,4 +1,4 @@
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/faults/faults.hpp"

@@ -1,6 +1,6 @@
 #include "harness/cli/given_trace.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/cli/resolve.hpp"
 #include "harness/models/listed_gguf.hpp"
 #include "harness/run/open_trace.hpp"

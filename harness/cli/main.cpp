@@ -8,10 +8,10 @@
 #include <cerrno>
 #include <cstring>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/progress.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/shard_choice.hpp"
-#include "harness/support/progress.hpp"
 
 namespace {
 

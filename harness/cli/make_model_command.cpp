@@ -1,10 +1,10 @@
 #include <numeric>
 
-#include "engine/model/family.hpp"
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/resolve.hpp"
 #include "harness/synth/random_model.hpp"
+#include "model/family.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep::cli {

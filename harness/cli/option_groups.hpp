@@ -2,8 +2,8 @@
 
 #include <CLI/CLI.hpp>
 
-#include "engine/model/named.hpp"
-#include "engine/model/text.hpp"
+#include "base/named.hpp"
+#include "base/text.hpp"
 #include "harness/cli/arguments.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/numerics/numerics.hpp"

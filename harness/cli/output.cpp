@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
 #include "harness/cli/protect.hpp"
-#include "harness/support/files.hpp"
 #include "reports/html.hpp"
 #include "reports/json.hpp"
 #include "reports/junit.hpp"

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "engine/model/config.hpp"
 #include "harness/cli/arguments.hpp"
+#include "model/config.hpp"
 #include "reports/benchmark.hpp"
 #include "reports/cache_report.hpp"
 #include "reports/fault_list.hpp"

@@ -1,7 +1,7 @@
 #include "harness/cli/protect.hpp"
 
-#include "engine/model/error.hpp"
-#include "engine/model/mapped_file.hpp"
+#include "base/error.hpp"
+#include "base/mapped_file.hpp"
 #include "harness/commands/gate/manifest.hpp"
 #include "harness/models/listed_gguf.hpp"
 #include "harness/trace/array_file.hpp"

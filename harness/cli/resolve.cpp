@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "harness/cli/protect.hpp"
 #include "harness/cli/shard_choice.hpp"
 #include "harness/cublas/products.hpp"

@@ -1,5 +1,5 @@
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"

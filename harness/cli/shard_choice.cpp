@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "harness/cli/output.hpp"
 
 namespace lockstep::cli {

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/given_trace.hpp"
 #include "harness/run/open_trace.hpp"

@@ -1,8 +1,8 @@
 #include "harness/commands/advice.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/progress.hpp"
 #include "harness/findings/tally.hpp"
-#include "harness/support/progress.hpp"
 
 namespace lockstep {
 namespace {

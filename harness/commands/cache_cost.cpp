@@ -2,13 +2,13 @@
 
 #include <cmath>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
 #include "harness/commands/conclude.hpp"
 #include "harness/compare/drift.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
-#include "harness/support/files.hpp"
 #include "reference/families/decoder.hpp"
 
 namespace lockstep {

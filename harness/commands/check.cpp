@@ -1,6 +1,6 @@
 #include "harness/commands/check.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/commands/advice.hpp"
 #include "harness/commands/conclude.hpp"
 #include "harness/commands/moved_modules.hpp"

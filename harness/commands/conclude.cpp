@@ -1,7 +1,7 @@
 #include "harness/commands/conclude.hpp"
 
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "harness/compare/sampling.hpp"
 #include "harness/diagnosis/causes.hpp"
 #include "harness/trace/filter.hpp"

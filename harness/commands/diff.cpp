@@ -1,6 +1,6 @@
 #include "harness/commands/diff.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/commands/advice.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/commands/conclude.hpp"

@@ -1,11 +1,11 @@
 #include "harness/commands/golden.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
 #include "harness/compare/drift.hpp"
 #include "harness/replay/drift_limits.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
-#include "harness/support/files.hpp"
 #include "harness/trace/identity.hpp"
 #include "harness/trace/writer.hpp"
 #include "reports/findings.hpp"

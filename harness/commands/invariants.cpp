@@ -1,6 +1,7 @@
 #include "harness/commands/invariants.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/commands/conclude.hpp"
 #include "harness/commands/verify.hpp"
@@ -9,7 +10,6 @@
 #include "harness/run/effect.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
-#include "harness/support/files.hpp"
 #include "reports/findings.hpp"
 
 namespace lockstep {

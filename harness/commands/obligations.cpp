@@ -1,6 +1,6 @@
 #include "harness/commands/obligations.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/compare/sampling.hpp"
 #include "harness/replay/power.hpp"
 #include "harness/trace/seal.hpp"

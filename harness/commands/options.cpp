@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "base/error.hpp"
 #include "cuda/backend.hpp"
-#include "engine/model/error.hpp"
 #include "harness/cublas/products.hpp"
 
 namespace lockstep {

@@ -1,7 +1,7 @@
 #include "harness/commands/provenance.hpp"
 
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "harness/trace/ranks.hpp"
 #include "harness/trace/site_map.hpp"
 #include "reports/findings.hpp"

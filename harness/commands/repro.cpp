@@ -1,9 +1,9 @@
 #include "harness/commands/repro.hpp"
 
-#include "engine/model/json_file.hpp"
+#include "base/files.hpp"
+#include "base/json_file.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/diagnosis/scene.hpp"
-#include "harness/support/files.hpp"
 #include "harness/trace/npy_writer.hpp"
 #include "reports/findings.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "harness/support/checksum.hpp"
+#include "base/checksum.hpp"
 #include "harness/trace/seal.hpp"
 
 namespace lockstep {

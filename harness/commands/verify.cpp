@@ -1,13 +1,13 @@
 #include "harness/commands/verify.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/commands/conclude.hpp"
 #include "harness/compare/drift.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
-#include "harness/support/files.hpp"
 
 namespace lockstep {
 

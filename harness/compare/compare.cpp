@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "harness/support/dense_math.hpp"
-#include "harness/support/progress.hpp"
+#include "base/dense_math.hpp"
+#include "base/progress.hpp"
 #include "harness/trace/identity.hpp"
 
 namespace lockstep {

@@ -2,9 +2,9 @@
 
 #include <map>
 
-#include "engine/model/settings.hpp"
-#include "engine/precision.hpp"
 #include "harness/compare/drift.hpp"
+#include "model/precision.hpp"
+#include "model/settings.hpp"
 
 namespace lockstep {
 namespace {

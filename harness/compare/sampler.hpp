@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/model/config.hpp"
+#include "model/config.hpp"
 
 namespace lockstep {
 

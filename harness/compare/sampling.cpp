@@ -1,6 +1,6 @@
 #include "harness/compare/sampling.hpp"
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 #include "harness/compare/sampler.hpp"
 #include "harness/findings/tally.hpp"
 

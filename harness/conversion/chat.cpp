@@ -1,7 +1,7 @@
 #include "harness/conversion/chat.hpp"
 
-#include "engine/model/json_file.hpp"
-#include "harness/support/python.hpp"
+#include "base/json_file.hpp"
+#include "base/python.hpp"
 
 namespace lockstep {
 namespace {

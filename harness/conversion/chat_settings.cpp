@@ -1,7 +1,7 @@
 #include "harness/conversion/chat_settings.hpp"
 
-#include "engine/model/gguf_file.hpp"
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
+#include "model/gguf_file.hpp"
 
 namespace lockstep {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "engine/model/tokenizer/spec.hpp"
+#include "model/tokenizer/spec.hpp"
 
 namespace lockstep {
 

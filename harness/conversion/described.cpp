@@ -1,15 +1,15 @@
 #include "harness/conversion/described.hpp"
 
-#include "engine/model/hf_config.hpp"
-#include "engine/model/hf_quantisation.hpp"
-#include "engine/model/json_file.hpp"
-#include "engine/model/safetensors.hpp"
-#include "engine/model/tokenizer/readers.hpp"
+#include "base/json_file.hpp"
 #include "harness/conversion/folders.hpp"
 #include "harness/conversion/gguf_settings.hpp"
 #include "harness/conversion/gguf_tensors.hpp"
 #include "harness/conversion/text_side.hpp"
 #include "harness/models/describer.hpp"
+#include "model/hf_config.hpp"
+#include "model/hf_quantisation.hpp"
+#include "model/safetensors.hpp"
+#include "model/tokenizer/readers.hpp"
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "reference/formats/adapter.hpp"
 #include "reports/model_comparison.hpp"
 

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "engine/model/hub_cache.hpp"
+#include "base/progress.hpp"
 #include "harness/conversion/described.hpp"
 #include "harness/conversion/smoothing.hpp"
 #include "harness/conversion/text_side.hpp"
 #include "harness/conversion/weights.hpp"
-#include "harness/support/progress.hpp"
 #include "harness/trace/identity.hpp"
+#include "model/hub_cache.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/model_files.hpp"
+#include "model/model_files.hpp"
 #include "reports/model_comparison.hpp"
 
 namespace lockstep {

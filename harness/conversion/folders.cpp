@@ -1,8 +1,8 @@
 #include "harness/conversion/folders.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/progress.hpp"
 #include "harness/conversion/values.hpp"
-#include "harness/support/progress.hpp"
 #include "reference/codecs/assembled_weight.hpp"
 #include "reference/tensor/extents.hpp"
 

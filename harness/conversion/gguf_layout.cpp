@@ -1,7 +1,7 @@
 #include "harness/conversion/gguf_layout.hpp"
 
-#include "engine/model/json_file.hpp"
-#include "engine/model/text.hpp"
+#include "base/json_file.hpp"
+#include "base/text.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/gguf_file.hpp"
+#include "model/gguf_file.hpp"
 #include "reference/import/description.hpp"
 
 namespace lockstep {

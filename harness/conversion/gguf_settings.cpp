@@ -1,8 +1,8 @@
 #include "harness/conversion/gguf_settings.hpp"
 
-#include "engine/model/json_file.hpp"
-#include "engine/model/named.hpp"
-#include "engine/model/text.hpp"
+#include "base/json_file.hpp"
+#include "base/named.hpp"
+#include "base/text.hpp"
 #include "harness/conversion/gguf_layout.hpp"
 
 namespace lockstep {

@@ -2,11 +2,11 @@
 
 #include <cfloat>
 
-#include "engine/model/text.hpp"
+#include "base/progress.hpp"
+#include "base/text.hpp"
 #include "harness/conversion/tensor_roles.hpp"
 #include "harness/conversion/values.hpp"
 #include "harness/models/row_finder.hpp"
-#include "harness/support/progress.hpp"
 #include "reference/tensor/extents.hpp"
 
 namespace lockstep {

@@ -1,6 +1,6 @@
 #include "harness/conversion/smoothing.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "reference/ops/call.hpp"
 
 namespace lockstep {

@@ -1,9 +1,9 @@
 #include "harness/conversion/text_side.hpp"
 
-#include "engine/model/gguf_file.hpp"
-#include "engine/model/tokenizer/tokenizer_config.hpp"
 #include "harness/conversion/chat.hpp"
 #include "harness/conversion/vocabulary.hpp"
+#include "model/gguf_file.hpp"
+#include "model/tokenizer/tokenizer_config.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "engine/model/model_files.hpp"
-#include "engine/model/tokenizer/tokenizer.hpp"
 #include "harness/conversion/chat_settings.hpp"
+#include "model/model_files.hpp"
+#include "model/tokenizer/tokenizer.hpp"
 #include "reports/model_comparison.hpp"
 
 namespace lockstep {

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <array>
 
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
-#include "engine/model/tokenizer/stages.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "model/tokenizer/stages.hpp"
 
 namespace lockstep {
 namespace {

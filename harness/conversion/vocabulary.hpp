@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/tokenizer/tokenizer.hpp"
+#include "model/tokenizer/tokenizer.hpp"
 #include "reports/model_comparison.hpp"
 
 namespace lockstep {

@@ -1,6 +1,6 @@
 #include "harness/conversion/weights.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/trace/identity.hpp"
 
 namespace lockstep {

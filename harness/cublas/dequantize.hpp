@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/runtime/device.hpp"
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 namespace lockstep {
 

@@ -2,10 +2,10 @@
 
 #include <mutex>
 
+#include "base/error.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/runtime/cublas.hpp"
 #include "cuda/runtime/uploader.hpp"
-#include "engine/model/error.hpp"
 #include "harness/cublas/dequantize.hpp"
 #include "harness/products/spot_check.hpp"
 #include "reference/codecs/dequantize.hpp"

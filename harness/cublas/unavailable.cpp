@@ -1,5 +1,5 @@
+#include "base/error.hpp"
 #include "cuda/backend.hpp"
-#include "engine/model/error.hpp"
 #include "harness/cublas/products.hpp"
 
 namespace lockstep {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/model/model.hpp"
 #include "harness/replay/replay.hpp"
+#include "model/model.hpp"
 
 namespace lockstep {
 

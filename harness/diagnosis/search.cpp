@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/progress.hpp"
 #include "harness/diagnosis/ranking.hpp"
-#include "harness/support/progress.hpp"
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 
 namespace lockstep {
 

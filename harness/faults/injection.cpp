@@ -4,8 +4,8 @@
 #include <deque>
 #include <utility>
 
-#include "engine/model/named.hpp"
-#include "engine/model/text.hpp"
+#include "base/named.hpp"
+#include "base/text.hpp"
 #include "reference/families/decoder.hpp"
 
 namespace lockstep {

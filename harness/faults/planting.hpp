@@ -3,7 +3,7 @@
 #include <map>
 
 #include "engine/backend.hpp"
-#include "engine/model/model.hpp"
+#include "model/model.hpp"
 #include "reference/graph/graph.hpp"
 
 namespace lockstep {

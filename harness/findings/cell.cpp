@@ -1,7 +1,7 @@
 #include "harness/findings/cell.hpp"
 
+#include "base/dense_math.hpp"
 #include "harness/numerics/noise.hpp"
-#include "harness/support/dense_math.hpp"
 #include "reports/verdict.hpp"
 
 namespace lockstep {

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
+#include "base/dense_math.hpp"
 #include "harness/numerics/noise.hpp"
-#include "harness/support/dense_math.hpp"
 #include "reports/levels.hpp"
 
 namespace lockstep {

@@ -1,6 +1,6 @@
 #include "harness/matching/match.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/matching/names.hpp"
 
 namespace lockstep {

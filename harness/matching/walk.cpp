@@ -3,7 +3,7 @@
 #include <deque>
 #include <set>
 
-#include "harness/support/progress.hpp"
+#include "base/progress.hpp"
 
 namespace lockstep::matching {
 namespace {

@@ -1,16 +1,16 @@
 #include "harness/models/any_model.hpp"
 
-#include "engine/model/hub_cache.hpp"
-#include "engine/model/json_file.hpp"
-#include "engine/model/named.hpp"
+#include "base/checksum.hpp"
+#include "base/json_file.hpp"
+#include "base/named.hpp"
+#include "base/progress.hpp"
 #include "harness/models/converted_weights.hpp"
 #include "harness/models/described_folder.hpp"
 #include "harness/models/listed_gguf.hpp"
 #include "harness/models/overrides.hpp"
 #include "harness/models/own_code.hpp"
-#include "harness/support/checksum.hpp"
-#include "harness/support/progress.hpp"
 #include "harness/trace/identity.hpp"
+#include "model/hub_cache.hpp"
 #include "reference/families/decoder.hpp"
 
 namespace lockstep {

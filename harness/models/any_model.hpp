@@ -1,9 +1,9 @@
 #pragma once
 
-#include "engine/model/model.hpp"
 #include "harness/models/graph_source.hpp"
 #include "harness/trace/filter.hpp"
 #include "harness/trace/trace.hpp"
+#include "model/model.hpp"
 #include "reference/families/weights.hpp"
 
 namespace lockstep {

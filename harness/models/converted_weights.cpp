@@ -1,7 +1,7 @@
 #include "harness/models/converted_weights.hpp"
 
+#include "base/progress.hpp"
 #include "harness/models/row_finder.hpp"
-#include "harness/support/progress.hpp"
 #include "reference/programs/sketch.hpp"
 
 namespace lockstep {

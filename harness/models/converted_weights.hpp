@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/tensor_store.hpp"
+#include "model/tensor_store.hpp"
 #include "reference/graph/graph.hpp"
 
 namespace lockstep {

@@ -2,15 +2,15 @@
 
 #include <bit>
 
-#include "engine/model/hf_config.hpp"
-#include "engine/model/hf_quantisation.hpp"
-#include "engine/model/json_file.hpp"
-#include "engine/model/safetensors.hpp"
-#include "engine/model/tokenizer/readers.hpp"
+#include "base/checksum.hpp"
+#include "base/json_file.hpp"
 #include "harness/models/describer.hpp"
 #include "harness/models/own_code.hpp"
-#include "harness/support/checksum.hpp"
 #include "harness/trace/identity.hpp"
+#include "model/hf_config.hpp"
+#include "model/hf_quantisation.hpp"
+#include "model/safetensors.hpp"
+#include "model/tokenizer/readers.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,8 +1,8 @@
 #include "harness/models/describer.hpp"
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
+#include "base/python.hpp"
 #include "harness/models/own_code.hpp"
-#include "harness/support/python.hpp"
 
 namespace lockstep {
 namespace {

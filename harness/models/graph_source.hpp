@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/tokenizer/spec.hpp"
+#include "model/tokenizer/spec.hpp"
 #include "reference/graph/graph.hpp"
 
 namespace lockstep {

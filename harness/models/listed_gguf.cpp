@@ -1,8 +1,8 @@
 #include "harness/models/listed_gguf.hpp"
 
-#include "engine/model/model_files.hpp"
-#include "engine/model/tokenizer/readers.hpp"
-#include "harness/support/checksum.hpp"
+#include "base/checksum.hpp"
+#include "model/model_files.hpp"
+#include "model/tokenizer/readers.hpp"
 #include "reference/import/ggml/importer.hpp"
 #include "reference/import/ggml/stated_settings.hpp"
 

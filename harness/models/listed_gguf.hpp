@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/model/gguf_file.hpp"
 #include "harness/models/graph_source.hpp"
+#include "model/gguf_file.hpp"
 
 namespace lockstep {
 

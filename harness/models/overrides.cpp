@@ -1,6 +1,6 @@
 #include "harness/models/overrides.hpp"
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 
 namespace lockstep {
 namespace {

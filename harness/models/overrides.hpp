@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/support/files.hpp"
+#include "base/files.hpp"
 
 namespace lockstep {
 

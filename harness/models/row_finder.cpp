@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "engine/model/config.hpp"
+#include "model/config.hpp"
 #include "reference/graph/graph.hpp"
 
 namespace lockstep {

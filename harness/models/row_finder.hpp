@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "engine/model/tensor_store.hpp"
 #include "harness/models/weight_fit.hpp"
+#include "model/tensor_store.hpp"
 #include "reference/codecs/coded_weight.hpp"
 
 namespace lockstep {

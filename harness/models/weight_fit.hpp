@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 namespace lockstep {
 

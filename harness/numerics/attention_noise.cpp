@@ -1,9 +1,9 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "base/dense_math.hpp"
 #include "harness/numerics/op_noise.hpp"
 #include "harness/products/attention_blocks.hpp"
-#include "harness/support/dense_math.hpp"
 
 namespace lockstep::noise {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 #include "reference/codecs/cache_rounding.hpp"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 namespace lockstep {
 

@@ -1,7 +1,7 @@
 #include "harness/numerics/noise.hpp"
 
+#include "base/dense_math.hpp"
 #include "harness/numerics/op_noise.hpp"
-#include "harness/support/dense_math.hpp"
 
 namespace lockstep {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "engine/cache_spec.hpp"
-#include "engine/precision.hpp"
 #include "harness/numerics/ggml_device.hpp"
+#include "model/cache_spec.hpp"
+#include "model/precision.hpp"
 #include "reference/codecs/scheme.hpp"
 
 namespace lockstep {

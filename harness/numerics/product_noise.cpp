@@ -1,9 +1,9 @@
 #include <numeric>
 
+#include "base/dense_math.hpp"
 #include "harness/numerics/op_noise.hpp"
 #include "harness/products/library.hpp"
 #include "harness/products/screen.hpp"
-#include "harness/support/dense_math.hpp"
 #include "reference/codecs/scaled_levels.hpp"
 #include "reference/codecs/scheme_rounding.hpp"
 

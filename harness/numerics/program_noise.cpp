@@ -3,10 +3,10 @@
 #include <bit>
 #include <utility>
 
+#include "base/dense_math.hpp"
+#include "base/random.hpp"
 #include "harness/numerics/noise.hpp"
 #include "harness/numerics/op_noise.hpp"
-#include "harness/support/dense_math.hpp"
-#include "harness/support/random.hpp"
 
 namespace lockstep::noise {
 namespace {

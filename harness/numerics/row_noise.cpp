@@ -1,5 +1,5 @@
+#include "base/dense_math.hpp"
 #include "harness/numerics/op_noise.hpp"
-#include "harness/support/dense_math.hpp"
 #include "reference/codecs/scaled_levels.hpp"
 
 // The noise of ops that work on one row at a time, without a matrix.

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "harness/support/dense_math.hpp"
+#include "base/dense_math.hpp"
 
 namespace lockstep {
 namespace {

@@ -5,9 +5,9 @@
 #include <memory>
 #include <mutex>
 
+#include "base/dense_math.hpp"
 #include "harness/products/attention_blocks.hpp"
 #include "harness/products/spot_check.hpp"
-#include "harness/support/dense_math.hpp"
 
 namespace lockstep {
 namespace {

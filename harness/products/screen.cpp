@@ -5,8 +5,8 @@
 #include <memory>
 #include <numeric>
 
+#include "base/dense_math.hpp"
 #include "harness/products/library.hpp"
-#include "harness/support/dense_math.hpp"
 
 namespace lockstep {
 namespace {

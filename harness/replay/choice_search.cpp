@@ -1,7 +1,7 @@
 #include "harness/replay/choice_search.hpp"
 
+#include "base/progress.hpp"
 #include "harness/findings/cell.hpp"
-#include "harness/support/progress.hpp"
 
 namespace lockstep {
 namespace {

@@ -3,12 +3,12 @@
 #include <cmath>
 #include <numeric>
 
-#include "engine/model/named.hpp"
-#include "engine/model/text.hpp"
+#include "base/named.hpp"
+#include "base/progress.hpp"
+#include "base/random.hpp"
+#include "base/text.hpp"
 #include "harness/products/library.hpp"
 #include "harness/replay/op_replay.hpp"
-#include "harness/support/progress.hpp"
-#include "harness/support/random.hpp"
 
 namespace lockstep {
 namespace {

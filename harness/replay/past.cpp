@@ -1,8 +1,8 @@
 #include "harness/replay/past.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/progress.hpp"
 #include "harness/replay/op_replay.hpp"
-#include "harness/support/progress.hpp"
 
 namespace lockstep {
 namespace {

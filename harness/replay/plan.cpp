@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/numerics/quantising.hpp"
 
 namespace lockstep {

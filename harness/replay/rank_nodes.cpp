@@ -1,6 +1,6 @@
 #include "harness/replay/rank_nodes.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "reports/breakdown.hpp"
 
 namespace lockstep {

@@ -2,9 +2,9 @@
 
 #include <atomic>
 
+#include "base/progress.hpp"
 #include "harness/numerics/quantising.hpp"
 #include "harness/replay/site_replay.hpp"
-#include "harness/support/progress.hpp"
 #include "harness/trace/sampled.hpp"
 
 namespace lockstep {

@@ -1,8 +1,8 @@
 #include "harness/replay/second_opinion.hpp"
 
+#include "base/progress.hpp"
 #include "harness/findings/cell.hpp"
 #include "harness/replay/choice_search.hpp"
-#include "harness/support/progress.hpp"
 
 namespace lockstep {
 namespace {

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "harness/support/random.hpp"
+#include "base/random.hpp"
 
 namespace lockstep {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <chrono>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/progress.hpp"
 #include "engine/session.hpp"
-#include "harness/support/progress.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,7 +1,7 @@
 #include "harness/run/effect.hpp"
 
-#include "engine/model/error.hpp"
-#include "harness/support/checksum.hpp"
+#include "base/checksum.hpp"
+#include "base/error.hpp"
 
 namespace lockstep {
 namespace {

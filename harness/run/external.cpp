@@ -1,10 +1,10 @@
 #include "harness/run/external.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/child.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/progress.hpp"
 #include "harness/run/open_trace.hpp"
-#include "harness/support/child.hpp"
-#include "harness/support/files.hpp"
-#include "harness/support/progress.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep {

@@ -6,9 +6,9 @@
 #include <cstring>
 #include <fstream>
 
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
-#include "harness/support/random.hpp"
+#include "base/error.hpp"
+#include "base/random.hpp"
+#include "base/text.hpp"
 #include "harness/trace/array_file.hpp"
 
 namespace lockstep {

@@ -1,7 +1,7 @@
 #include "harness/run/open_trace.hpp"
 
-#include "engine/model/error.hpp"
-#include "harness/support/python.hpp"
+#include "base/error.hpp"
+#include "base/python.hpp"
 
 namespace lockstep {
 namespace {

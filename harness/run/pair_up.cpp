@@ -1,9 +1,9 @@
 #include "harness/run/pair_up.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
 #include "harness/matching/match.hpp"
 #include "harness/products/library.hpp"
-#include "harness/support/files.hpp"
 
 namespace lockstep {
 namespace {

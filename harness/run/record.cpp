@@ -1,9 +1,9 @@
 #include "harness/run/record.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/recorder.hpp"
-#include "harness/support/files.hpp"
 #include "harness/trace/identity.hpp"
 #include "harness/trace/writer.hpp"
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/named.hpp"
+#include "base/progress.hpp"
 #include "cuda/backend.hpp"
 #include "engine/avx/backend.hpp"
-#include "engine/model/named.hpp"
 #include "engine/session.hpp"
 #include "harness/run/substitute.hpp"
-#include "harness/support/progress.hpp"
 #include "reference/graph/session.hpp"
 
 namespace lockstep {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "engine/backend.hpp"
-#include "engine/model/model.hpp"
+#include "model/model.hpp"
 
 namespace lockstep {
 

@@ -1,9 +1,9 @@
-#include "engine/model/family.hpp"
-#include "engine/model/json_file.hpp"
-#include "harness/support/files.hpp"
-#include "harness/support/progress.hpp"
+#include "base/files.hpp"
+#include "base/json_file.hpp"
+#include "base/progress.hpp"
 #include "harness/synth/random_model.hpp"
 #include "harness/synth/vocabulary.hpp"
+#include "model/family.hpp"
 
 namespace lockstep {
 namespace {

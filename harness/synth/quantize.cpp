@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
-#include "engine/model/error.hpp"
-#include "engine/precision.hpp"
+#include "base/error.hpp"
+#include "model/precision.hpp"
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "harness/support/random.hpp"
+#include "base/random.hpp"
 #include "harness/synth/quantize.hpp"
 #include "harness/trace/row_set.hpp"
 #include "reference/ops/products.hpp"

@@ -4,8 +4,8 @@
 #include <ostream>
 #include <span>
 
-#include "engine/model/tensors.hpp"
-#include "engine/model/weight.hpp"
+#include "model/tensors.hpp"
+#include "model/weight.hpp"
 
 namespace lockstep {
 

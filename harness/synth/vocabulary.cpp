@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "engine/model/tokenizer/stages.hpp"
+#include "model/tokenizer/stages.hpp"
 
 namespace lockstep {
 

@@ -1,6 +1,6 @@
 #include "lockstep/kernel.hpp"
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "harness/findings/cell.hpp"
 #include "harness/products/library.hpp"
 #include "harness/replay/op_replay.hpp"

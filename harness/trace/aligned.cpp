@@ -1,6 +1,6 @@
 #include "harness/trace/aligned.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "engine/model/named.hpp"
-#include "engine/model/text.hpp"
+#include "base/named.hpp"
+#include "base/text.hpp"
 #include "reference/codecs/dequantize.hpp"
 
 namespace lockstep {

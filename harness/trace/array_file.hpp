@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "engine/model/mapped_file.hpp"
+#include "base/mapped_file.hpp"
 
 namespace lockstep {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
-#include "harness/support/files.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/text.hpp"
 #include "harness/trace/array_file.hpp"
 #include "harness/trace/trace.hpp"
 

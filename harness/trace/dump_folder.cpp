@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 #include "harness/trace/array_file.hpp"
 #include "harness/trace/dump_files.hpp"
 #include "harness/trace/dump_shape.hpp"

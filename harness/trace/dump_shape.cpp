@@ -3,7 +3,7 @@
 #include <functional>
 #include <numeric>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "engine/model/site.hpp"
+#include "model/site.hpp"
 #include "reference/tensor/tensor_type.hpp"
 
 namespace lockstep {

@@ -1,8 +1,8 @@
 #include "harness/trace/dump_writer.hpp"
 
-#include "engine/model/json_file.hpp"
-#include "harness/support/files.hpp"
-#include "harness/support/progress.hpp"
+#include "base/files.hpp"
+#include "base/json_file.hpp"
+#include "base/progress.hpp"
 #include "harness/trace/layout.hpp"
 #include "harness/trace/npy_writer.hpp"
 

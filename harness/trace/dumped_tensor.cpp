@@ -1,6 +1,6 @@
 #include "harness/trace/dumped_tensor.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/trace/array_file.hpp"
 
 namespace lockstep {

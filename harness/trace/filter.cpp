@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "engine/model/config.hpp"
-#include "engine/model/error.hpp"
-#include "engine/model/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "model/config.hpp"
 
 namespace lockstep {
 

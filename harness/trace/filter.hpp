@@ -3,7 +3,7 @@
 #include <set>
 #include <string_view>
 
-#include "engine/model/site.hpp"
+#include "model/site.hpp"
 
 namespace lockstep {
 

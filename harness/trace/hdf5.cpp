@@ -4,7 +4,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/trace/hdf5_heap.hpp"
 
 namespace lockstep::hdf5 {

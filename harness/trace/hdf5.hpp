@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/model/mapped_file.hpp"
+#include "base/mapped_file.hpp"
 #include "reference/tensor/matrix.hpp"
 
 // The few HDF5 calls that traces need, with handles that close themselves and errors that throw.

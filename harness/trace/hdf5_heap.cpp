@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep::hdf5 {
 namespace {

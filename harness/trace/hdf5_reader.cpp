@@ -1,12 +1,12 @@
 #include <mutex>
 #include <set>
 
-#include "engine/model/error.hpp"
-#include "engine/model/mapped_file.hpp"
-#include "engine/model/text.hpp"
-#include "harness/support/checksum.hpp"
-#include "harness/support/dense_math.hpp"
-#include "harness/support/files.hpp"
+#include "base/checksum.hpp"
+#include "base/dense_math.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/mapped_file.hpp"
+#include "base/text.hpp"
 #include "harness/trace/hdf5.hpp"
 #include "harness/trace/layout.hpp"
 #include "harness/trace/trace.hpp"

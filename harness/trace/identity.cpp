@@ -1,7 +1,7 @@
 #include "harness/trace/identity.hpp"
 
-#include "engine/model/json_file.hpp"
-#include "harness/support/checksum.hpp"
+#include "base/checksum.hpp"
+#include "base/json_file.hpp"
 
 namespace lockstep {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "engine/model/model.hpp"
+#include "model/model.hpp"
 #include "reference/codecs/coded_weight.hpp"
 
 // Stored traces hold these ids, so for a given model they must never change.

@@ -3,7 +3,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep {
 

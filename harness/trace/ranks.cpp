@@ -3,7 +3,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 
 namespace lockstep {
 namespace {

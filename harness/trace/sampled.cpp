@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "harness/support/random.hpp"
+#include "base/random.hpp"
 
 namespace lockstep {
 namespace {

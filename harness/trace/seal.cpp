@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "engine/model/json_file.hpp"
-#include "harness/support/checksum.hpp"
-#include "harness/support/progress.hpp"
+#include "base/checksum.hpp"
+#include "base/json_file.hpp"
+#include "base/progress.hpp"
 #include "harness/trace/layout.hpp"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 #include "harness/trace/ranks.hpp"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 
 namespace lockstep {
 namespace {

@@ -6,9 +6,9 @@
 #include <memory>
 #include <string>
 
-#include "engine/model/site.hpp"
-#include "harness/support/files.hpp"
+#include "base/files.hpp"
 #include "harness/trace/row_set.hpp"
+#include "model/site.hpp"
 #include "reference/tensor/tensor_type.hpp"
 #include "reference/tensor/timeline.hpp"
 

@@ -1,8 +1,8 @@
 #include "harness/trace/writer.hpp"
 
-#include "engine/model/error.hpp"
-#include "harness/support/checksum.hpp"
-#include "harness/support/files.hpp"
+#include "base/checksum.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
 #include "harness/trace/hdf5.hpp"
 #include "harness/trace/layout.hpp"
 

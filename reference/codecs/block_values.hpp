@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 
 // The exact value of each weight, written from the layouts alone. No backend may use this.
 namespace lockstep::reference::blocks {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 #include "reference/tensor/matrix.hpp"
 
 namespace lockstep::reference {

@@ -1,6 +1,6 @@
 #include "reference/codecs/elements.hpp"
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "reference/codecs/dequantize.hpp"
 #include "reference/codecs/small_floats.hpp"
 #include "reference/tensor/extents.hpp"

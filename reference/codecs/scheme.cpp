@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "engine/model/named.hpp"
-#include "engine/model/text.hpp"
+#include "base/named.hpp"
+#include "base/text.hpp"
 
 namespace lockstep::reference {
 namespace {

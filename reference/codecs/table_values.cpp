@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "reference/codecs/block_values.hpp"
 #include "reference/codecs/codebooks.hpp"
 #include "reference/codecs/small_floats.hpp"

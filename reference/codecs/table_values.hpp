@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/weight.hpp"
+#include "model/weight.hpp"
 #include "reference/tensor/matrix.hpp"
 
 namespace lockstep::reference::blocks {

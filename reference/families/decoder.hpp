@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/model.hpp"
+#include "model/model.hpp"
 #include "reference/families/weights.hpp"
 
 namespace lockstep::reference {

@@ -1,6 +1,6 @@
 #include "reference/families/weights.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep::reference {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/model_files.hpp"
+#include "model/model_files.hpp"
 #include "reference/formats/adapter.hpp"
 #include "reference/formats/checkpoint.hpp"
 

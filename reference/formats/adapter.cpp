@@ -1,8 +1,8 @@
 #include "reference/formats/adapter.hpp"
 
-#include "engine/model/safetensors.hpp"
-#include "engine/model/settings.hpp"
-#include "engine/model/tokenizer/unicode.hpp"
+#include "model/safetensors.hpp"
+#include "model/settings.hpp"
+#include "model/tokenizer/unicode.hpp"
 #include "reference/formats/checkpoint.hpp"
 #include "reference/tensor/extents.hpp"
 

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <set>
 
-#include "engine/model/tensor_store.hpp"
+#include "model/tensor_store.hpp"
 #include "reference/graph/graph.hpp"
 
 namespace lockstep::reference {

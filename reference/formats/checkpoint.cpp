@@ -1,7 +1,7 @@
 #include "reference/formats/checkpoint.hpp"
 
-#include "engine/model/named.hpp"
-#include "engine/model/settings.hpp"
+#include "base/named.hpp"
+#include "model/settings.hpp"
 #include "reference/formats/parts.hpp"
 
 namespace lockstep::reference {

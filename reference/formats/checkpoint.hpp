@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "engine/model/tensor_store.hpp"
+#include "model/tensor_store.hpp"
 #include "reference/graph/graph.hpp"
 
 namespace lockstep::reference {

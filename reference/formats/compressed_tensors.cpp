@@ -1,5 +1,5 @@
-#include "engine/model/named.hpp"
-#include "engine/model/settings.hpp"
+#include "base/named.hpp"
+#include "model/settings.hpp"
 #include "reference/formats/parts.hpp"
 
 // compressed-tensors, which llm-compressor writes.

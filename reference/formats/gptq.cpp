@@ -1,5 +1,5 @@
-#include "engine/model/named.hpp"
-#include "engine/model/settings.hpp"
+#include "base/named.hpp"
+#include "model/settings.hpp"
 #include "reference/formats/parts.hpp"
 
 // GPTQ and AWQ. Both store their levels, zero points and scales with the outputs along the rows.

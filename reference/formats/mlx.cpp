@@ -1,4 +1,4 @@
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "reference/formats/parts.hpp"
 
 namespace lockstep::reference::formats {

@@ -1,6 +1,6 @@
 #include "reference/formats/parts.hpp"
 
-#include "engine/model/tokenizer/unicode.hpp"
+#include "model/tokenizer/unicode.hpp"
 #include "reference/tensor/extents.hpp"
 
 namespace lockstep::reference::formats {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 #include "reference/codecs/elements.hpp"
 #include "reference/codecs/scaled_levels.hpp"
 #include "reference/formats/checkpoint.hpp"

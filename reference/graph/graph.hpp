@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/site.hpp"
+#include "model/site.hpp"
 #include "reference/codecs/scheme.hpp"
 #include "reference/ops/op.hpp"
 #include "reference/tensor/tensor_type.hpp"

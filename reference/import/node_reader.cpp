@@ -1,6 +1,6 @@
 #include "reference/import/node_reader.hpp"
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "reference/import/program_reader.hpp"
 #include "reference/tensor/extents.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 #include "reference/graph/graph.hpp"
 
 namespace lockstep::reference {

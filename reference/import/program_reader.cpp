@@ -1,6 +1,6 @@
 #include "reference/import/program_reader.hpp"
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 
 namespace lockstep::reference {
 namespace {

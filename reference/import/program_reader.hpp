@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 #include "reference/programs/program.hpp"
 
 namespace lockstep::reference {

@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include "engine/model/config.hpp"
+#include "model/config.hpp"
 #include "reference/ops/call.hpp"
 
 namespace lockstep::reference {

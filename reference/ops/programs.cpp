@@ -1,6 +1,6 @@
 #include "reference/ops/programs.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep::reference {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model/config.hpp"
+#include "model/config.hpp"
 #include "reference/ops/call.hpp"
 
 namespace lockstep::reference {

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep::reference {
 namespace {

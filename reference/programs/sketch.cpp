@@ -1,6 +1,6 @@
 #include "reference/programs/sketch.hpp"
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "reference/tensor/extents.hpp"
 
 namespace lockstep::reference {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 // Arithmetic on shapes and strides that a file has given, and that may therefore be anything.
 namespace lockstep::reference {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep {
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/model/config.hpp"
+#include "model/config.hpp"
 #include "reference/tensor/matrix.hpp"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "harness/support/random.hpp"
+#include "base/random.hpp"
 
 namespace lockstep {
 namespace {

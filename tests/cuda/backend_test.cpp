@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 #include "harness/commands/invariants.hpp"
 #include "harness/commands/verify.hpp"
 #include "harness/cublas/products.hpp"

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/text.hpp"
 #include "engine/avx/backend.hpp"
-#include "engine/model/text.hpp"
 #include "reference/codecs/cache_rounding.hpp"
 #include "reference/codecs/dequantize.hpp"
 #include "tests/support/fixtures.hpp"

@@ -1,4 +1,4 @@
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 
 #include <gtest/gtest.h>
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "base/error.hpp"
 #include "engine/avx/backend.hpp"
 #include "engine/avx/kernels.hpp"
-#include "engine/model/error.hpp"
 #include "tests/support/fixtures.hpp"
 
 namespace lockstep {

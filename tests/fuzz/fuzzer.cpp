@@ -1,7 +1,7 @@
 #include <cstdlib>
 
-#include "engine/model/named.hpp"
-#include "harness/support/files.hpp"
+#include "base/files.hpp"
+#include "base/named.hpp"
 #include "tests/fuzz/targets.hpp"
 
 // libFuzzer's entry points. LOCKSTEP_FUZZ_TARGET names the target, and the last argument the

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "engine/model/named.hpp"
-#include "harness/support/random.hpp"
+#include "base/named.hpp"
+#include "base/random.hpp"
 #include "tests/fuzz/targets.hpp"
 
 namespace lockstep::fuzz {

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 #include "harness/conversion/slips.hpp"
 #include "reference/formats/checkpoint.hpp"
 

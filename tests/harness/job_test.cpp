@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep {
 namespace {

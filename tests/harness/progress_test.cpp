@@ -1,4 +1,4 @@
-#include "harness/support/progress.hpp"
+#include "base/progress.hpp"
 
 #include <gtest/gtest.h>
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "harness/replay/op_replay.hpp"
 #include "tests/support/fixtures.hpp"
 

@@ -59,7 +59,7 @@ def test_the_servers_find_the_same_plugins_as_in_a_checkout(prefix):
         return {(one.group, one.name, one.value) for one in found if one.group.endswith("plugins")}
 
     (installed,) = prefix.glob("lib/python*/site-packages/lockstep-*.dist-info")
-    checkout = Path(__file__).parents[2] / "harness/capture/python/lockstep_plugins.egg-info"
+    checkout = Path(__file__).parents[2] / "python/lockstep_plugins.egg-info"
     assert plugins_in(installed) == plugins_in(checkout) != set()
 
 

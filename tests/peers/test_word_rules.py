@@ -20,7 +20,7 @@ TEXT = (
     "o'sullivan\t`a`|$b;\n/usr/.name HTTPServer 1234567,    日本語のテキスト、中文abc 한국어 "
     "привет café हिन्दी 🙂!\r\n \n     end  "
 )
-SOURCE = (Path(__file__).parents[2] / "engine/model/tokenizer/word_rules.cpp").read_text()
+SOURCE = (Path(__file__).parents[2] / "model/tokenizer/word_rules.cpp").read_text()
 RULES = re.findall(r'^      \{(?:\.names = )?((?:"[^"]*"\s*)+)', SOURCE, re.MULTILINE)
 NAMES = [name for rule in RULES for name in rule.replace('"', " ").split()]
 MARK_SPACES = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small")

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "harness/support/dense_math.hpp"
+#include "base/dense_math.hpp"
 #include "reference/graph/session.hpp"
 #include "tests/support/fixtures.hpp"
 

@@ -2,15 +2,15 @@
 
 #include <vector>
 
-#include "engine/model/model.hpp"
+#include "base/files.hpp"
+#include "base/random.hpp"
 #include "engine/ops.hpp"
 #include "harness/findings/tally.hpp"
 #include "harness/numerics/noise.hpp"
 #include "harness/products/library.hpp"
-#include "harness/support/files.hpp"
-#include "harness/support/random.hpp"
 #include "harness/synth/quantize.hpp"
 #include "harness/synth/random_model.hpp"
+#include "model/model.hpp"
 #include "reference/families/decoder.hpp"
 
 namespace lockstep::fixtures {

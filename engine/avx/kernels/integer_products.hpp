@@ -7,7 +7,7 @@
 #include "engine/avx/integer_layout.hpp"
 #include "engine/avx/kernels.hpp"
 #include "engine/avx/kernels/vector_math.hpp"
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 
 // Products of quantised weights with inputs that are rounded to 8 bits. The levels of 32 inputs
 // stay in registers while every row passes over them, so one kernel serves prefill and decode.

@@ -1,11 +1,11 @@
 #include "harness/commands/bisect/bisect.hpp"
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/progress.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/commands/verify.hpp"
 #include "harness/run/record.hpp"
-#include "harness/support/files.hpp"
-#include "harness/support/progress.hpp"
 #include "reports/findings.hpp"
 
 namespace lockstep {

@@ -2,15 +2,15 @@
 
 #include <numeric>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/progress.hpp"
 #include "harness/commands/bisect/bisect.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/commands/conclude.hpp"
 #include "harness/commands/verify.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/record.hpp"
-#include "harness/support/files.hpp"
-#include "harness/support/progress.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep {

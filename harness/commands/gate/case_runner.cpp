@@ -1,7 +1,8 @@
 #include "harness/commands/gate/case_runner.hpp"
 
-#include "engine/model/error.hpp"
-#include "engine/model/mapped_file.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/mapped_file.hpp"
 #include "harness/commands/bisect/sweep.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/commands/conclude.hpp"
@@ -11,7 +12,6 @@
 #include "harness/run/effect.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
-#include "harness/support/files.hpp"
 #include "reports/findings.hpp"
 
 namespace lockstep::gate {

@@ -2,13 +2,13 @@
 
 #include <numeric>
 
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/progress.hpp"
 #include "cuda/backend.hpp"
-#include "engine/model/error.hpp"
-#include "engine/model/hub_cache.hpp"
 #include "harness/commands/gate/case_runner.hpp"
 #include "harness/run/open_trace.hpp"
-#include "harness/support/files.hpp"
-#include "harness/support/progress.hpp"
+#include "model/hub_cache.hpp"
 #include "reports/gate.hpp"
 
 namespace lockstep::gate {

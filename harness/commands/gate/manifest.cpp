@@ -2,12 +2,12 @@
 
 #include <sstream>
 
-#include "engine/model/named.hpp"
-#include "engine/model/text.hpp"
+#include "base/checksum.hpp"
+#include "base/named.hpp"
+#include "base/text.hpp"
 #include "harness/commands/gate/toml_table.hpp"
 #include "harness/commands/gate/toml_text.hpp"
 #include "harness/run/runner.hpp"
-#include "harness/support/checksum.hpp"
 
 namespace lockstep::gate {
 namespace {

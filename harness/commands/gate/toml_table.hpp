@@ -5,7 +5,7 @@
 #include <cmath>
 #include <set>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep::gate {
 

@@ -2,7 +2,7 @@
 
 #include <toml++/toml.h>
 
-#include "engine/model/error.hpp"
+#include "base/error.hpp"
 
 namespace lockstep::gate {
 

@@ -3,7 +3,7 @@
 #include <bit>
 #include <set>
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 #include "reference/tensor/extents.hpp"
 
 namespace lockstep::reference::ggml {

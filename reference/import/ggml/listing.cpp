@@ -1,6 +1,6 @@
 #include "reference/import/ggml/listing.hpp"
 
-#include "engine/model/config.hpp"
+#include "model/config.hpp"
 #include "reference/import/program_reader.hpp"
 #include "reference/tensor/extents.hpp"
 

@@ -3,7 +3,7 @@
 #include <bit>
 #include <optional>
 
-#include "engine/model/json_file.hpp"
+#include "base/json_file.hpp"
 #include "reference/tensor/view.hpp"
 
 // ggml's graph for one token, as lockstep-llama lists it. docs/llama-cpp.md describes the file.

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cmath>
 
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 #include "reference/codecs/dequantize.hpp"
 
 namespace cuda_on_cpu {

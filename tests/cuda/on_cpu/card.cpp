@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "engine/model/named.hpp"
+#include "base/named.hpp"
 
 namespace cuda_on_cpu {
 namespace {

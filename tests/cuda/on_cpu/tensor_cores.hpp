@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "engine/precision.hpp"
+#include "model/precision.hpp"
 
 // Two instructions that a whole warp carries out, with the PTX manual's layouts. A register holds
 // two neighbouring 16-bit values of an 8 x 8 matrix: lane l has row l / 4, from column 2 (l % 4).
