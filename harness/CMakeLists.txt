@@ -10,14 +10,14 @@ add_library(lockstep_vectorised OBJECT ${sources})
 # So that a loop with a choice in it can be vectorised.
 target_compile_options(lockstep_vectorised PRIVATE -fno-trapping-math)
 lockstep_sources(sources
-  changes/in_keys.cpp changes/in_sums.cpp changes/key_sums.cpp diagnosis/evidence.cpp diagnosis/fitting.cpp
+  causes/generators/*keys.cpp causes/generators/*sums.cpp causes/evidence.cpp causes/fitting.cpp language/sampl*.cpp
   compare/*.cpp conversion/*.cpp findings/*.cpp matching/probe.cpp numerics/*.cpp replay/*.cpp
   run/recorder.cpp run/runner.cpp run/substitute.cpp synth/*.cpp
   trace/aligned.cpp trace/array_file.cpp trace/dumped_tensor.cpp trace/hdf5*.cpp trace/*writer.cpp)
 add_library(lockstep_harness ${sources})
-lockstep_sources(sources changes/*.cpp diagnosis/*.cpp)
+lockstep_sources(sources causes/*.cpp)
 add_library(lockstep_explaining OBJECT ${sources})
-lockstep_sources(sources commands/*.cpp faults/*.cpp matching/*.cpp models/*.cpp run/*.cpp trace/*.cpp)
+lockstep_sources(sources commands/*.cpp inject/*.cpp judge/*.cpp language/*.cpp matching/*.cpp models/*.cpp options/*.cpp run/*.cpp trace/*.cpp)
 add_library(lockstep_harness_cold OBJECT ${sources})
 foreach(part lockstep_harness_cold lockstep_explaining)
   target_compile_options(${part} PRIVATE ${LOCKSTEP_COLD_CODE})

@@ -23,19 +23,19 @@ WeightType parse_cold_type(std::string_view name) {
   return require_named(types, name, "type for old tokens").type;
 }
 
-void CacheSpec::validate(const ModelConfig& config) const {
+void CacheSpec::validate(size_t kv_width, size_t layers) const {
   for (const WeightType stored : {type, mixed ? mixed->keys : type, mixed ? mixed->values : type}) {
-    if (config.kv_width() % info(stored).block_values == 0) continue;
+    if (kv_width % info(stored).block_values == 0) continue;
     throw Error("a {} cache needs keys in blocks of {}, and this model's have {} values",
-                info(stored).name, info(stored).block_values, config.kv_width());
+                info(stored).name, info(stored).block_values, kv_width);
   }
   if (!mixed) return;
   constexpr size_t largest_group = 1U << 16;
   if (mixed->group == 0 || mixed->group > largest_group)
     throw Error("the cache's group must be 1 to {} tokens", largest_group);
-  if (!mixed->layers.empty() && static_cast<size_t>(*mixed->layers.rbegin()) >= config.layers) {
+  if (!mixed->layers.empty() && static_cast<size_t>(*mixed->layers.rbegin()) >= layers) {
     throw Error("the cache's layers include {}, but the last is {}", *mixed->layers.rbegin(),
-                config.layers - 1);
+                layers - 1);
   }
 }
 

@@ -29,7 +29,8 @@ struct CacheSpec {
   bool is_exact() const { return type == WeightType::F32; }
 
   // Throws unless this model's keys and values can be stored so.
-  void validate(const ModelConfig& config) const;
+  void validate(size_t kv_width, size_t layers) const;
+  void validate(const ModelConfig& config) const { validate(config.kv_width(), config.layers); }
 };
 
 // f32, f16, bf16, q8_0, q4_0, fp8, fp8_e5m2 or mixed.

@@ -1,4 +1,4 @@
-lockstep_sources(sources codecs/*.cpp families/rope_frequencies.cpp graph/*.cpp ops/*.cpp programs/*.cpp tensor/*.cpp)
+lockstep_sources(sources codecs/*.cpp graph/*.cpp ops/*.cpp programs/*.cpp tensor/*.cpp)
 add_library(lockstep_reference ${sources})
 target_link_libraries(lockstep_reference PUBLIC lockstep_model PRIVATE OpenMP::OpenMP_CXX)
 target_compile_options(lockstep_reference PRIVATE ${LOCKSTEP_HOT_CODE})

@@ -34,29 +34,37 @@ BELOW: dict[str, list[str]] = {
     "harness/numerics": ["harness/products", "reference/graph"],
     "harness/findings": ["harness/numerics", "harness/trace", "reports"],
     "harness/replay": ["harness/findings"],
-    "harness/compare": ["harness/findings"],
-    "harness/faults": ["harness/replay", "harness/conversion"],
-    "harness/changes": ["harness/faults"],
-    "harness/diagnosis": ["harness/changes"],
-    "harness/testing": ["harness/replay", "reference/families"],
+    "harness/causes": ["harness/replay"],
+    "harness/language": ["harness/causes"],
+    "harness/compare": ["harness/language"],
+    "harness/judge": ["harness/compare"],
+    "harness/testing": ["harness/judge"],
+    "harness/inject": ["harness/causes", "reference/families", "engine"],
     "harness/synth": ["harness/trace", "reference/ops", "engine"],
     "harness/run": [
-        "harness/faults",
+        "harness/inject",
         "harness/models",
         "harness/matching",
         "harness/cublas",
         "engine/avx",
     ],
-    "harness/commands": ["harness/run", "harness/diagnosis", "harness/compare"],
-    "harness/cli": ["harness/commands", "harness/synth"],
+    "harness/options": ["harness/run", "harness/judge"],
+    "harness/commands": ["harness/options"],
+    "harness/cli": ["harness/commands", "harness/conversion", "harness/synth"],
 }
 
-JUDGES = ["harness/numerics", "harness/findings", "harness/replay", "harness/compare"]
+MEASURING = ["harness/numerics", "harness/findings", "harness/replay", "harness/compare"]
+JUDGING = [*MEASURING, "harness/causes", "harness/language", "harness/judge"]
 
 # What is banned, where, and what to do instead.
 BANS = [
-    (r"\bSiteKind\b", [*JUDGES, "harness/trace"], "use the site's name, or ask its node"),
-    (r"\bModel(Config)?\b", [*JUDGES, "reference/graph", "reference/ops"], "take a graph"),
+    (r"\bSiteKind\b", [*MEASURING, "harness/trace"], "use the site's name, or ask its node"),
+    (
+        r"\b(Model|ModelConfig|Tokenizer)\b",
+        [*JUDGING, "reference/graph", "reference/ops"],
+        "take a graph",
+    ),
+    (r'\b(fault|cause)(\.|->)name [!=]= "', list(BELOW), "give the fault's row a trait"),
     (
         r"\b(holds_alternative|get_if)<reference::",
         [room for room in BELOW if room != "reference/ops"],

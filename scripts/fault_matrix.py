@@ -35,6 +35,7 @@ MODELS = {
     "sharp": "--qk-spread 6",
     "loud": "--embed-spread 30",
 }
+ONLY_IN_GGUF = "q4_0"
 ATTENTION = ("attn_scores", "attn_probs", "attn_context")
 OUTSIDE_LAYERS = ("tokens", "positions", "embed", "logits")
 # No backend has experts, a sampler, ranks or such weights, so these cannot be planted.
@@ -120,9 +121,16 @@ class Trial:
             return None
         return random.Random(f"{self.fault} {self.seed}").randrange(LAYERS)
 
+    @property
+    def folder(self) -> Path:
+        return self.path.with_suffix("")
+
     def make_model(self) -> None:
-        recipe = MODELS[self.model].split()
-        lockstep("make-model", "-o", self.path, "--layers", LAYERS, "--seed", self.seed, *recipe)
+        recipe = ["--layers", LAYERS, "--seed", self.seed, *MODELS[self.model].split()]
+        lockstep("make-model", "-o", self.path, *recipe)
+        if self.model != ONLY_IN_GGUF:
+            lockstep("make-model", "-o", self.folder, *recipe)
+            lockstep("describe", self.folder, "-o", self.folder.with_suffix(".json"))
 
     def job(self) -> list[object]:
         ids = [1, *random.Random(self.seed).sample(range(3, 512), TOKENS - 1)]
@@ -152,6 +160,13 @@ def by_replay(trial: Trial) -> Verdict:
 def by_layer_outputs(trial: Trial) -> Verdict:
     sites = ("--sites", "layer_out")
     verdict: Verdict = json.loads(lockstep("verify", *trial.engine(), *sites, "--json", "-"))
+    return verdict
+
+
+def by_described_graph(trial: Trial) -> Verdict:
+    graph = ("--graph", trial.folder.with_suffix(".json"))
+    run = (trial.folder, *trial.engine()[1:], *graph)
+    verdict: Verdict = json.loads(lockstep("verify", *run, "--json", "-"))
     return verdict
 
 
@@ -188,6 +203,7 @@ def by_value(trial: Trial) -> Verdict:
 
 METHODS: dict[str, Callable[[Trial], Verdict]] = {
     "every site": by_replay,
+    "described graph": by_described_graph,
     "layer outputs": by_layer_outputs,
     "golden": by_golden,
     "scrambled names": by_value,
@@ -195,6 +211,8 @@ METHODS: dict[str, Callable[[Trial], Verdict]] = {
 
 
 def outcomes(trial: Trial, method: str) -> list[str]:
+    if method == "described graph" and trial.model == ONLY_IN_GGUF:
+        return []
     verdict = METHODS[method](trial)
     first = verdict["first"]
     if not trial.fault:

@@ -1,10 +1,15 @@
 #pragma once
 
-#include "harness/cli/arguments.hpp"
+#include "harness/options/arguments.hpp"
 #include "harness/synth/random_model.hpp"
 
 // Each returns the exit status, and throws when it cannot do its job.
 namespace lockstep::cli {
+
+using Command = int (*)(const Arguments&);
+
+// Returns the command to run, or null after printing help or the version. Throws on bad usage.
+Command parse_command_line(const std::vector<std::string>& words, Arguments& arguments);
 
 int verify_command(const Arguments& arguments);
 int check_command(const Arguments& arguments);

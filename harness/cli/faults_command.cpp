@@ -1,7 +1,7 @@
 #include "base/named.hpp"
+#include "harness/causes/faults.hpp"
 #include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
-#include "harness/faults/faults.hpp"
 
 namespace lockstep::cli {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/cli/arguments.hpp"
+#include "harness/options/arguments.hpp"
 
 namespace lockstep::cli {
 

@@ -150,16 +150,12 @@ int repro_command(const Arguments& arguments) {
 }
 
 int diff_command(const Arguments& arguments) {
-  DiffOptions options{judge_options_of(arguments),
-                      {},
-                      nullptr,
-                      arguments.allow_different_weights,
-                      !arguments.no_replay,
+  DiffOptions options{judge_options_of(arguments), nullptr, arguments.allow_different_weights,
                       arguments.model_options};
-  if (arguments.exact) options.limits = Limits{};
+  if (arguments.exact) options.judge.limits = Limits{};
   if (arguments.rtol || arguments.atol) {
-    options.limits = {Limits::Kind::Tolerance, arguments.rtol.value_or(0),
-                      arguments.atol.value_or(0)};
+    options.judge.limits = {Limits::Kind::Tolerance, arguments.rtol.value_or(0),
+                            arguments.atol.value_or(0)};
   }
   std::optional<AnyModel> model;
   if (arguments.model) options.model = &model.emplace(*arguments.model, arguments.model_options);
@@ -179,7 +175,7 @@ int diff_models_command(const Arguments& arguments) {
       diff_models(arguments.source_model.value(), arguments.model.value(),
                   arguments.model_options.adapter, arguments.model_options.files,
                   arguments.model_options.trusts_remote_code, threads_of(arguments));
-  if (comparison.differences.empty() && !comparison.gaps.empty() && !arguments.allow_partial)
+  if (comparison.differences.empty() && !comparison.gaps.empty() && !arguments.judge.allow_partial)
     throw Error("{}; the rest agrees, and --allow-partial excuses that", comparison.gaps.front());
   return publish(arguments, comparison);
 }

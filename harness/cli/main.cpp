@@ -10,6 +10,7 @@
 
 #include "base/error.hpp"
 #include "base/progress.hpp"
+#include "harness/cli/commands.hpp"
 #include "harness/cli/output.hpp"
 #include "harness/cli/shard_choice.hpp"
 
@@ -46,11 +47,11 @@ void fill_closed_streams() {
 
 int run(const std::vector<std::string>& words) {
   using namespace lockstep;
-  cli::Arguments arguments;
+  Arguments arguments;
   try {
     for (const cli::ReportFormat& format : cli::report_formats())
       arguments.*format.target = target_of(format.flag, words);
-    cli::Arguments parsed = arguments;
+    Arguments parsed = arguments;
     arguments.shard = target_of("--shard", words);
     cli::give_reports_their_shard(arguments);
     const cli::Command command = cli::parse_command_line(words, parsed);

@@ -55,12 +55,11 @@ reports::Verdict error_verdict(const std::string& message) {
 }  // namespace
 
 std::span<const ReportFormat> report_formats() {
-  static const auto formats = std::to_array<ReportFormat>(
-      {{"--json", "the verdict as JSON", &Arguments::json, reports::render_json},
-       {"--junit", "JUnit XML", &Arguments::junit, reports::render_junit},
-       {"--markdown", "Markdown, for a job summary", &Arguments::markdown,
-        reports::render_markdown},
-       {"--html", "one self-contained page", &Arguments::html, reports::render_html}});
+  static const auto formats =
+      std::to_array<ReportFormat>({{"--json", &Arguments::json, reports::render_json},
+                                   {"--junit", &Arguments::junit, reports::render_junit},
+                                   {"--markdown", &Arguments::markdown, reports::render_markdown},
+                                   {"--html", &Arguments::html, reports::render_html}});
   return formats;
 }
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "harness/cli/arguments.hpp"
+#include "harness/options/arguments.hpp"
 #include "model/config.hpp"
 #include "reports/benchmark.hpp"
 #include "reports/cache_report.hpp"
@@ -14,12 +14,10 @@ namespace lockstep::cli {
 
 struct ReportFormat {
   const char* flag;
-  const char* content;
   std::optional<std::string> Arguments::*target;
   std::string (*render)(const reports::Verdict&);
 };
 
-// JSON comes first.
 std::span<const ReportFormat> report_formats();
 
 // One line on standard error.

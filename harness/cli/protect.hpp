@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "harness/cli/arguments.hpp"
+#include "harness/options/arguments.hpp"
 
 namespace lockstep::cli {
 

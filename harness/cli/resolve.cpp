@@ -62,7 +62,7 @@ Job job_of(const Arguments& arguments, const AnyModel& model, const RunSpec& spe
     tokens = seeded_tokens(model.vocab(), spec.cache.mixed ? 200 : 40);
     if (any_needs(spec.injections, Needs::Bos)) tokens[0] = model.bos().value_or(tokens[0]);
   }
-  Job job = plan_job(std::move(tokens), arguments.generated, arguments.steps);
+  Job job = plan_job(std::move(tokens), arguments.generated.value_or(0), arguments.steps);
   job.follows_reset = any_needs(spec.injections, Needs::Reset);
   return job;
 }
@@ -86,7 +86,7 @@ CacheSpec cache_of(const Arguments& arguments, std::string_view name) {
 
 RunSpec run_spec_of(const Arguments& arguments, const AnyModel& model) {
   RunSpec spec;
-  spec.options = {parse_precision(arguments.precision.value_or("f32")), threads_of(arguments),
+  spec.options = {arguments.judge.precision.value_or(Precision::F32), threads_of(arguments),
                   arguments.isa};
   spec.backend = parse_backend(arguments.backend).value_or(spec.backend);
   if (spec.backend == BackendKind::Reference && spec.options.precision > Precision::F32) {
@@ -100,7 +100,7 @@ RunSpec run_spec_of(const Arguments& arguments, const AnyModel& model) {
     throw Error("--match, --map and --save-map need --run");
   }
   if (arguments.timeout) spec.external->time_limit = std::chrono::seconds(*arguments.timeout);
-  spec.cache = cache_of(arguments, arguments.cache.value_or("f32"));
+  spec.cache = cache_of(arguments, arguments.judge.cache.value_or("f32"));
   if (arguments.mixed.any() && !spec.cache.mixed) throw Error("the --kv-* options need --kv mixed");
   if (const auto* products = products_of(arguments)) spec.products = products;
   for (const std::string& text : arguments.injections)
@@ -117,26 +117,14 @@ std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& argume
 PairingOptions pairing_of(const Arguments& arguments) {
   PairingOptions pairing = arguments.pairing;
   if (pairing.saved_map) protect_from_report(arguments, *pairing.saved_map);
-  if (arguments.qk_order) pairing.qk_order = parse_qk_order(*arguments.qk_order);
+  pairing.qk_order = arguments.judge.qk_order;
   pairing.threads = threads_of(arguments);
   return pairing;
 }
 
 JudgeOptions judge_options_of(const Arguments& arguments) {
-  JudgeOptions options;
+  JudgeOptions options = arguments.judge;
   options.filter = SiteFilter(arguments.layers, arguments.sites);
-  if (arguments.precision) options.precision = parse_precision(*arguments.precision);
-  if (arguments.cache) options.cache = parse_cache(*arguments.cache).name();
-  if (arguments.profile)
-    options.profile = &require_named(profiles(), *arguments.profile, "profile");
-  options.numerics =
-      concerning("--numerics", [&] { return numerics_from_words(arguments.numerics); });
-  if (arguments.weights)
-    options.numerics = numerics_from_words({"weights=" + *arguments.weights}, options.numerics);
-  if (arguments.activations)
-    options.numerics =
-        numerics_from_words({"activations=" + *arguments.activations}, options.numerics);
-  if (arguments.qk_order) options.qk_order = parse_qk_order(*arguments.qk_order);
   options.products = products_of(arguments);
   options.leaves_gpu_alone = arguments.command.has_value();
   options.threads = threads_of(arguments);
@@ -144,8 +132,6 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
   if (arguments.sampled_rows)
     options.sample = {*arguments.sampled_rows, arguments.sample_seed.value_or(0)};
   if (arguments.shard) options.shard = parse_shard(*arguments.shard);
-  options.requires_batch_invariance = arguments.requires_batch_invariance;
-  options.allow_partial = arguments.allow_partial;
   return options;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "harness/cli/arguments.hpp"
-#include "harness/commands/options.hpp"
+#include "harness/judge/options.hpp"
 #include "harness/models/any_model.hpp"
+#include "harness/options/arguments.hpp"
 #include "harness/run/runner.hpp"
 
 // From the command line as typed to the harness's own types.

@@ -72,7 +72,9 @@ int generate_command(const Arguments& arguments) {
   const AnyModel model(arguments.model.value(), arguments.model_options);
   require_input(arguments);
   RunSpec spec = fastest_spec_of(arguments, model);
-  const Job job = job_of(arguments, model, spec);
+  Arguments with_count = arguments;
+  with_count.generated = arguments.generated.value_or(32);
+  const Job job = job_of(with_count, model, spec);
   settle_backend_aloud(spec, arguments, model, session_limits(spec, job, false));
   const Tokenizer* tokenizer = arguments.ids ? nullptr : &model.tokenizer();
   require_runnable(model, spec, job);
@@ -90,14 +92,14 @@ int generate_command(const Arguments& arguments) {
 int cache_report_command(const Arguments& arguments) {
   const AnyModel model(arguments.model.value(), arguments.model_options);
   require_input(arguments);
-  const Job job = plan_job(input_of(arguments, model), arguments.generated,
+  const Job job = plan_job(input_of(arguments, model), arguments.generated.value_or(0),
                            arguments.steps.empty() ? "32" : arguments.steps);
-  const std::string names = arguments.cache.value_or("f16,bf16,q8_0,q4_0,mixed");
+  const std::string names = arguments.caches.value_or("f16,bf16,q8_0,q4_0,mixed");
   std::vector<CacheSpec> caches;
   for (const std::string_view name : split(names, ", "))
     caches.push_back(cache_of(arguments, name));
   Arguments one_cache = arguments;
-  one_cache.cache = names.find("mixed") == std::string::npos ? "f32" : "mixed";
+  one_cache.judge.cache = names.find("mixed") == std::string::npos ? "f32" : "mixed";
   warn_past_context(model.context(), job.rows());
   RunSpec spec = run_spec_of(one_cache, model);
   spec.cache = {};  // the exact one, which is always run too, is the largest

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/cli/arguments.hpp"
+#include "harness/options/arguments.hpp"
 #include "reports/verdict.hpp"
 
 namespace lockstep::cli {

@@ -47,7 +47,7 @@ void print_table(const Trace& trace, const std::vector<Site>& sites) {
   constexpr std::string_view columns = "{:<28}{:<18}{:>11.4}{:>11.4}{:>11.4}{:>11.4}{:>7}{:>7}\n";
   fmt::print(columns, "site", "shape", "min", "max", "mean", "rms", "nan", "inf");
   for (const Site site : sites) {
-    const auto& [shape, rows] = trace.sites.at(site);
+    const auto& [shape, rows, stream] = trace.sites.at(site);
     const std::string heads = shape.heads > 0 ? fmt::format("{} x ", shape.heads) : "";
     const Statistics all = measure(trace, site);
     fmt::print(columns, site.path(), fmt::format("{} x {}{}", rows.size(), heads, shape.width),
@@ -99,7 +99,7 @@ void print_rows(const Trace& trace, const Arguments& arguments) {
 }
 
 void print_slice(const Trace& trace, Site site, const Arguments& arguments) {
-  const auto& [shape, held] = trace.sites.at(site);
+  const auto& [shape, held, stream] = trace.sites.at(site);
   const RowRange heads = chosen(arguments.shown_heads, "head", std::max<size_t>(shape.heads, 1), 2);
   const RowRange columns = chosen(arguments.shown_columns, "column", shape.width, 6);
   RowRange rows = chosen(arguments.shown_rows, "row", trace.timeline.size(), 6);

@@ -4,8 +4,9 @@
 
 #include "base/error.hpp"
 #include "base/files.hpp"
-#include "harness/commands/conclude.hpp"
 #include "harness/compare/drift.hpp"
+#include "harness/judge/conclude.hpp"
+#include "harness/language/sampler.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"

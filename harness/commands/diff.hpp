@@ -1,17 +1,14 @@
 #pragma once
 
-#include "harness/commands/options.hpp"
-#include "harness/compare/compare.hpp"
+#include "harness/judge/options.hpp"
 #include "harness/models/any_model.hpp"
 
 namespace lockstep {
 
 struct DiffOptions {
-  JudgeOptions judge;            // its precision and Q/K order are ACTUAL's
-  std::optional<Limits> limits;  // --exact, or --rtol and --atol
+  JudgeOptions judge;  // its precision and Q/K order are ACTUAL's
   const AnyModel* model = nullptr;
   bool allow_different_weights = false;
-  bool replays = true;
   SpecOptions recorded_model = {};
 };
 

@@ -2,6 +2,7 @@
 
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "harness/commands/check.hpp"
 #include "harness/compare/drift.hpp"
 #include "harness/replay/drift_limits.hpp"
 #include "harness/run/open_trace.hpp"
@@ -70,7 +71,7 @@ void write_golden(const AnyModel& model, const Job& job, const GoldenRecipe& rec
     return recipe.filter.records(site, job.rows()) && !unordered.contains(site);
   };
   const Recording recording{scratch.path() / "exact.h5", wants};
-  record_trace(model, RunSpec::of_reference(options.compute_for(model, job.rows())), job,
+  record_trace(model, RunSpec::of_reference(compute_for(options, model, job.rows())), job,
                recording);
 
   const auto trace = open_trace(recording.file);

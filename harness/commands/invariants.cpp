@@ -3,10 +3,10 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "harness/commands/check.hpp"
-#include "harness/commands/conclude.hpp"
 #include "harness/commands/verify.hpp"
 #include "harness/compare/compare.hpp"
-#include "harness/diagnosis/causes.hpp"
+#include "harness/judge/conclude.hpp"
+#include "harness/language/token_causes.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
@@ -144,7 +144,7 @@ class Checker {
 
   // In the rows that both have.
   Verdict equal_bits(const Trace& other) const {
-    Verdict verdict = start_verdict(other, &model_);
+    Verdict verdict = start_verdict(other);
     verdict.method = "exact";
     const QkOrder order = model_.qk_order();
     const AlignedTrace expected(*base_, order, order);
@@ -152,8 +152,9 @@ class Checker {
     const Pairing pairing(base_->timeline, other.timeline);
     std::optional<reports::Finding> other_token = pairing.token_difference;
     if (other_token) explain_tokens(*other_token, base_->timeline, other.timeline, {});
-    conclude(verdict, &model_, compare({expected, actual, pairing}, options_.filter, Limits{}),
+    conclude(verdict, other, compare({expected, actual, pairing}, options_.filter, Limits{}),
              other_token);
+    name_model(verdict, model_);
     return verdict;
   }
 
@@ -170,9 +171,10 @@ class Checker {
       tally.add_row(end - 1, std::array{compare_elements(base_->read(site, {end - 1, end}).values,
                                                          actual, no_error)});
     }
-    Verdict verdict = start_verdict(*base_, &model_);
+    Verdict verdict = start_verdict(*base_);
     verdict.method = "exact";
-    conclude(verdict, &model_, {tally.finish("exact")}, {});
+    conclude(verdict, *base_, {tally.finish("exact")}, {});
+    name_model(verdict, model_);
     return verdict;
   }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/commands/options.hpp"
+#include "harness/judge/options.hpp"
 #include "harness/models/any_model.hpp"
 #include "harness/run/runner.hpp"
 

@@ -2,8 +2,9 @@
 
 #include "base/files.hpp"
 #include "base/json_file.hpp"
+#include "harness/causes/test_rows.hpp"
 #include "harness/commands/check.hpp"
-#include "harness/diagnosis/scene.hpp"
+#include "harness/judge/by_replay.hpp"
 #include "harness/trace/npy_writer.hpp"
 #include "reports/findings.hpp"
 
@@ -33,20 +34,22 @@ class ReproWriter {
   }
 
   void write() {
-    const Scene scene(plan_, model_.built_in(), index_, rows_, outputs_);
-    write_inputs(scene);
-    write_operands(scene);
+    const Lifted none;
+    const TestRows whole(plan_, none, index_, rows_);
+    const TestRows saved(whole, rows_, outputs_);
+    write_inputs(saved);
+    write_operands(saved);
     std::vector<int32_t> positions;
     for (size_t row = rows_.begin; row < rows_.end; ++row)
-      positions.push_back(plan_.timeline[row].position);
+      positions.push_back(plan_.trace->timeline[row].position);
     save<int32_t>("positions", {positions.size()}, positions);
 
-    Matrix limits = scene.clean().noise;
+    Matrix limits = saved.faultless().noise;
     for (double& limit : limits.values)
       limit = limit == not_judged ? INFINITY : noise_limit * limit;
     const RowShape shape = outputs_ ? RowShape{0, outputs_->size()} : plan_.shape_of(index_);
-    save_rows<double>("expected", shape, scene.clean().values.exact);
-    save_rows<float>("actual", shape, scene.actual());
+    save_rows<double>("expected", shape, saved.faultless().values.exact);
+    save_rows<float>("actual", shape, saved.actual());
     save_rows<double>("limit", shape, limits);
     write_file(folder_ / "meta.json", meta_.dump(1) + "\n");
   }
@@ -54,7 +57,7 @@ class ReproWriter {
  private:
   // A kernel's faults often depend on the rows of its call, so these are of one step and sequence.
   RowRange rows_near(const reports::Finding& finding) const {
-    const Timeline& timeline = plan_.timeline;
+    const Timeline& timeline = plan_.trace->timeline;
     const RowSet held = plan_.rows_to_judge(index_);
     const auto belongs = [&](size_t row) {
       return row < timeline.size() && timeline[row].step == finding.step &&
@@ -90,15 +93,15 @@ class ReproWriter {
     save<Stored>(name, extents, values.values);
   }
 
-  void write_inputs(const Scene& scene) {
+  void write_inputs(const TestRows& saved) {
     const Signature& signature = signature_of(node_.op);
     meta_["op"] = signature.name;
     if (signature.kind == OpKind::Attention) meta_["kv"] = plan_.options.numerics.cache.name();
     for (size_t i = 0; i < node_.inputs.size(); ++i) {
       const size_t input = node_.inputs[i];
-      const Matrix values = reads_history(node_.op, i)
-                                ? by_position(scene.values_of(input, {0, rows_.end}))
-                                : scene.values_of(input, rows_);
+      const Matrix values = reads_other_rows(node_.op, i)
+                                ? by_position(saved.values_of(input, {0, rows_.end}))
+                                : saved.values_of(input, rows_);
       // A product knows nothing of its input's heads.
       save_rows<float>(
           signature.repeats ? fmt::format("input{}", i) : std::string(signature.inputs[i].name),
@@ -107,14 +110,14 @@ class ReproWriter {
   }
 
   Matrix by_position(const Matrix& all) const {
-    const std::vector<size_t> history = plan_.timeline.history(rows_.end - 1);
+    const std::vector<size_t> history = plan_.trace->timeline.history(rows_.end - 1);
     Matrix own({0, history.size()}, all.cols);
     for (size_t position = 0; position < history.size(); ++position)
       std::ranges::copy(all[history[position]], own[position].begin());
     return own;
   }
 
-  void write_operands(const Scene& scene) {
+  void write_operands(const TestRows& saved) {
     Op op = node_.op;
     if (outputs_) {
       keep_outputs(op, *outputs_);
@@ -128,7 +131,7 @@ class ReproWriter {
     for (const auto& [name, values] : operands.vectors) save<float>(name, {values.size()}, values);
     for (const auto& [name, values] : operands.constants)
       save<double>(name, {values.size()}, values);
-    if (operands.table != nullptr) write_entries(*operands.table, scene);
+    if (operands.table != nullptr) write_entries(*operands.table, saved);
   }
 
   void write_matrix(const CodedWeight& weight) {
@@ -142,13 +145,13 @@ class ReproWriter {
   }
 
   // A table is looked up by the op's input if it has one, and else by the tokens.
-  void write_entries(const CodedWeight& table, const Scene& scene) const {
+  void write_entries(const CodedWeight& table, const TestRows& saved) const {
     std::vector<Token> tokens;
     Matrix entries(rows_, table.cols);
     for (size_t row = rows_.begin; row < rows_.end; ++row) {
       const double id = node_.inputs.empty()
-                            ? plan_.timeline[row].token
-                            : scene.values_of(node_.inputs[0], {row, row + 1}).values[0];
+                            ? plan_.trace->timeline[row].token
+                            : saved.values_of(node_.inputs[0], {row, row + 1}).values[0];
       tokens.push_back(
           static_cast<Token>(std::min(reference::place_of(id, table.rows), table.rows - 1)));
       std::ranges::copy(table.row(static_cast<size_t>(tokens.back())), entries[row].begin());
@@ -176,16 +179,18 @@ reports::Finding choose(const reports::Verdict& verdict, const ReplayPlan& plan,
   const size_t index = plan.index_of(*site);
   if (index == plan.graph.size() || plan.rows_to_judge(index).empty())
     throw Error("trace '{}' does not hold '{}'", plan.trace->name, site->path());
-  return finding_at(*site, plan.timeline, plan.rows_to_judge(index).runs().front().begin, "replay");
+  return finding_at(*site, plan.trace->timeline, plan.rows_to_judge(index).runs().front().begin,
+                    "replay");
 }
 
 }  // namespace
 
-reports::Finding write_repro(const Trace& trace, const AnyModel& model, const JudgeOptions& options,
+reports::Finding write_repro(const Trace& trace, const AnyModel& model, JudgeOptions options,
                              std::optional<Site> site, const std::filesystem::path& folder) {
   const PendingOutput output = PendingOutput::new_folder(folder);
+  options.products = compute_for(options, model, trace.timeline.size()).products;
   const reports::Verdict verdict = check(trace, model, options);
-  const PreparedReplay prepared(trace, model, options, trace.all_rows());
+  const PreparedReplay prepared(graph_of(model, trace), trace, options, trace.all_rows());
   reports::Finding finding = choose(verdict, prepared.plan, site);
   const size_t index = prepared.plan.index_of(site_at(finding.place));
   if (index == prepared.plan.graph.size())

@@ -7,19 +7,7 @@
 
 namespace lockstep {
 
-RowRange nodes_of(const reports::Shard& shard, const reference::Graph& graph) {
-  std::vector<size_t> starts{0};  // by layer, and then the end
-  for (size_t index = 0; index < graph.size(); ++index) {
-    while (graph[index].site.layer >= std::ssize(starts)) starts.push_back(index);
-  }
-  const size_t layers = starts.size();
-  starts.push_back(graph.size());
-  return {starts[layers * (shard.index - 1) / shard.count],
-          starts[layers * shard.index / shard.count]};
-}
-
-std::string job_id(const Trace& trace, const AnyModel& model, const JudgeOptions& options,
-                   std::span<const Token> input) {
+std::string job_id(const Trace& trace, const AnyModel& model, const JudgeOptions& options) {
   const SiteFilter& filter = options.filter;
   const Numerics numerics = resolve_numerics(trace, options).numerics;
   Checksum checksum;
@@ -28,7 +16,7 @@ std::string job_id(const Trace& trace, const AnyModel& model, const JudgeOptions
         model.weights_id(), model.origin().id, numerics_details(numerics),
         fmt::format("{} {} {} {}", info(numerics.precision).name, numerics.cache.name(),
                     options.qk_order ? name_of(*options.qk_order) : "", options.allow_partial),
-        fmt::format("{} {} {}", filter.named_layers(), input, options.prompts),
+        fmt::format("{} {} {}", filter.named_layers(), options.input, options.prompts),
         options.sample ? fmt::format("{} {}", options.sample->count, options.sample->seed) : ""})
     checksum.add(part);
   for (const SiteName name : filter.named_sites()) checksum.add(name.text());

@@ -3,8 +3,8 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "harness/commands/check.hpp"
-#include "harness/commands/conclude.hpp"
 #include "harness/compare/drift.hpp"
+#include "harness/judge/conclude.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
@@ -43,7 +43,7 @@ reports::Verdict verify(const AnyModel& model, const RunSpec& candidate, const J
   const auto is_needed = [&](Site site) {
     return shows_drift(site) || options.filter.records(site, job.rows());
   };
-  const RunSpec exact = RunSpec::of_reference(options.compute_for(model, job.rows()));
+  const RunSpec exact = RunSpec::of_reference(compute_for(options, model, job.rows()));
   const Recording exact_recording{scratch.path() / reference_file, [&](Site site) {
                                     return out ? is_needed(site) : shows_drift(site);
                                   }};

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/compare/pairing.hpp"
 #include "harness/findings/tally.hpp"
+#include "harness/language/pairing.hpp"
 #include "harness/numerics/numerics.hpp"
 #include "harness/trace/aligned.hpp"
 #include "harness/trace/filter.hpp"

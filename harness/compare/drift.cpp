@@ -90,8 +90,6 @@ std::vector<RowDrift> by_row(const TracePair& traces, Site site,
 
 }  // namespace
 
-double log_sum_exp(Values logits) { return softmax_of(logits, logits).log_total; }
-
 void measure_drift(const TracePair& traces, reports::Verdict& verdict) {
   for (const auto& [site, stored] : traces.expected->sites) {
     if (site.name != sites::layer_out) continue;

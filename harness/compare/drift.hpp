@@ -8,6 +8,4 @@ namespace lockstep {
 // it tells how much a fault matters.
 void measure_drift(const TracePair& traces, reports::Verdict& verdict);
 
-double log_sum_exp(std::span<const double> logits);
-
 }  // namespace lockstep

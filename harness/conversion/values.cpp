@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "harness/conversion/slips.hpp"
+#include "reference/codecs/slips.hpp"
 
 namespace lockstep {
 namespace {
@@ -39,25 +39,6 @@ CodedWeight as_quantised(CodedWeight values, const CodedWeight& stored) {
       part.values[i] /= scaled->column_factors[i % part.cols];
     return part;
   });
-}
-
-std::string_view name_of_part(Slip::Kind kind) {
-  switch (kind) {
-    case Slip::Kind::ZeroPoint: return "bad zero point";
-    case Slip::Kind::PackingOrder: return "packing order";
-    case Slip::Kind::GroupIndex: return "bad group index";
-    default: return "bad scale";
-  }
-}
-
-std::string remedy_of(const Slip& slip) {
-  switch (slip.kind) {
-    case Slip::Kind::ScaleDropped: return fmt::format("a scale is left out: {}", slip.detail);
-    case Slip::Kind::ScaleInverted: return fmt::format("a scale is inverted: {}", slip.detail);
-    case Slip::Kind::ZeroPoint: return fmt::format("each zero point is read as if {}", slip.detail);
-    case Slip::Kind::GroupIndex: return "g_idx is ignored";
-    default: return fmt::format("it is read as if {}", slip.detail);
-  }
 }
 
 // B's row with the best factor, or the best offset, taken out of each block.
@@ -110,7 +91,8 @@ std::optional<Reason> ValuePair::reason_in_parts(const std::vector<size_t>& wron
     const CodedWeight read = slip.misread(b);
     if (!read.empty() && agrees([&](size_t row) { return read.row(row); }) &&
         sample_agrees(a, read))
-      return Reason{std::string(name_of_part(slip.kind)), "B agrees if " + remedy_of(slip)};
+      return Reason{std::string(slip.kind.in_a_file),
+                    fmt::format("B agrees if {}{}", slip.kind.remedy, slip.detail)};
   }
   for (const bool by_factor : {true, false}) {
     if (!agrees([&](size_t row) {

@@ -5,21 +5,22 @@
 
 namespace lockstep {
 
-void Ledger::owe(const std::string& subject, RowSet rows) {
-  if (!rows.empty()) owed_[subject] = std::move(rows);
+void Ledger::owe(const std::string& subject, RowSet rows, const Timeline* stream) {
+  if (!rows.empty()) owed_[subject] = {std::move(rows), stream != nullptr ? stream : &timeline_};
 }
 
 RowSet Ledger::still_owed(const std::string& subject) const {
   const auto entry = owed_.find(subject);
-  return entry == owed_.end() ? RowSet() : entry->second;
+  return entry == owed_.end() ? RowSet() : entry->second.first;
 }
 
 bool Ledger::settle(const std::string& subject, const RowSet& rows) {
   const auto entry = owed_.extract(subject);
   if (!entry) return false;
-  const RowSet rest = entry.mapped().without(rows);
-  owe(subject, rest);
-  return rest.size() < entry.mapped().size();
+  const auto& [owed, stream] = entry.mapped();
+  const RowSet rest = owed.without(rows);
+  owe(subject, rest, stream);
+  return rest.size() < owed.size();
 }
 
 void Ledger::judged(const std::string& subject, const RowSet& rows) { settle(subject, rows); }
@@ -43,8 +44,8 @@ void Ledger::leave_gap(const std::string& words) {
 std::vector<std::string> Ledger::gaps() const {
   std::vector<std::string> all = gaps_;
   if (owed_.empty()) return all;
-  const auto& [subject, rows] = *owed_.begin();
-  const RowInfo& row = timeline_[rows.runs().front().begin];
+  const auto& [subject, owed] = *owed_.begin();
+  const RowInfo& row = (*owed.second)[owed.first.hull().begin];
   all.push_back(fmt::format("nothing judged {} at position {} of sequence {}, in step {}", subject,
                             row.position, row.sequence, row.step));
   return all;

@@ -14,8 +14,9 @@ class Ledger {
  public:
   explicit Ledger(const Timeline& timeline) : timeline_(timeline) {}
 
-  // `subject` names the entry, and completes "nothing judged ...".
-  void owe(const std::string& subject, RowSet rows);
+  // `subject` names the entry, and completes "nothing judged ...". The rows are of the main stream,
+  // unless another is given.
+  void owe(const std::string& subject, RowSet rows, const Timeline* stream = nullptr);
   RowSet still_owed(const std::string& subject) const;
 
   // These settle the rows that are still owed. `words` are kept only if there are any.
@@ -35,7 +36,7 @@ class Ledger {
   bool settle(const std::string& subject, const RowSet& rows);
 
   const Timeline& timeline_;
-  std::map<std::string, RowSet> owed_;
+  std::map<std::string, std::pair<RowSet, const Timeline*>> owed_;
   std::vector<std::string> trusted_;
   std::vector<std::string> gaps_;
 };

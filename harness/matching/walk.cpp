@@ -95,7 +95,7 @@ class Walk {
       std::deque<Matrix> histories;
       for (const size_t input : node.inputs) {
         const Matrix* rows = &state.values[input]->rows;
-        if (!cached_.empty() && reference::reads_history(node.op, call.inputs.size())) {
+        if (!cached_.empty() && reference::reads_other_rows(node.op, call.inputs.size())) {
           histories.emplace_back(cached_.at(input)).append(*rows);
           rows = &histories.back();
         }
@@ -142,8 +142,7 @@ class Walk {
 
   bool may_pair(const State& state, size_t index) const {
     const Node& node = graph_[index];
-    return node.is_site && node.type.has(reference::AxisMark::Token) &&
-           !probe_.trace.sites.contains(node.site) &&
+    return node.is_site && !probe_.trace.sites.contains(node.site) &&
            (!node.order_of || state.pairs.contains(*node.order_of) ||
             probe_.trace.sites.contains(graph_[*node.order_of].site));
   }

@@ -152,12 +152,22 @@ const Model& AnyModel::for_backends() const {
 }
 
 reference::Graph AnyModel::graph(size_t tokens) const {
-  if (!conversion_) return source_graph(tokens);
-  if (converted_.first < tokens) {
+  if (conversion_ && converted_.first < tokens) {
     converted_ = {tokens, source_graph(tokens)};
-    unconverted_ = take_converted_weights(converted_.second, *conversion_);
+    reference::Graph& own = converted_.second;
+    for (size_t node : take_converted_weights(own, *conversion_)) {
+      while (!own[node].is_site) ++node;
+      own.origin.unconverted.push_back(own[node].site);
+    }
   }
-  return converted_.second;
+  reference::Graph graph = conversion_ ? converted_.second : source_graph(tokens);
+  GraphOrigin whence = origin();
+  whence.unconverted = graph.origin.unconverted;
+  whence.is_the_engines = has_engines_graph_;
+  if (built_in_ != nullptr) whence.ignored_settings = built_in_->files().ignored_settings;
+  graph.origin = std::move(whence);
+  graph.qk_order = qk_order();
+  return graph;
 }
 
 reference::Graph AnyModel::source_graph(size_t tokens) const {

@@ -52,11 +52,10 @@ class AnyModel {
   // Throws, saying what to do instead, unless the optimised backends can run it.
   const Model& for_backends() const;
 
+  bool has_graph() const { return !golden_; }
   // For sequences of up to `tokens`.
   reference::Graph graph(size_t tokens) const;
   KnownSites sites(size_t tokens) const;
-  // The nodes of that graph that keep the source's matrix, as its conversion has none like it.
-  const std::vector<size_t>& unconverted() const { return unconverted_; }
 
   size_t layers() const;
   size_t vocab() const;
@@ -99,7 +98,6 @@ class AnyModel {
   std::optional<TensorStore> conversion_;
   // For as many tokens.
   mutable std::pair<size_t, reference::Graph> converted_;
-  mutable std::vector<size_t> unconverted_;
   std::optional<std::pair<TraceInfo, KnownSites>> golden_;
   mutable std::optional<LazyTokenizer> tokenizer_;
 };

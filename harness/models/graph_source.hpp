@@ -5,14 +5,7 @@
 
 namespace lockstep {
 
-// Ends the name of an engine, or of a graph's maker, that ran the Python files in a model's folder.
-inline constexpr std::string_view with_own_code = ", with the folder's own code";
-
-struct GraphOrigin {
-  std::string maker = {};  // "transformers 5.27.1"; empty for a built-in graph
-  std::string id = {};     // a checksum of its content
-  std::string doubt = {};  // what it may not stand for, in words
-};
+using reference::GraphOrigin;
 
 // A model's files together with a graph that was not written here.
 class GraphSource {

@@ -61,10 +61,9 @@ struct Subject {
 };
 
 // Each fills `noise`, which starts as zeros.
-void predict(const reference::Stored& op, const Subject& subject, Matrix& noise);
+void predict(const reference::InputTensor& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Embed& op, const Subject& subject, Matrix& noise);
 void predict(const reference::RmsNorm& op, const Subject& subject, Matrix& noise);
-void predict(const reference::LayerNorm& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Linear& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Rope& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Scores& op, const Subject& subject, Matrix& noise);

@@ -5,6 +5,7 @@
 
 #include "base/dense_math.hpp"
 #include "base/random.hpp"
+#include "harness/numerics/ensemble.hpp"
 #include "harness/numerics/noise.hpp"
 #include "harness/numerics/op_noise.hpp"
 
@@ -350,32 +351,24 @@ void predict(const RowProgram& op, const Subject& subject, Matrix& noise) {
 }
 
 void predict(const SequenceProgram& op, const Subject& subject, Matrix& noise) {
-  constexpr size_t runs = 4;
   // Noise stands for the most that a rounding moves a value, and a draw has a third of its square.
   constexpr double of_bound = 3;
   const double u = result_roundoff(*op.bound.program, subject);
-  std::array<Matrix, runs> results;
+  Ensemble runs{subject.y, std::vector<Matrix>(usual_noisy_runs)};
   Compute compute = subject.call.compute;
   const Variances variances(*op.bound.program, subject);
   compute.threads = std::min(compute.threads, Machine(op.bound, variances).runs_that_fit());
-  compute.for_each({0, runs}, [&](size_t run) {
-    results[run] = op.run(subject.call, NoisyRun(*op.bound.program, subject, run));
+  compute.for_each({0, usual_noisy_runs}, [&](size_t run) {
+    runs.noisy[run] = op.run(subject.call, NoisyRun(*op.bound.program, subject, run));
   });
-  for (size_t row = noise.rows.begin; row < noise.rows.end; ++row) {
-    // A few runs say little about one value, so the row's mean is a floor for all of them.
-    double mean = 0;
-    for (size_t i = 0; i < noise.cols; ++i) {
-      for (const Matrix& result : results)
-        noise[row][i] += of_bound * square(result[row][i] - subject.y[row][i]) / runs;
-      mean += noise[row][i] / static_cast<double>(noise.cols);
-    }
-    for (size_t i = 0; i < noise.cols; ++i)
-      noise[row][i] = std::sqrt(noise[row][i] + mean + square(u * subject.y[row][i]));
-  }
+  noise = runs.pooled_variance(noise.cols);
+  for (size_t i = 0; i < noise.values.size(); ++i)
+    noise.values[i] = std::sqrt(of_bound * noise.values[i] + square(u * subject.y.values[i]));
   allow_for_other_choices(op, subject, noise);
 }
 
-// These give integers, or nothing.
+// These give integers, or compute nothing.
+void predict(const InputTensor& /*op*/, const Subject& /*subject*/, Matrix& /*noise*/) {}
 void predict(const Given& /*op*/, const Subject& /*subject*/, Matrix& /*noise*/) {}
 void predict(const Choose& /*op*/, const Subject& /*subject*/, Matrix& /*noise*/) {}
 void predict(const Unknown& /*op*/, const Subject& /*subject*/, Matrix& /*noise*/) {}

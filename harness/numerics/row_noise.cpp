@@ -61,14 +61,10 @@ void add_makeup_of_entry(const CodedWeight& table, size_t id, double scale, doub
 
 }  // namespace
 
-void predict(const Stored& /*op*/, const Subject& subject, Matrix& noise) {
+void predict(const Lookup& op, const Subject& subject, Matrix& noise) {
   for_each_element(subject, noise, [&](size_t row, size_t i) {
     return combined(subject.u * subject.y[row][i], subject.underflow_of(subject.y[row][i]));
   });
-}
-
-void predict(const Lookup& op, const Subject& subject, Matrix& noise) {
-  predict(Stored(), subject, noise);
   const Matrix& ids = subject.call.input(0);
   subject.call.compute.for_each(noise.rows, [&](size_t row) {
     for (size_t slot = 0; slot < ids.cols; ++slot) {
@@ -100,32 +96,6 @@ void predict(const RmsNorm& op, const Subject& subject, Matrix& noise) {
         const double y = subject.y[row][start + i];
         const double of_gain = gain[i] == 0 ? 0 : y * subject.underflow_of(gain[i]) / gain[i];
         noise[row][start + i] = combined(relative * y, subject.t * gain[i], of_gain);
-      }
-    }
-  });
-}
-
-void predict(const LayerNorm& op, const Subject& subject, Matrix& noise) {
-  const std::vector<double> gain = op.gain.row(0);
-  const std::vector<double> bias = op.biases();
-  const size_t width = gain.size();
-  const double summing = e * std::sqrt(width) / 2;
-  subject.call.compute.for_each(noise.rows, [&](size_t row) {
-    for (size_t start = 0; start < noise.cols; start += width) {
-      const auto x = subject.call.input(0)[row].subspan(start, width);
-      const auto [mean, deviation] = op.moments(x);
-      // The variance may be taken as mean(x^2) - mean(x)^2, which cancels by this factor.
-      const double cancelling = 1 + square(mean / deviation);
-      const double relative =
-          combined(subject.u, 2 * e, cancelling * combined(e, summing, swamped_share(x) / 4));
-      // An error in the mean shifts every value alike, however small it is.
-      const double shift = combined(subject.u * mean / deviation, summing * std::sqrt(cancelling));
-      for (size_t i = 0; i < width; ++i) {
-        const double normed = (x[i] - mean) / deviation;
-        noise[row][start + i] =
-            combined(gain[i] * combined(relative * normed, shift, subject.t),
-                     subject.u * subject.y[row][start + i], normed * subject.underflow_of(gain[i]),
-                     subject.underflow_of(bias[i]));
       }
     }
   });

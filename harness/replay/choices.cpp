@@ -4,9 +4,11 @@
 
 #include "harness/numerics/noise.hpp"
 
+#include <numeric>
+
 namespace lockstep {
 
-Ranking::Ranking(const SpanValues& scores, size_t row, double roundoff)
+Ranking::Ranking(const Ensemble& scores, size_t row, double roundoff)
     : scores_(scores.exact[row].begin(), scores.exact[row].end()), variances_(scores_.size()) {
   double mean = 0;
   for (size_t i = 0; i < scores_.size(); ++i) {

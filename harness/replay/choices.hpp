@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/replay/span.hpp"
+#include "harness/numerics/ensemble.hpp"
 
 // Choosing the best few of some scores, as a router chooses experts. Near a tie a correct engine
 // may choose otherwise than the reference, and the order of what it chooses is its own affair.
@@ -9,7 +9,7 @@ namespace lockstep {
 class Ranking {
  public:
   // Of one row. `roundoff` is that of a stored score.
-  Ranking(const SpanValues& scores, size_t row, double roundoff);
+  Ranking(const Ensemble& scores, size_t row, double roundoff);
 
   // The choices of `count` that rounding allows, from the exact one to the least likely. Where
   // there are many, only the first few.

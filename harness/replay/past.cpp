@@ -2,7 +2,7 @@
 
 #include "base/error.hpp"
 #include "base/progress.hpp"
-#include "harness/replay/op_replay.hpp"
+#include "harness/replay/noisy_pass.hpp"
 
 namespace lockstep {
 namespace {
@@ -34,7 +34,7 @@ Timeline timeline_of(const RowSet& rows, const Timeline& whole, std::map<size_t,
 
 // Errors that have come through many layers have a longer tail than a few runs show. This is the
 // room that a span across layers gives a row.
-void widen(SpanValues& values) {
+void widen(Ensemble& values) {
   for (Matrix& run : values.noisy) {
     for (size_t i = 0; i < run.values.size(); ++i)
       run.values[i] = std::lerp(values.exact.values[i], run.values[i], row_rms_limit);
@@ -47,42 +47,17 @@ Past::Past(const AlignedTrace& trace, const reference::Graph& graph,
            const std::vector<bool>& wanted, const Numerics& numerics,
            const reference::Compute& compute) {
   const Timeline timeline = timeline_of(trace->unrecorded_rows(), trace->timeline, places_);
-  std::vector<bool> is_needed = wanted;
-  for (size_t index = graph.size(); index-- > 0;) {
-    for (const size_t input : graph[index].inputs)
-      is_needed[input] = is_needed[input] || is_needed[index];
-  }
-  const std::vector<size_t> last_readers = reference::last_readers(graph);
-  std::map<size_t, SpanValues> live;
   Progress progress("recomputing cached tokens");
-  for (size_t index = 0; index < graph.size(); ++index) {
-    throw_if_interrupted();
-    progress.update(static_cast<double>(index) / static_cast<double>(graph.size()));
-    const reference::Node& node = graph[index];
-    if (is_needed[index]) {
-      if (const std::string_view op = reference::unknown_op(node.op); !op.empty())
-        throw Error("trace '{}': its cached tokens cannot be recomputed without {}", trace->name,
-                    op);
-      OpReplay op{node,
-                  timeline,
-                  {},
-                  numerics,
-                  key_layout(node, trace),
-                  compute,
-                  {},
-                  node.type.has(reference::AxisMark::Token)};
-      for (const size_t input : node.inputs) op.inputs.push_back(&live.at(input));
-      if (reference::kind_of(node.op) == reference::OpKind::Choice) {
-        op.score_roundoff = storage_roundoff(graph[node.inputs[0]], numerics);
-        op.choice_is_noise = true;
-      }
-      live[index] = op.unseen({0, timeline.size()}, index);
-      if (wanted[index]) values_[index] = live[index];
-      if (wanted[index] && node.type.dtype != reference::Dtype::Integer) widen(values_[index]);
-    }
-    for (const size_t input : node.inputs) {
-      if (last_readers[input] == index) live.erase(input);
-    }
+  const NoisyPass pass{
+      graph, timeline, numerics, compute, trace.stored_order(), noisy_runs_for(timeline)};
+  concerning(fmt::format("trace '{}': its cached tokens cannot be recomputed", trace->name), [&] {
+    pass.run(wanted, [&](size_t node, const Ensemble& values) {
+      progress.update(static_cast<double>(node) / static_cast<double>(graph.size()));
+      values_[node].append(values);
+    });
+  });
+  for (auto& [node, values] : values_) {
+    if (graph[node].type.dtype != reference::Dtype::Integer) widen(values);
   }
 }
 
@@ -94,11 +69,11 @@ void Past::fill(size_t node, Matrix& values) const {
     std::ranges::copy(own->second.exact[place->second], values[place->first].begin());
 }
 
-SpanValues Past::with_noisy_runs(size_t node, Matrix filled) const {
+Ensemble Past::with_noisy_runs(size_t node, Matrix filled) const {
   const auto own = values_.find(node);
   const std::ranges::subrange places(places_.lower_bound(filled.rows.begin),
                                      places_.lower_bound(filled.rows.end));
-  SpanValues values{std::move(filled), {}};
+  Ensemble values{std::move(filled), {}};
   if (own == values_.end() || places.empty()) return values;
   for (const Matrix& run : own->second.noisy) {
     Matrix& whole = values.noisy.emplace_back(values.exact);

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "harness/numerics/ensemble.hpp"
 #include "harness/numerics/numerics.hpp"
-#include "harness/replay/span.hpp"
 #include "harness/trace/aligned.hpp"
 #include "reference/graph/graph.hpp"
 
@@ -18,11 +18,11 @@ class Past {
 
   // Each leaves the recorded rows as they are, and all rows of a node that was not kept.
   void fill(size_t node, Matrix& values) const;
-  SpanValues with_noisy_runs(size_t node, Matrix filled) const;
+  Ensemble with_noisy_runs(size_t node, Matrix filled) const;
 
  private:
-  std::map<size_t, size_t> places_;      // by unrecorded row: its row in `values_`
-  std::map<size_t, SpanValues> values_;  // by node
+  std::map<size_t, size_t> places_;    // by unrecorded row: its row in `values_`
+  std::map<size_t, Ensemble> values_;  // by node
 };
 
 }  // namespace lockstep

@@ -1,7 +1,5 @@
 #include "harness/replay/plan.hpp"
 
-#include <deque>
-
 #include "base/error.hpp"
 #include "harness/numerics/quantising.hpp"
 
@@ -10,9 +8,10 @@ namespace lockstep {
 ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
                        const ReplayOptions& how)
     : trace(aligned),
-      timeline(aligned->timeline),
       options(how),
       graph(std::move(of_model)),
+      noisy_runs(reference::reads_tokens(graph) ? noisy_runs_for(trace->timeline)
+                                                : usual_noisy_runs),
       embedded_(trace->embedded_rows()),
       unrecorded_(trace->unrecorded_rows()),
       computed_(graph.size()),
@@ -22,28 +21,7 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
       unknown_ops_(graph.size()),
       starts_(graph.size()) {
   for (const reference::Node& node : graph) indices_.emplace(node.site, indices_.size());
-  for (const auto& [site, stored] : trace->sites) {
-    if (index_of(site) == graph.size()) {
-      const bool is_of_a_module = !site.name.is_built_in();
-      const bool is_of_every_model = site.name == sites::layer_out || site.layer == no_layer;
-      if (options.passes_over_other_sites && (is_of_a_module || !is_of_every_model)) continue;
-      throw Error("trace '{}' holds '{}', which this model does not have{}", trace->name,
-                  site.path(), is_of_a_module ? "; --spec transformers gives it its modules" : "");
-    }
-    if (!stored.rows.intersect(unrecorded_).empty())
-      throw Error("trace '{}' holds '{}' in its 'unrecorded_steps'", trace->name, site.path());
-    const size_t index = index_of(site);
-    const bool is_a_choice = reference::kind_of(graph[index].op) == reference::OpKind::Choice;
-    const size_t choice = is_a_choice ? index : graph[index].order_of.value_or(graph.size());
-    if (choice < graph.size() && stored.shape.cols() != shape_of(index).cols()) {
-      miscounts_[choice] = stored.shape.cols() * shape_of(choice).cols() / shape_of(index).cols();
-    } else if (reference::kind_of(graph[index].op) == reference::OpKind::Sequence &&
-               !site.name.is_built_in() && stored.shape.cols() != shape_of(index).cols()) {
-      of_other_width_.insert(index);
-    } else {
-      trace.require_shape(site, shape_of(index));
-    }
-  }
+  for (const auto& [site, stored] : trace->sites) require_fit(site, stored);
   const Site embed{sites::embed};
   if (!embedded_.empty() &&
       !(options.filter.trusts(embed) && trace->rows_of(embed).contains(embedded_)))
@@ -52,6 +30,33 @@ ReplayPlan::ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model,
   plan_spans();
   find_open_choices();
   if (!unrecorded_.empty()) recompute_past();
+}
+
+void ReplayPlan::require_fit(Site site, const StoredSite& stored) {
+  if (index_of(site) == graph.size()) {
+    const bool is_of_a_module = !site.name.is_built_in();
+    const bool is_of_every_model = site.name == sites::layer_out || site.layer == no_layer;
+    // A recorder takes whatever a model's modules give, some of which a graph cannot have as a
+    // site.
+    if (!graph.origin.maker.empty() && (is_of_a_module || !is_of_every_model)) return;
+    throw Error("trace '{}' holds '{}', which this model does not have{}", trace->name, site.path(),
+                is_of_a_module ? "; --spec transformers gives it its modules" : "");
+  }
+  if (stored.stream.empty() && !stored.rows.intersect(unrecorded_).empty())
+    throw Error("trace '{}' holds '{}' in its 'unrecorded_steps'", trace->name, site.path());
+  const size_t index = index_of(site);
+  if (stored.stream != graph[index].stream)
+    throw Error("trace '{}' has '{}' in another stream than the model", trace->name, site.path());
+  const bool is_a_choice = reference::kind_of(graph[index].op) == reference::OpKind::Choice;
+  const size_t choice = is_a_choice ? index : graph[index].order_of.value_or(graph.size());
+  if (choice < graph.size() && stored.shape.cols() != shape_of(index).cols()) {
+    miscounts_[choice] = stored.shape.cols() * shape_of(choice).cols() / shape_of(index).cols();
+  } else if (reference::kind_of(graph[index].op) == reference::OpKind::Sequence &&
+             !site.name.is_built_in() && stored.shape.cols() != shape_of(index).cols()) {
+    of_other_width_.insert(index);
+  } else {
+    trace.require_shape(site, shape_of(index));
+  }
 }
 
 size_t ReplayPlan::index_of(Site site) const {
@@ -65,15 +70,9 @@ bool ReplayPlan::passes_over(Site site) const {
 
 Matrix ReplayPlan::read(size_t index, RowRange rows) const {
   const reference::Node& node = graph[index];
-  if (is_constant(index)) {
-    std::deque<Matrix> inputs;
-    reference::Call call{timeline, rows, {}};
-    for (const size_t input : node.inputs)
-      call.inputs.push_back(&inputs.emplace_back(read(input, rows)));
-    return reference::evaluate(node.op, call);
-  }
   const RowSet recorded = RowSet(rows).without(unrecorded_);
-  if (recorded.size() == rows.size()) return trace.read(node.site, shape_of(index), rows);
+  if (recorded.size() == rows.size() || !node.stream.empty())
+    return trace.read(node.site, shape_of(index), rows);
   Matrix values(rows, shape_of(index).cols());
   for (const RowRange run : recorded.runs())
     std::ranges::copy(read(index, run).values, values[run.begin].begin());
@@ -81,17 +80,19 @@ Matrix ReplayPlan::read(size_t index, RowRange rows) const {
   return values;
 }
 
-SpanValues ReplayPlan::read_span(size_t index, RowRange rows, bool with_noise) const {
+Ensemble ReplayPlan::read_span(size_t index, RowRange rows, bool with_noise) const {
   return with_noise ? past_.with_noisy_runs(index, read(index, rows))
-                    : SpanValues{read(index, rows), {}};
+                    : Ensemble{read(index, rows), {}};
 }
 
 RowRange ReplayPlan::rows_read(size_t index, size_t input, RowRange rows) const {
   const reference::Node& node = graph[index];
-  if (reference::reads_history(node.op, input)) rows.begin = 0;
-  if (rows.size() == 0 || !rounds_whole_steps(node, options.numerics)) return rows;
-  const RowRange steps = timeline.steps_of(rows);
   const size_t source = node.inputs[input];
+  const reference::Reads reads = reference::reads_of(node.op, input);
+  if (reads == reference::Reads::WholeSequence) return {0, timeline_of(source).size()};
+  if (reads == reference::Reads::EarlierRowsToo) rows.begin = 0;
+  if (rows.size() == 0 || !rounds_whole_steps(node, options.numerics)) return rows;
+  const RowRange steps = timeline_of(index).steps_of(rows);
   return computed_[source] || trusted_rows(source).contains(steps) ? steps : rows;
 }
 
@@ -112,16 +113,18 @@ RowSet ReplayPlan::usable_rows(size_t index) const {
 
 RowSet ReplayPlan::rows_to_judge(size_t index) const {
   const Site site = graph[index].site;
-  if (!options.filter.judges(site)) return {};
+  if (!options.filter.judges(site) || reference::is_input(graph[index].op)) return {};
+  if (!graph[index].stream.empty()) return usable_rows(index);
   const RowSet rows = usable_rows(index).intersect(options.rows);
   return site.name == sites::embed ? rows.without(embedded_) : rows;
 }
 
 RowSet ReplayPlan::trusted_rows(size_t index) const {
-  if (is_constant(index)) return trace->all_rows();
   const Site site = graph[index].site;
+  if (reference::is_input(graph[index].op)) return trace->rows_of(site);
   const RowSet rows = options.filter.trusts(site) ? usable_rows(index) : RowSet();
-  return rows.empty() || computed_[index] ? rows : rows.with(unrecorded_);
+  return rows.empty() || computed_[index] || !graph[index].stream.empty() ? rows
+                                                                          : rows.with(unrecorded_);
 }
 
 std::vector<RowRange> ReplayPlan::rows_to_compute(
@@ -148,24 +151,31 @@ bool ReplayPlan::is_listed(size_t index) const {
   const bool is_given = site.name == sites::embed && !embedded_.empty();
   if (miscount(index)) return options.filter.judges(site);
   return options.filter.judges(site) &&
-         (site.name.is_built_in() && !is_given ? !is_constant(index)
-                                               : !rows_to_judge(index).empty());
+         ((site.name.is_built_in() && !is_given) || !rows_to_judge(index).empty());
 }
 
 void ReplayPlan::plan_spans() {
   for (size_t index = graph.size(); index-- > 0;) {
     const reference::Node& node = graph[index];
-    const RowSet rows = computed_[index] ? trace->all_rows() : rows_to_judge(index);
+    if (computed_[index] && reference::is_input(node.op))
+      throw Error("trace '{}' lacks all or part of the input '{}'", trace->name, node.site.path());
+    const RowSet rows = computed_[index] ? trace->all_rows(node.stream) : rows_to_judge(index);
     for (size_t i = 0; i < node.inputs.size() && !rows.empty(); ++i) {
-      const RowSet read =
-          reference::reads_history(node.op, i) ? RowSet({0, rows.runs().back().end}) : rows;
-      if (!trusted_rows(node.inputs[i]).contains(read)) computed_[node.inputs[i]] = true;
+      const size_t input = node.inputs[i];
+      RowSet read = rows;
+      switch (reference::reads_of(node.op, i)) {
+        case reference::Reads::WholeSequence: read = trace->all_rows(graph[input].stream); break;
+        case reference::Reads::EarlierRowsToo: read = RowSet({0, rows.hull().end}); [[fallthrough]];
+        case reference::Reads::OwnRow:
+          if (graph[input].stream != node.stream)
+            throw Error("'{}' cannot read another stream row by row", node.site.path());
+      }
+      if (!trusted_rows(input).contains(read)) computed_[input] = true;
     }
   }
   for (size_t index = 0; index < graph.size(); ++index) {
     unknown_ops_[index] = reference::unknown_op(graph[index].op);
     for (const size_t input : graph[index].inputs) {
-      if (is_constant(input)) continue;
       if (computed_[input])
         mixing_layers_[index].insert(mixing_layers_[input].begin(), mixing_layers_[input].end());
       if (computed_[input] && (graph[input].is_site || skips_a_site_[input]))
@@ -178,7 +188,7 @@ void ReplayPlan::plan_spans() {
     const reference::OpKind kind = reference::kind_of(graph[index].op);
     if ((kind == reference::OpKind::Attention || kind == reference::OpKind::Sequence) &&
         !crosses_layers(index))
-      mixing_layers_[index].insert(graph[index].site.layer);
+      mixing_layers_[index].emplace(graph[index].stream, graph[index].site.layer);
   }
 }
 
@@ -191,7 +201,7 @@ void ReplayPlan::find_open_choices() {
     if (!computed_[index] && rows_to_judge(index).empty()) continue;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (computed_[node.inputs[i]] &&
-          (reference::reads_history(node.op, i) || reaches_later_rows[index]))
+          (reference::reads_other_rows(node.op, i) || reaches_later_rows[index]))
         reaches_later_rows[node.inputs[i]] = true;
     }
   }
@@ -212,9 +222,9 @@ void ReplayPlan::recompute_past() {
     const bool passes_on = wanted[index] && computed_[index];
     const bool runs = computed_[index] || !rows_to_judge(index).empty();
     for (size_t i = 0; i < node.inputs.size() && runs; ++i) {
-      if (passes_on || reference::reads_history(node.op, i)) wanted[node.inputs[i]] = true;
+      if (passes_on || reference::reads_other_rows(node.op, i)) wanted[node.inputs[i]] = true;
     }
-    wanted[index] = wanted[index] && !computed_[index] && !is_constant(index);
+    wanted[index] = wanted[index] && !computed_[index] && node.stream.empty();
   }
   past_ = Past(trace, graph, wanted, options.numerics, options.compute);
 }

@@ -10,11 +10,9 @@ namespace lockstep {
 
 struct ReplayOptions {
   SiteFilter filter;
-  RowSet rows;  // to judge
+  RowSet rows;  // of the main stream, to judge
   Numerics numerics;
   reference::Compute compute;
-  // A recorder takes whatever a model's modules give, some of which a graph cannot have as a site.
-  bool passes_over_other_sites = false;
   bool measures_power = false;
 };
 
@@ -25,20 +23,21 @@ class ReplayPlan {
   ReplayPlan(const AlignedTrace& aligned, reference::Graph of_model, const ReplayOptions& how);
 
   const AlignedTrace& trace;
-  const Timeline& timeline;
   const ReplayOptions& options;
   const reference::Graph graph;
+  const size_t noisy_runs;
 
   // The size of the graph if it has no such node.
   size_t index_of(Site site) const;
-  RowShape shape_of(size_t index) const { return graph[index].type.row(timeline.longest()); }
-  // Weights, and what follows from them alone, are in no trace and count as recorded.
-  bool is_constant(size_t index) const {
-    return !graph[index].type.has(reference::AxisMark::Token);
+  const Timeline& timeline_of(size_t index) const {
+    return trace->timeline_of(graph[index].stream);
+  }
+  RowShape shape_of(size_t index) const {
+    return graph[index].type.row(timeline_of(index).longest());
   }
   Matrix read(size_t index, RowRange rows) const;
   // Only unrecorded rows have any noise.
-  SpanValues read_span(size_t index, RowRange rows, bool with_noise) const;
+  Ensemble read_span(size_t index, RowRange rows, bool with_noise) const;
   // Of one of a node's inputs, for these rows of the node.
   RowRange rows_read(size_t index, size_t input, RowRange rows) const;
   RowSet rows_to_judge(size_t index) const;
@@ -74,6 +73,7 @@ class ReplayPlan {
   void plan_spans();
   void find_open_choices();
   void recompute_past();
+  void require_fit(Site site, const StoredSite& stored);
   RowSet usable_rows(size_t index) const;
 
   RowSet embedded_;
@@ -82,7 +82,8 @@ class ReplayPlan {
   std::map<size_t, size_t> miscounts_;
   std::set<size_t> of_other_width_;
   std::vector<bool> computed_;
-  std::vector<std::set<int>> mixing_layers_;  // the first two
+  std::vector<std::set<std::pair<std::string_view, int>>>
+      mixing_layers_;  // the first two, with their streams
   std::vector<bool> skips_a_site_;
   std::vector<bool> follows_open_choice_;
   std::vector<std::string_view> unknown_ops_;

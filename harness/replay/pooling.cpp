@@ -8,12 +8,13 @@ namespace lockstep {
 namespace {
 
 bool change_rope_base(reference::Op& op, double factor) {
-  std::vector<double>* frequencies = reference::frequencies_of(op);
-  for (size_t pair = 0; frequencies != nullptr && pair < frequencies->size(); ++pair) {
-    (*frequencies)[pair] *=
-        std::pow(factor, -static_cast<double>(pair) / static_cast<double>(frequencies->size()));
-  }
-  return frequencies != nullptr;
+  reference::Rope* rope = reference::rope_of(op);
+  if (rope == nullptr) return false;
+  std::vector<double>& frequencies = rope->frequencies;
+  for (size_t pair = 0; pair < frequencies.size(); ++pair)
+    frequencies[pair] *=
+        std::pow(factor, -static_cast<double>(pair) / static_cast<double>(frequencies.size()));
+  return true;
 }
 
 bool change_score_scale(reference::Op& op, double factor) {
@@ -62,7 +63,8 @@ double limit_of_values(const ReplayPlan& plan, size_t index) {
   if (!plan.crosses_layers(index)) return noise_limit;
   // The noisiest rows' errors are normal with the largest RMS that a row may have.
   constexpr double runs_per_false_alarm = 1000;
-  const auto values = static_cast<double>(plan.timeline.size() * plan.shape_of(index).cols());
+  const auto values =
+      static_cast<double>(plan.timeline_of(index).size() * plan.shape_of(index).cols());
   return row_rms_limit * std::sqrt(2 * std::log(runs_per_false_alarm * values));
 }
 
@@ -88,9 +90,10 @@ std::vector<double> in_units_of_noise(const reference::Node& node, std::span<con
 
 Responses likely_faults(const ReplayPlan& plan, const Recomputer& recomputer, RowRange nodes) {
   constexpr size_t most_rows = 128;
-  size_t end = 0;
+  Responses::Windows windows;
   for (size_t index = nodes.begin; index < nodes.end; ++index) {
     if (!plan.crosses_layers(index)) continue;
+    size_t& end = windows[plan.graph[index].stream].end;
     size_t left = most_rows;
     const RowSet rows = plan.rows_to_judge(index);
     for (const RowRange run : rows.runs()) {
@@ -103,7 +106,7 @@ Responses likely_faults(const ReplayPlan& plan, const Recomputer& recomputer, Ro
                                {"the scale of attention's scores", {}, change_score_scale}};
   if (const auto& inputs = plan.graph.back().inputs; !inputs.empty())
     faults.push_back({"the scale of the logits", inputs.front()});
-  return {plan, recomputer, {0, end}, faults};
+  return {plan, recomputer, windows, faults};
 }
 
 void judge_pooled(const ReplayPlan& plan, size_t index, const Responses& faults,
@@ -113,7 +116,7 @@ void judge_pooled(const ReplayPlan& plan, size_t index, const Responses& faults,
   // A correct engine may round any constant, and the frequencies that follow from it.
   const double least_size = std::max(4 * storage_roundoff(plan.options.numerics), 1e-3);
   const reference::Node& node = plan.graph[index];
-  const RowSet rows = judgement.rows.intersect(RowSet(faults.window));
+  const RowSet rows = judgement.rows.intersect(RowSet(faults.window_of(index)));
   std::string remark;
   double strongest = 1;
   const auto project = [&](const Nudge& fault, const Matrix& slope) {

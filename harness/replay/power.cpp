@@ -62,9 +62,11 @@ std::vector<size_t> sublayer_outputs(const Graph& graph) {
     }
   }
   // A sublayer may have such sums inside it, of another width than the last one has.
+  std::map<std::string_view, size_t> last_widths;  // by stream
+  for (const size_t index : outputs) last_widths[graph[index].stream] = width_of(index);
   std::vector<size_t> found(outputs.begin(), outputs.end());
   std::erase_if(found,
-                [&](size_t index) { return width_of(index) != width_of(*outputs.rbegin()); });
+                [&](size_t index) { return width_of(index) != last_widths[graph[index].stream]; });
   return found;
 }
 
@@ -73,26 +75,32 @@ Responses sublayer_errors(const ReplayPlan& plan, const Recomputer& recomputer, 
   constexpr size_t most_rows = 8;
   // A scan goes through all its rows again for each, so across layers only some are tried.
   constexpr size_t most_with_scans = 7;
-  size_t end = 0;
+  Responses::Windows windows;
   bool crosses_layers = false;
   bool has_scans = false;
   for (size_t index = nodes.begin; index < nodes.end; ++index) {
     const RowSet rows = plan.rows_to_judge(index);
-    if (!rows.empty()) end = std::max(end, rows.runs().back().end);
+    RowRange& window = windows[plan.graph[index].stream];
+    if (!rows.empty()) window.end = std::max(window.end, rows.hull().end);
+    window.begin = window.end - std::min(window.end, most_rows);
     crosses_layers |= !rows.empty() && plan.crosses_layers(index);
     has_scans |= reference::kind_of(plan.graph[index].op) == reference::OpKind::Sequence;
+  }
+  // A stream with no judged site may still reach those of another.
+  for (auto& [stream, window] : windows) {
+    if (window.size() == 0 && !stream.empty()) window = plan.trace->all_rows(stream).hull();
   }
   const size_t stride = crosses_layers && has_scans ? (sublayers.size() / most_with_scans) | 1 : 1;
   std::vector<Nudge> nudges;
   for (size_t i = 0; i < sublayers.size(); i += stride) nudges.push_back({.scaled = sublayers[i]});
-  return {plan, recomputer, {end - std::min(end, most_rows), end}, nudges};
+  return {plan, recomputer, windows, nudges};
 }
 
 void measure_power(const ReplayPlan& plan, size_t index, bool is_a_sublayer,
                    const Responses& sublayers, const SiteErrors& errors, SiteJudgement& judgement) {
   if (judgement.finding) return;
   if (is_a_sublayer) judgement.sights.push_back({plan.graph[index].site, judgement.least_factor});
-  const RowSet rows = judgement.rows.intersect(RowSet(sublayers.window));
+  const RowSet rows = judgement.rows.intersect(RowSet(sublayers.window_of(index)));
   if (rows.empty() || plan.graph[index].type.dtype == reference::Dtype::Integer) return;
   sublayers.for_each_slope(index, rows.hull(), [&](const Nudge& nudge, const Matrix& slope) {
     judgement.sights.push_back({plan.graph[nudge.scaled.value()].site,

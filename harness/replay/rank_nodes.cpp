@@ -27,6 +27,8 @@ class RankNodes {
   }
 
   Graph build() {
+    result_.qk_order = graph_.qk_order;
+    result_.origin = graph_.origin;
     for (size_t index = 0; index < graph_.size(); ++index) {
       const Site site = graph_[index].site;
       for (size_t part = 0; part < parts_[site].size(); ++part) add_partial_sum(index, part);

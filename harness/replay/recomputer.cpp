@@ -4,7 +4,7 @@ namespace lockstep {
 
 Recomputer::Recomputer(const ReplayPlan& plan, bool with_noise)
     : compute(plan.options.compute),
-      noisy_runs(noisy_runs_for(plan.timeline)),
+      noisy_runs(plan.noisy_runs),
       plan_(plan),
       with_noise_(with_noise) {}
 
@@ -12,71 +12,70 @@ template <typename Use>
 auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alteration,
                          const Use& use) const {
   const reference::Node& node = plan_.graph[index];
-  OpReplay op{
-      node,    plan_.timeline, {},         plan_.options.numerics, key_layout(node, plan_.trace),
-      compute, alteration,     with_noise_};
+  OpReplay op = OpReplay::of_node(plan_.graph, index, plan_.timeline_of(index),
+                                  plan_.options.numerics, plan_.trace.stored_order(), compute);
+  op.alteration = alteration;
+  op.with_noise = with_noise_;
   op.noisy_runs = noisy_runs;
   op.inputs_are_recorded = !plan_.has_computed_input(index);
   op.may_screen = screens_products && reference::kind_of(node.op) == reference::OpKind::Product;
-  if (reference::kind_of(node.op) == reference::OpKind::Choice) {
-    op.score_roundoff = storage_roundoff(plan_.graph[node.inputs[0]], plan_.options.numerics);
-    op.choice_is_noise = !plan_.follows_open_choice(index);
-  }
+  op.choice_is_noise = !plan_.follows_open_choice(index);
   std::vector<Held> inputs;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     const size_t input = node.inputs[i];
     const RowRange read = plan_.rows_read(index, i, rows);
     inputs.push_back(held_.contains(input)
                          ? held_.at(input)
-                         : std::make_shared<SpanValues>(plan_.read_span(input, read, with_noise_)));
+                         : std::make_shared<Ensemble>(plan_.read_span(input, read, with_noise_)));
     op.inputs.push_back(inputs.back().get());
+    if (plan_.graph[input].stream != node.stream) op.other_stream = &plan_.timeline_of(input);
   }
   return use(op);
 }
 
-SpanValues Recomputer::compute_unseen(size_t index, RowRange rows,
-                                      const Alteration& alteration) const {
+Ensemble Recomputer::compute_unseen(size_t index, RowRange rows,
+                                    const Alteration& alteration) const {
   return with_op(index, rows, alteration,
                  [&](const OpReplay& op) { return op.unseen(rows, index); });
 }
 
 void Recomputer::hold(size_t index, RowRange rows, const Alteration& alteration) {
-  SpanValues values = plan_.is_computed(index)
-                          ? compute_unseen(index, rows, alteration)
-                          : SpanValues{{rows, plan_.shape_of(index).cols()}, {}};
+  Ensemble values = plan_.is_computed(index) ? compute_unseen(index, rows, alteration)
+                                             : Ensemble{{rows, plan_.shape_of(index).cols()}, {}};
   for (const RowRange part :
        plan_.trusted_rows(index).intersect(RowSet(rows)).parts(values.exact.cols)) {
     const Matrix recorded = plan_.read(index, part);
     std::ranges::copy(recorded.values, values.exact[part.begin].begin());
     for (Matrix& run : values.noisy) std::ranges::copy(recorded.values, run[part.begin].begin());
   }
-  held_[index] = std::make_shared<SpanValues>(std::move(values));
+  held_[index] = std::make_shared<Ensemble>(std::move(values));
 }
 
 void Recomputer::hold_as(size_t index, Matrix values) {
-  held_[index] = std::make_shared<SpanValues>(SpanValues{std::move(values), {}});
+  held_[index] = std::make_shared<Ensemble>(Ensemble{std::move(values), {}});
 }
 
 void Recomputer::restore_other_rows(size_t index, const std::vector<bool>& marked,
                                     const Recomputer& other) {
-  SpanValues values = *held_.at(index);
-  const SpanValues& theirs = *other.held_.at(index);
+  Ensemble values = *held_.at(index);
+  const Ensemble& theirs = *other.held_.at(index);
   for (size_t row = values.exact.rows.begin; row < values.exact.rows.end; ++row) {
     if (marked[row]) continue;
     std::ranges::copy(theirs.exact[row], values.exact[row].begin());
     for (size_t run = 0; run < values.noisy.size(); ++run)
       std::ranges::copy(theirs.run(run)[row], values.noisy[run][row].begin());
   }
-  held_[index] = std::make_shared<SpanValues>(std::move(values));
+  held_[index] = std::make_shared<Ensemble>(std::move(values));
 }
 
 bool Recomputer::holds(size_t index, RowRange rows) const {
   return held_.contains(index) && RowSet(held_.at(index)->exact.rows).contains(rows);
 }
 
-Matrix Recomputer::values_of(size_t index, RowRange rows) const {
+Matrix Recomputer::values_of(size_t index, RowRange rows, std::optional<size_t> run) const {
   if (plan_.trusted_rows(index).contains(rows)) return plan_.read(index, rows);
-  if (holds(index, rows)) return held_.at(index)->exact.slice(rows);
+  if (holds(index, rows))
+    return (run ? held_.at(index)->run(*run) : held_.at(index)->exact).slice(rows);
   const reference::Node& node = plan_.graph[index];
   Recomputer plain(plan_, false);
   plain.compute = compute;

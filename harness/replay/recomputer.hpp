@@ -19,9 +19,9 @@ class Recomputer {
   bool holds(size_t index, RowRange rows) const;
   void release(size_t index) { held_.erase(index); }
 
-  SpanValues compute_unseen(size_t index, RowRange rows, const Alteration& alteration = {}) const;
-  // Without noise: as recorded, as held, or else computed from what is.
-  Matrix values_of(size_t index, RowRange rows) const;
+  Ensemble compute_unseen(size_t index, RowRange rows, const Alteration& alteration = {}) const;
+  // As recorded, as held, or else computed from what is. Only a held node has noisy runs.
+  Matrix values_of(size_t index, RowRange rows, std::optional<size_t> run = {}) const;
   std::vector<std::vector<double>> allowed_choices(size_t index, size_t row) const;
   // What the rows of `actual` should be.
   Replayed replay(size_t index, const Matrix& actual, const Alteration& alteration = {}) const;
@@ -31,7 +31,7 @@ class Recomputer {
   bool screens_products = false;  // as OpReplay::may_screen
 
  private:
-  using Held = std::shared_ptr<const SpanValues>;
+  using Held = std::shared_ptr<const Ensemble>;
 
   template <typename Use>
   auto with_op(size_t index, RowRange rows, const Alteration& alteration, const Use& use) const;

@@ -26,8 +26,9 @@ std::vector<std::vector<size_t>> released_after(const ReplayPlan& plan) {
 
 RowSet rows_of(const Portion& portion, const ReplayPlan& plan, size_t index) {
   if (index < portion.nodes.begin || index >= portion.nodes.end) return {};
-  return portion.rows ? plan.rows_to_judge(index).intersect(*portion.rows)
-                      : plan.rows_to_judge(index);
+  return portion.rows && plan.graph[index].stream.empty()
+             ? plan.rows_to_judge(index).intersect(*portion.rows)
+             : plan.rows_to_judge(index);
 }
 
 // Calls on_node() before each node of the portion.
@@ -49,7 +50,8 @@ std::vector<SiteJudgement> replay_in_order(const ReplayPlan& plan, const Portion
       on_node();
       if (plan.is_listed(index))
         judgements.push_back(
-            judge_node(plan, index, rows_of(portion, plan, index), recomputer, probes, run));
+            judge_node(plan, index, rows_of(portion, plan, index), recomputer, probes,
+                       plan.graph[index].stream.empty() ? run : plan.timeline_of(index)));
     }
     if (computed[index].size() > 0 && plan.unknown_op_behind(index).empty()) {
       recomputer.hold(index, computed[index]);
@@ -118,7 +120,7 @@ std::vector<SiteJudgement> replay_nodes(const ReplayPlan& plan, const Portion& p
 // A repeated row has no neighbours to share a scale with, and would cost a scan a run of its own.
 bool may_repeat_rows(const ReplayPlan& plan) {
   const Numerics& numerics = plan.options.numerics;
-  return !numerics.cache.mixed &&
+  return !numerics.cache.mixed && plan.trace->other_streams.empty() &&
          std::ranges::none_of(plan.graph, [&](const reference::Node& node) {
            return reference::kind_of(node.op) == reference::OpKind::Sequence ||
                   rounds_whole_steps(node, numerics);
@@ -128,12 +130,13 @@ bool may_repeat_rows(const ReplayPlan& plan) {
 }  // namespace
 
 std::vector<SiteJudgement> replay(const ReplayPlan& plan, const Portion& portion) {
-  if (!portion.rows || !may_repeat_rows(plan)) return replay_nodes(plan, portion, plan.timeline);
+  if (!portion.rows || !may_repeat_rows(plan))
+    return replay_nodes(plan, portion, plan.trace->timeline);
   const auto trace = with_rows_repeated(*plan.trace, portion.rows->intersect(plan.options.rows));
   const AlignedTrace aligned(*trace, plan.trace.stored_order(), plan.trace.wanted_order());
   ReplayOptions options = plan.options;
-  options.rows = RowSet({plan.timeline.size(), trace->timeline.size()});
-  return replay_nodes({aligned, plan.graph, options}, {portion.nodes}, plan.timeline);
+  options.rows = RowSet({plan.trace->timeline.size(), trace->timeline.size()});
+  return replay_nodes({aligned, plan.graph, options}, {portion.nodes}, plan.trace->timeline);
 }
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@ namespace lockstep {
 // What one process judges of a plan. Each site is judged just as it is in the whole.
 struct Portion {
   RowRange nodes = {0, SIZE_MAX};
-  std::optional<RowSet> rows = {};
+  std::optional<RowSet> rows = {};  // of the main stream
 };
 
 // Recomputes each site from the trace's own inputs, so that only a faulty op stands out. Gives a

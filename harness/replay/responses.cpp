@@ -10,9 +10,17 @@ constexpr double nudge_size = 1.0 / 64;
 
 }  // namespace
 
-Responses::Responses(const ReplayPlan& plan, const Recomputer& recomputer, RowRange rows,
+Responses::Responses(const ReplayPlan& plan, const Recomputer& recomputer, Windows windows,
                      std::vector<Nudge> of_interest)
-    : window(rows), plan_(plan), recomputer_(recomputer), nudges_(std::move(of_interest)) {}
+    : plan_(plan),
+      recomputer_(recomputer),
+      windows_(std::move(windows)),
+      nudges_(std::move(of_interest)) {}
+
+RowRange Responses::window_of(size_t index) const {
+  const auto found = windows_.find(plan_.graph[index].stream);
+  return found != windows_.end() ? found->second : RowRange();
+}
 
 std::vector<size_t> Responses::reaching(size_t index) const {
   std::set<size_t> found;
@@ -26,14 +34,16 @@ std::vector<size_t> Responses::reaching(size_t index) const {
 
 Matrix Responses::input_under(size_t index, size_t input, RowRange rows, size_t nudge) const {
   const size_t source = plan_.graph[index].inputs[input];
-  if (reference::reads_history(plan_.graph[index].op, input)) rows.begin = 0;
+  if (reference::reads_other_rows(plan_.graph[index].op, input))
+    rows = plan_.rows_read(index, input, rows);
   if (!runs_.contains(source)) return recomputer_.values_of(source, rows);
   const Runs& runs = runs_.at(source);
   const Matrix& own = runs.at(runs.contains(nudge) ? nudge : plain);
-  if (rows.begin >= own.rows.begin) return own.slice(rows);
-  // The rows before the window stay as they are.
-  Matrix values = recomputer_.values_of(source, {rows.begin, own.rows.begin});
-  values.append(own.slice({own.rows.begin, rows.end}));
+  if (RowSet(own.rows).contains(rows)) return own.slice(rows);
+  // The rows outside the window stay as they are.
+  Matrix values = recomputer_.values_of(source, rows);
+  for (size_t row = own.rows.begin; row < std::min(own.rows.end, rows.end); ++row)
+    std::ranges::copy(own[row], values[row].begin());
   return values;
 }
 
@@ -45,12 +55,14 @@ Responses::Runs Responses::evaluate(size_t index, RowRange rows,
   for (; !nudges.empty(); nudges = nudges.subspan(together)) {
     std::vector<Matrix> inputs(node.inputs.size());
     const RowRange all{rows.begin, rows.begin + together * rows.size()};
-    reference::Call call{plan_.timeline, all, {}, recomputer_.compute};
+    reference::Call call{plan_.timeline_of(index), all, {}, recomputer_.compute};
     for (size_t i = 0; i < inputs.size(); ++i) {
       inputs[i] = input_under(index, i, rows, nudges[0]);
       for (size_t next = 1; next < together; ++next)
         inputs[i].append(input_under(index, i, rows, nudges[next]));
-      inputs[i].rows.end = all.end;
+      if (together > 1) inputs[i].rows.end = all.end;
+      if (plan_.graph[node.inputs[i]].stream != node.stream)
+        call.other_stream = &plan_.timeline_of(node.inputs[i]);
       call.inputs.push_back(&inputs[i]);
     }
     reference::Op op = node.op;
@@ -65,6 +77,7 @@ Responses::Runs Responses::evaluate(size_t index, RowRange rows,
 
 void Responses::carry(size_t index, RowRange rows) {
   const reference::Node& node = plan_.graph[index];
+  const RowRange window = window_of(index);
   rows = {std::max(rows.begin, window.begin), std::min(rows.end, window.end)};
   // The engine's choices of experts are kept, as another choice is no small change.
   if (rows.begin >= rows.end || node.type.dtype == reference::Dtype::Integer) return;

@@ -16,7 +16,9 @@ struct Nudge {
 // through the nodes that it computes, but only for a window of the rows and without any rounding.
 class Responses {
  public:
-  Responses(const ReplayPlan& plan, const Recomputer& recomputer, RowRange rows,
+  using Windows = std::map<std::string, RowRange>;  // by stream
+
+  Responses(const ReplayPlan& plan, const Recomputer& recomputer, Windows windows,
             std::vector<Nudge> of_interest);
 
   // After the recomputer has got these rows of a node.
@@ -28,7 +30,7 @@ class Responses {
   using Use = std::function<void(const Nudge&, const Matrix& slope)>;
   void for_each_slope(size_t index, RowRange rows, const Use& use) const;
 
-  const RowRange window;
+  RowRange window_of(size_t index) const;
 
  private:
   static constexpr size_t plain = SIZE_MAX;
@@ -40,6 +42,7 @@ class Responses {
 
   const ReplayPlan& plan_;
   const Recomputer& recomputer_;
+  Windows windows_;
   std::vector<Nudge> nudges_;
   std::map<size_t, Runs> runs_;  // by node
 };

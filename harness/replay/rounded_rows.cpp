@@ -34,7 +34,7 @@ void spread(std::span<double> ties, size_t size) {
 
 }  // namespace
 
-RoundedRows::RoundedRows(SpanValues source, const RowRounding& rounding,
+RoundedRows::RoundedRows(Ensemble source, const RowRounding& rounding,
                          const reference::Compute& compute)
     : values_(std::move(source)),
       rounding_(rounding),

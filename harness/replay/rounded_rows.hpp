@@ -1,7 +1,7 @@
 #pragma once
 
+#include "harness/numerics/ensemble.hpp"
 #include "harness/numerics/grid.hpp"
-#include "harness/replay/span.hpp"
 #include "reference/ops/products.hpp"
 
 namespace lockstep {
@@ -30,8 +30,7 @@ struct RowRounding {
 // makes the rounding count as noise.
 class RoundedRows {
  public:
-  RoundedRows(SpanValues source, const RowRounding& rounding,
-              const reference::Compute& compute = {});
+  RoundedRows(Ensemble source, const RowRounding& rounding, const reference::Compute& compute = {});
 
   // Rounds the rows that a mixed cache has quantised by `step` once more. Steps must not go back.
   void age(const Timeline& timeline, int32_t step, Grid cold);
@@ -40,14 +39,14 @@ class RoundedRows {
     if (values_.noisy.size() > 1) vary_rounding_errors(values_, unrounded, seed);
   }
 
-  const SpanValues& values() const { return values_; }
+  const Ensemble& values() const { return values_; }
   const Matrix* ties() const { return rounding_.has_ties ? &ties_ : nullptr; }
 
  private:
   void round(size_t row, Grid grid);
   void round_by_scheme(RowRange rows);
 
-  SpanValues values_;
+  Ensemble values_;
   RowRounding rounding_;
   Matrix ties_;
   std::vector<bool> is_cold_;

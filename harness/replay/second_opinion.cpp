@@ -50,13 +50,15 @@ RowSet rows_in_doubt(const ReplayPlan& plan, size_t index, std::span<const doubl
   const auto is_a_choice = [](const reference::Node& node) {
     return reference::kind_of(node.op) == reference::OpKind::Choice;
   };
-  if (!plan.mixes_tokens(index) || std::ranges::max(ratios) > far_past_limit ||
+  if (!plan.mixes_tokens(index) || !plan.graph[index].stream.empty() ||
+      std::ranges::max(ratios) > far_past_limit ||
       std::ranges::none_of(std::span(plan.graph).first(index), is_a_choice))
     return {};
   std::vector<bool> has_cached(ratios.size());  // in its history
   plan.trace->unrecorded_rows().mark_in(has_cached);
   for (size_t row = 0; row < ratios.size(); ++row) {
-    if (const auto previous = plan.timeline.previous(row); previous && has_cached[*previous])
+    if (const auto previous = plan.timeline_of(index).previous(row);
+        previous && has_cached[*previous])
       has_cached[row] = true;
   }
   const RowSet readers = RowSet::where(ratios.size(), [&](size_t row) {

@@ -102,7 +102,8 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
           kept->second = {std::vector<double>(actual.size()), {noise.begin(), noise.end()}};
           std::ranges::transform(actual, expected, kept->second.errors.begin(), std::minus());
         }
-        return tally.judge_row(plan.timeline.original(row), expected, actual, noise, limit);
+        return tally.judge_row(plan.timeline_of(index).original(row), expected, actual, noise,
+                               limit);
       },
       [&](const Tally::JudgedRow& row) { tally.add_row(row); });
   SiteJudgement judgement = tally.finish("replay");
@@ -110,9 +111,10 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
   if (is_choice) judgement.result.sensitivity.reset();  // an id has no relative error
   if (auto& finding = judgement.finding) {
     finding->is_choice = is_choice;
-    std::vector<double> ratios(plan.timeline.size());
+    std::vector<double> ratios(plan.timeline_of(index).size());
     for (size_t row = 0; row < ratios.size(); ++row)
-      ratios[row] = rows.contains(row) ? tally.row_ratios()[plan.timeline.original(row)] : 0;
+      ratios[row] =
+          rows.contains(row) ? tally.row_ratios()[plan.timeline_of(index).original(row)] : 0;
     if (const ReplayedRows again =
             mended.empty() ? second_opinion(plan, index, ratios) : ReplayedRows();
         !again.empty())
@@ -140,7 +142,7 @@ bool fails_again(const ReplayPlan& plan, size_t index, const RowSet& rows,
                  const SiteJudgement& judgement, const Recomputer& recomputer) {
   constexpr size_t few_outputs = 64;
   size_t row = rows.runs().back().end - 1;
-  while (plan.timeline.original(row) != judgement.finding_row) --row;
+  while (plan.timeline_of(index).original(row) != judgement.finding_row) --row;
   Matrix actual = plan.read(index, {row, row + 1});
   Alteration alteration;
   ChoiceSearch search(plan, index, recomputer);
@@ -170,10 +172,12 @@ bool inherits_within_step(const ReplayPlan& plan, size_t index, const SiteJudgem
     return false;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     const size_t input = node.inputs[i];
-    if (!(reference::reads_history(node.op, i) || plan.is_computed(input)) ||
+    if (!(reference::reads_other_rows(node.op, i) || plan.is_computed(input)) ||
+        plan.graph[input].stream != node.stream ||
         plan.graph[input].type.has(reference::AxisMark::Key))
       continue;
-    const Matrix step = recomputer.values_of(input, plan.timeline.step_of(judgement.finding_row));
+    const Matrix step =
+        recomputer.values_of(input, plan.timeline_of(index).step_of(judgement.finding_row));
     if (std::ranges::any_of(step.values, [](double value) { return !std::isfinite(value); }))
       return true;
   }
@@ -213,7 +217,8 @@ SiteJudgement judge_node(const ReplayPlan& plan, size_t index, const RowSet& row
             .unknown_op = std::string(op)};
 
   SiteErrors errors;
-  for (const RowRange window : {probes.faults.window, probes.sublayers.window}) {
+  for (const RowRange window :
+       {probes.faults.window_of(index), probes.sublayers.window_of(index)}) {
     for (size_t row = window.begin; row < window.end && plan.has_computed_input(index); ++row) {
       if (rows.contains(row)) errors.try_emplace(row);
     }

@@ -18,9 +18,9 @@ Weight materialize(const Misreading& misread, RowRange outputs, size_t cols,
   return {WeightType::F32, outputs.size(), cols, std::as_bytes(std::span(memory)).data()};
 }
 
-Trial::Trial(const reference::Node& node, const Timeline& of_run, RowRange wanted,
+Trial::Trial(const reference::Node& of_graph, const Timeline& of_run, RowRange wanted,
              Numerics rounding, reference::Compute compute)
-    : site(node.site),
+    : node(of_graph),
       timeline(of_run),
       rows(wanted),
       op(node.op),
@@ -30,6 +30,22 @@ Trial::Trial(const reference::Node& node, const Timeline& of_run, RowRange wante
 void Trial::rearrange(size_t input, const std::function<Matrix(const Matrix&)>& change) {
   inputs[input] = keep(change(*inputs[input]));
   if (ties[input] != nullptr) ties[input] = keep(change(*ties[input]));
+}
+
+void Trial::change_input(size_t input, const std::function<void(Matrix&)>& change) {
+  const Matrix& all = *inputs[input];
+  Matrix values = reference::reads_other_rows(op, input) ? all : all.slice(rows);
+  change(values);
+  replace(input, std::move(values));
+}
+
+void Trial::change_result(std::function<void(Matrix&)> change) {
+  needs_every_output = true;
+  instead = [this, change = std::move(change)] {
+    Matrix values = formula();
+    change(values);
+    return values;
+  };
 }
 
 void Trial::move_positions(const std::function<int32_t(size_t)>& position_of) {

@@ -14,21 +14,27 @@ using Misreading = std::function<Matrix(RowRange)>;
 Weight materialize(const Misreading& misread, RowRange outputs, size_t cols,
                    std::vector<float>& memory);
 
-// A reference op about to be evaluated, which a supposed fault may change first.
+// A reference op about to be evaluated, which a hypothesis may change first.
 class Trial {
  public:
-  Trial(const reference::Node& node, const Timeline& of_run, RowRange wanted, Numerics rounding,
+  Trial(const reference::Node& of_graph, const Timeline& of_run, RowRange wanted, Numerics rounding,
         reference::Compute compute);
   Trial(const Trial&) = delete;
   Trial& operator=(const Trial&) = delete;
 
-  const Site site;
+  const reference::Node& node;
   const Timeline& timeline;
   const RowRange rows;
   reference::Op op;
   Numerics numerics;
   std::vector<const Matrix*> inputs;
   Ties ties;
+  const Timeline* other_stream = nullptr;
+  std::optional<size_t> run;  // the noisy one that the inputs are of
+
+  // For a hypothesis: its parameter, and the values that another node has in this run.
+  double value = NAN;
+  std::function<Matrix(size_t node, RowRange rows)> read;
 
   // For a product: only these outputs are computed, and from these weights if there are any.
   std::optional<RowRange> outputs;
@@ -49,12 +55,17 @@ class Trial {
   // Replaces an input, and its ties with it.
   void rearrange(size_t input, const std::function<Matrix(const Matrix&)>& change);
   void replace(size_t input, Matrix values) { inputs[input] = keep(std::move(values)); }
+  // Gives change(values) in place of an input, of which it gets only the rows that the op reads.
+  void change_input(size_t input, const std::function<void(Matrix&)>& change);
+  // Gives change(values) in place of the op's result, of which it gets every column.
+  void change_result(std::function<void(Matrix&)> change);
   void move_positions(const std::function<int32_t(size_t row)>& position_of);
   // change(row, keys) edits the keys that each row attends to.
   void change_mask(const std::function<void(size_t row, std::vector<size_t>& keys)>& change);
 
   reference::Call call() const {
-    return {moved_ ? *moved_ : timeline, rows, inputs, compute_, mask_.empty() ? nullptr : &mask_};
+    return {moved_ ? *moved_ : timeline,      rows,        inputs, compute_,
+            mask_.empty() ? nullptr : &mask_, other_stream};
   }
   // Only once.
   Matrix evaluate();

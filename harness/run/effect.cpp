@@ -55,7 +55,7 @@ void require_runnable(const AnyModel& model, const RunSpec& spec, const Job& job
   if (spec.injections.empty() || !spec.faults_must_show) return;
   const std::string clean = fingerprint(model, spec, job, {});
   for (const Injection& injection : spec.injections) {
-    if (injection.fault->needs == Needs::Reset && spec.cache.mixed)
+    if (injection.planter->needs == Needs::Reset && spec.cache.mixed)
       throw Error("--inject {} needs a cache that is not mixed: a reset frees that one",
                   injection.text);
     if (fingerprint(model, spec, job, {injection}) == clean) {

@@ -152,8 +152,8 @@ class Driver {
       const Token previous = std::exchange(latest_[sequence], row.token);
       const Token next = result_.tokens[std::min(timeline.size() + 1, result_.tokens.size() - 1)];
       for (const Injection& injection : spec_.injections) {
-        if (injection.fault->misfeed != nullptr)
-          injection.fault->misfeed({row, previous, next, static_cast<int32_t>(injection.value)});
+        if (injection.planter->misfeed != nullptr)
+          injection.planter->misfeed({row, previous, next, static_cast<int32_t>(injection.value)});
       }
       timeline.append(row);
       token = row.token;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/kv_cache.hpp"
-#include "harness/faults/injection.hpp"
+#include "harness/inject/injection.hpp"
 #include "harness/models/any_model.hpp"
 #include "harness/numerics/numerics.hpp"
 #include "harness/run/external.hpp"

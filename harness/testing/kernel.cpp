@@ -1,10 +1,11 @@
 #include "lockstep/kernel.hpp"
 
 #include "base/named.hpp"
-#include "harness/findings/cell.hpp"
+#include "harness/judge/conclude.hpp"
+#include "harness/judge/judge.hpp"
 #include "harness/products/library.hpp"
-#include "harness/replay/op_replay.hpp"
-#include "reference/families/rope_frequencies.hpp"
+#include "harness/trace/memory_trace.hpp"
+#include "reference/ops/rope_frequencies.hpp"
 
 namespace lockstep::testing {
 namespace {
@@ -92,61 +93,56 @@ Problem problem_of(const GatedActivation& op) {
 
 Problem problem_of(const Add& op) { return of_two(reference::Add{}, op.a, op.b); }
 
-lockstep::Numerics numerics_of(const Numerics& named, const Problem& problem) {
-  lockstep::Numerics numerics = require_named(profiles(), named.profile, "profile").numerics;
-  numerics.precision = parse_precision(named.precision);
-  numerics.cache = parse_cache(named.kv);
-  if (numerics.cache.mixed) throw Error("one kernel cannot be held to a mixed cache");
-  if (reference::reads_history(problem.op, 1))
-    whole_parts("a row of k", problem.inputs[1].cols, info(numerics.cache.type).block_values);
-  return numerics;
+JudgeOptions options_for(const Numerics& named, const Problem& problem) {
+  JudgeOptions options;
+  options.profile = &require_named(profiles(), named.profile, "profile");
+  options.precision = parse_precision(named.precision);
+  const CacheSpec cache = parse_cache(named.kv);
+  if (cache.mixed) throw Error("one kernel cannot be held to a mixed cache");
+  if (reference::reads_cache(problem.op))
+    whole_parts("a row of k", problem.inputs[1].cols, info(cache.type).block_values);
+  options.cache = cache.name();
+  options.products = &openblas_products;
+  options.allow_partial = true;  // the keys have rows that the result lacks
+  options.names_causes = options.audits = false;
+  return options;
 }
 
-// Rows before those that are judged are an earlier step.
+// Attention's rows are one sequence, whose rows before those that are judged are an earlier step.
+// Any other op's rows are a sequence each.
 Timeline timeline_of(const Problem& problem) {
   const RowRange rows = problem.inputs[0].rows;
   Timeline timeline;
   for (size_t row = 0; row < rows.end; ++row) {
-    timeline.append(
-        {.position = problem.positions.empty() ? static_cast<int32_t>(row) : problem.positions[row],
-         .step = row < rows.begin ? 0 : 1});
+    const auto number = static_cast<int32_t>(row);
+    timeline.append({.position = problem.positions.empty() ? number : problem.positions[row],
+                     .step = row < rows.begin ? 0 : 1,
+                     .sequence = reference::reads_cache(problem.op) ? 0 : number});
   }
   return timeline;
 }
 
-Result judge(const Replayed& replayed, const Matrix& actual, reference::RowShape shape) {
-  const size_t heads = std::max<size_t>(shape.heads, 1);
-  const size_t cells = actual.rows.size() * heads;
-  Cell worst;
-  size_t worst_index = 0;
-  size_t blind = 0;
-  for (size_t index = 0; index < cells; ++index) {
-    const auto of = [&](const Matrix& matrix) {
-      return std::span(matrix.values).subspan(index * shape.width, shape.width);
-    };
-    const Cell cell =
-        compare_elements(of(replayed.values.exact), of(actual), of(replayed.noise), noise_limit);
-    blind += cell.blind ? 1 : 0;
-    if (cell.ratio <= worst.ratio) continue;
-    worst = cell;
-    worst_index = index;
-  }
-  if (worst.ratio <= 1 && 2 * blind > cells)
-    return {false, worst.ratio,
-            "cannot be judged: at these inputs, the noise would pass zeros too"};
-  if (worst.ratio == 0) return {true, 0, "is exact"};
-  return {worst.ratio <= 1, worst.ratio,
-          fmt::format("has {:.9g} for {:.9g} at row {}{}, column {}: {:.3g} times the limit",
-                      worst.actual, worst.expected, worst_index / heads,
-                      shape.heads > 0 ? fmt::format(", head {}", worst_index % heads) : "",
-                      worst.column, worst.ratio)};
+Result result_of(const reports::SiteResult& site, const Problem& problem) {
+  if (site.detail.value().worst.empty()) return {true, 0, "is exact"};
+  const reports::WorstValue& worst = site.detail->worst.front();
+  const auto row =
+      static_cast<size_t>(reference::reads_cache(problem.op) ? worst.position : worst.sequence);
+  const bool passes = site.status == reports::SiteStatus::Agrees;
+  return {
+      passes, site.ratio,
+      fmt::format(
+          "has {:.9g} for {:.9g} at row {}{}, column {}: {:.3g} times the limit{}", worst.actual,
+          worst.expected, row - problem.inputs[0].rows.begin,
+          problem.shape.heads > 0 ? fmt::format(", head {}", worst.head) : "", worst.column,
+          worst.ratio,
+          passes || worst.ratio > 1 ? "" : ", and its values are together too large or too small")};
 }
 
 }  // namespace
 
 Result check(const Op& op, Floats output, const Numerics& numerics) {
   const Problem problem = std::visit([](const auto& one) { return problem_of(one); }, op);
-  const lockstep::Numerics rounding = numerics_of(numerics, problem);
+  const JudgeOptions options = options_for(numerics, problem);
   Matrix actual(problem.inputs[0].rows, problem.shape.cols());
   if (output.size() != actual.values.size()) {
     return {false, INFINITY,
@@ -154,14 +150,26 @@ Result check(const Op& op, Floats output, const Numerics& numerics) {
   }
   actual.values.assign(output.begin(), output.end());
 
-  const reference::Node node{{}, problem.op, {}, {}};
-  const Timeline timeline = timeline_of(problem);
-  std::vector<SpanValues> inputs;
-  inputs.reserve(problem.inputs.size());
-  OpReplay replay{node, timeline, {}, rounding, {}, {1, &openblas_products}};
-  for (const Matrix& input : problem.inputs)
-    replay.inputs.push_back(&inputs.emplace_back(SpanValues{input, {}}));
-  return judge(replay.nearest(actual, problem.shape.width), actual, problem.shape);
+  reference::Graph graph;
+  MemoryTrace trace;
+  trace.timeline = timeline_of(problem);
+  const auto add = [&](reference::Op own, std::vector<size_t> inputs, const Matrix& values,
+                       RowShape shape) {
+    const Site site{SiteName(fmt::format("tensor{}", graph.size()))};
+    graph.push_back({site, std::move(own), std::move(inputs), reference::TensorType::of(shape)});
+    trace.set(site, values, shape);
+  };
+  std::vector<size_t> inputs;
+  for (const Matrix& input : problem.inputs) {
+    inputs.push_back(graph.size());
+    add(reference::InputTensor{}, {}, input, {0, input.cols});
+  }
+  add(problem.op, inputs, actual, problem.shape);
+  try {
+    return result_of(judge(graph, trace, options).sites.back(), problem);
+  } catch (const NothingJudged&) {
+    return {false, 0, "cannot be judged: at these inputs, the noise would pass zeros too"};
+  }
 }
 
 }  // namespace lockstep::testing

@@ -24,6 +24,13 @@ void require_format_version(int version) {
   }
 }
 
+const Timeline& Trace::timeline_of(const std::string& stream) const {
+  if (stream.empty()) return timeline;
+  const auto found = other_streams.find(stream);
+  if (found == other_streams.end()) throw Error("trace '{}' has no stream '{}'", name, stream);
+  return found->second;
+}
+
 std::vector<Site> Trace::sites_in_order() const {
   std::vector<Site> order;
   std::set<Site> listed;

@@ -54,6 +54,11 @@ struct TraceInfo {
   std::string left_out = {};          // in words: what the recorder could not follow
 };
 
+// One that does not state its weights may have any.
+inline bool have_other_weights(const TraceInfo& a, const TraceInfo& b) {
+  return !a.weights_id.empty() && !b.weights_id.empty() && a.weights_id != b.weights_id;
+}
+
 struct TraceAttribute {
   const char* name;
   std::string TraceInfo::*member;
@@ -95,6 +100,7 @@ inline constexpr auto trace_attributes = std::to_array<TraceAttribute>({
 struct StoredSite {
   RowShape shape;
   RowSet rows;
+  std::string stream = {};  // that those are rows of
 };
 
 // A tensor under the engine's own name, which is no site until it is paired with one.
@@ -134,7 +140,11 @@ class Trace {
   // Several threads may read at once.
   virtual Matrix read(Site site, RowRange rows) const = 0;
 
-  RowSet all_rows() const { return RowSet({0, timeline.size()}); }
+  // Throws if there is no such stream.
+  const Timeline& timeline_of(const std::string& stream) const;
+  RowSet all_rows(const std::string& stream = {}) const {
+    return RowSet({0, timeline_of(stream).size()});
+  }
   RowSet rows_of(Site site) const {
     const auto found = sites.find(site);
     return found == sites.end() ? RowSet() : found->second.rows;
@@ -151,7 +161,8 @@ class Trace {
 
   std::string name;  // for messages
   TraceInfo info;
-  Timeline timeline;
+  Timeline timeline;  // of the main stream
+  std::map<std::string, Timeline> other_streams;
   std::map<Site, StoredSite> sites;
   std::vector<LooseTensor> loose;
   bool is_loose_in_order = false;  // in that of their computing

@@ -2,18 +2,16 @@
 
 #include <cmath>
 
-#include "reference/families/rope_frequencies.hpp"
+#include "reference/ops/rope_frequencies.hpp"
 
 namespace lockstep::reference {
 namespace {
 
 using enum SiteKind;
 
-TensorType flat(size_t width) { return {{{AxisMark::Token}, {AxisMark::None, width}}}; }
+TensorType flat(size_t width) { return {{{AxisMark::None, width}}}; }
 
-TensorType headed(size_t heads, Axis within) {
-  return {{{AxisMark::Token}, {AxisMark::Head, heads}, within}};
-}
+TensorType headed(size_t heads, Axis within) { return {{{AxisMark::Head, heads}, within}}; }
 
 class Builder {
  public:
@@ -43,8 +41,12 @@ class Builder {
     const size_t window = config_.window_of(layer_);
     const RopeConfig& turning =
         window > 0 && config_.window_rope ? *config_.window_rope : config_.rope;
-    const Rope rope{rope_frequencies(turning, config_.rotated()), config_.head_dim, order_,
-                    turning.magnitude};
+    const Rope rope{rope_frequencies(turning, config_.rotated()),
+                    config_.head_dim,
+                    order_,
+                    turning.magnitude,
+                    0,
+                    turning};
     const double scale =
         config_.score_scale ? *config_.score_scale : 1 / std::sqrt(config_.head_dim);
     const AttentionShape shape{config_.heads, config_.kv_heads,  config_.head_dim,
@@ -88,7 +90,8 @@ class Builder {
   }
 
   size_t add(SiteKind kind, Op op, std::vector<size_t> inputs, TensorType type) {
-    graph_.push_back({{kind, layer_}, std::move(op), std::move(inputs), std::move(type), kind});
+    graph_.push_back({{kind, layer_}, std::move(op), std::move(inputs), std::move(type)});
+    graph_.back().role = kind;
     return graph_.size() - 1;
   }
 
@@ -106,6 +109,7 @@ class Builder {
 
 Graph build_graph(const FamilyWeights& weights) {
   Graph graph = Builder(weights).build();
+  graph.qk_order = weights.files.qk_order();
   weights.checkpoint.add_schemes(graph);
   return graph;
 }

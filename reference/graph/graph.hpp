@@ -12,7 +12,9 @@ struct Node {
   Op op;                       // with its weights and settings
   std::vector<size_t> inputs;  // earlier nodes, in the order of the op's signature
   TensorType type;
-  // The built-in site whose part it plays, which says what faults it may have.
+  // Whose rows it has, such as an image's patches. The main stream, usually of tokens, has no name.
+  std::string stream = {};
+  // The built-in site whose part it plays.
   std::optional<SiteKind> role = {};
   std::string module = {};  // transformers' path, if a module gives it
   bool is_site = true;      // if not, it is a value inside a module, which no trace holds
@@ -26,9 +28,45 @@ struct Node {
   std::optional<Scheme> weight_scheme = {};  // by which it may round the weights once more
 };
 
+// Ends the name of an engine, or of a graph's maker, that ran the Python files in a model's folder.
+inline constexpr std::string_view with_own_code = ", with the folder's own code";
+
+// Where a graph comes from, which decides what a pass against it shows.
+struct GraphOrigin {
+  std::string maker = {};       // "transformers 5.27.1"; empty for a graph that was written here
+  std::string id = {};          // a checksum of its content
+  std::string doubt = {};       // what it may not stand for, in words
+  bool is_the_engines = false;  // so it shows that the kernels are right, and nothing of the wiring
+  std::vector<std::string> ignored_settings = {};
+  // Sites that keep the source's matrix, as the converted file that the engine ran has none like
+  // it.
+  std::vector<Site> unconverted = {};
+};
+
 // A model without state, as nodes in the order in which they are computed. The last gives the
-// logits. It holds views of the weights.
-using Graph = std::vector<Node>;
+// result. It holds views of the weights.
+struct Graph : std::vector<Node> {
+  using vector::vector;
+
+  QkOrder qk_order = QkOrder::Halves;
+  GraphOrigin origin;
+};
+
+inline bool reads_tokens(const Graph& graph) {
+  return std::ranges::any_of(graph, [](const Node& node) { return reads_tokens(node.op); });
+}
+
+// The width of its logits, or the most that there could be if it has none.
+inline size_t vocab_of(const Graph& graph) {
+  const auto logits = std::ranges::find(graph, Site{sites::logits}, &Node::site);
+  return logits != graph.end() ? logits->type.row().cols() : SIZE_MAX;
+}
+
+inline size_t layers_of(const Graph& graph) {
+  int layers = 0;
+  for (const Node& node : graph) layers = std::max(layers, node.site.layer + 1);
+  return static_cast<size_t>(layers);
+}
 
 inline bool depends_on_steps(const Graph& graph) {
   return std::ranges::any_of(graph, [](const Node& node) { return depends_on_steps(node.op); });

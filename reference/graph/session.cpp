@@ -17,7 +17,7 @@ Session::Session(Graph graph, Compute compute)
   for (size_t index = graph_.size(); index-- > 0;) {
     const Node& node = graph_[index];
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if (reads_history(node.op, i)) is_history_[node.inputs[i]] = true;
+      if (reads_other_rows(node.op, i)) is_history_[node.inputs[i]] = true;
       if (feeds_logits_[index]) feeds_logits_[node.inputs[i]] = true;
     }
   }

@@ -168,13 +168,10 @@ Node read_node(const Json& entry, const NodeSources& sources, const Graph& earli
     if (input >= earlier.size()) throw Error("its input {} does not come before it", input);
     draft.widths.push_back(earlier[input].type.row().cols());
   }
-  TensorType type{{{AxisMark::Token}, {AxisMark::None, draft.shape.width}}, read_dtype(entry)};
-  if (draft.shape.heads > 0)
-    type.axes.insert(type.axes.begin() + 1, {AxisMark::Head, draft.shape.heads});
   Node node{.site = site_of(entry, sources, earlier.size()),
             .op = reader.read(draft),
             .inputs = inputs,
-            .type = type,
+            .type = TensorType::of(draft.shape, read_dtype(entry)),
             .module = field<std::string>(entry, "module", ""),
             .is_site = has_field(entry, "site"),
             .order_of = index_in(entry, "order_of", earlier.size()),

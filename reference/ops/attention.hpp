@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/error.hpp"
 #include "reference/ops/call.hpp"
 
 namespace lockstep::reference {
@@ -18,6 +19,8 @@ struct AttentionShape {
   bool has_engines_order = false;   // of the columns of Q and K, which replay then never reorders
   // The engine weighs the latent that V is made from, and multiplies only that sum by V's matrix.
   bool weighs_latent = false;
+  // If not, a row sees every key of its sequence, as in an encoder or in cross-attention.
+  bool is_causal = true;
 
   size_t value_dim() const { return other_value_dim == 0 ? head_dim : other_value_dim; }
   double sink_of(size_t head) const { return sinks.empty() ? -HUGE_VAL : sinks[head]; }
@@ -47,6 +50,13 @@ struct VisibleKeys {
 };
 
 inline VisibleKeys visible_keys(const AttentionShape& shape, const Call& call, size_t row) {
+  if (!shape.is_causal) {
+    const int32_t sequence = call.timeline[row].sequence;
+    const auto keys =
+        (call.other_stream != nullptr ? *call.other_stream : call.timeline).rows_of(sequence);
+    if (keys.empty()) throw Error("sequence {} has no keys to attend to", sequence);
+    return {{keys.begin(), keys.end()}};
+  }
   const std::vector<size_t> history = call.timeline.history(row);
   size_t seen = shape.chunk == 0 ? history.size() : (history.size() - 1) % shape.chunk + 1;
   if (shape.window > 0) seen = std::min(seen, shape.window);

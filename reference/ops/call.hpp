@@ -13,8 +13,9 @@ namespace lockstep::reference {
 // The kinds of kernel around which engines round in ways of their own.
 enum class OpKind { Other, Product, Attention, Activation, Experts, Choice, Sequence, Table, Rope };
 
-// Which rows of an input one row of the result needs.
-enum class Reads { OwnRow, EarlierRowsToo };
+// Which rows of an input one row of the result needs. Only the last may be of another stream: it is
+// all the rows there that have the same sequence number.
+enum class Reads { OwnRow, EarlierRowsToo, WholeSequence };
 
 struct Input {
   std::string_view name;
@@ -45,7 +46,8 @@ struct Call {
   RowRange rows;
   std::vector<const Matrix*> inputs;
   Compute compute = {};
-  const KeyMask* mask = nullptr;  // without one, attention is causal
+  const KeyMask* mask = nullptr;           // in place of attention's own rule
+  const Timeline* other_stream = nullptr;  // of the keys, if they are not of the result's stream
 
   const Matrix& input(size_t index) const { return *inputs[index]; }
 

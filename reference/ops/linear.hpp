@@ -4,23 +4,6 @@
 
 namespace lockstep::reference {
 
-// A small weight as a node of its own, so that any op can take it as an input.
-struct Stored {
-  static inline const Signature signature{"stored", {}};
-
-  CodedWeight weight;
-
-  Matrix formula(const Call& call) const {
-    const std::vector<double> values = weight.decode({0, weight.rows}).values;
-    return call.by_row(values.size(),
-                       [&](size_t, std::span<double> y) { std::ranges::copy(values, y.begin()); });
-  }
-
-  Operands operands() const {
-    return {.vectors = {{"weight", weight.decode({0, weight.rows}).values}}};
-  }
-};
-
 // scale * table[token]. Its callers have checked the ids.
 struct Embed {
   static inline const Signature signature{"embed", {}, OpKind::Table};

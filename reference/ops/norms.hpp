@@ -32,44 +32,4 @@ struct RmsNorm {
   Operands operands() const { return {{{"eps", eps}}, {{"gain", gains()}}}; }
 };
 
-// gain * (x - mean(x)) / sqrt(variance(x) + eps) + bias, over each stretch of gain.cols values
-struct LayerNorm {
-  static inline const Signature signature{"layer_norm", {{"x"}}};
-
-  CodedWeight gain;
-  CodedWeight bias = {};
-  double eps = 0;
-
-  Matrix formula(const Call& call) const {
-    const std::vector<double> g = gain.row(0);
-    const std::vector<double> b = biases();
-    return call.by_row(call.input(0).cols, [&](size_t row, std::span<double> y) {
-      for (size_t start = 0; start < y.size(); start += g.size()) {
-        const auto x = call.input(0)[row].subspan(start, g.size());
-        const auto [mean, deviation] = moments(x);
-        for (size_t i = 0; i < x.size(); ++i)
-          y[start + i] = g[i] * (x[i] - mean) / deviation + b[i];
-      }
-    });
-  }
-
-  // The mean, and what the values are divided by.
-  std::pair<double, double> moments(std::span<const double> x) const {
-    const auto count = static_cast<double>(x.size());
-    double mean = 0;
-    for (const double value : x) mean += value / count;
-    double variance = 0;
-    for (const double value : x) variance += (value - mean) * (value - mean) / count;
-    return {mean, std::sqrt(variance + eps)};
-  }
-
-  std::vector<double> biases() const {
-    return bias.empty() ? std::vector<double>(gain.cols) : bias.row(0);
-  }
-
-  Operands operands() const {
-    return {{{"eps", eps}}, {{"gain", gain.row(0)}, {"bias", biases()}}};
-  }
-};
-
 }  // namespace lockstep::reference

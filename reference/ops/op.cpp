@@ -16,10 +16,14 @@ Operands operands_of(const Op& op) {
   return std::visit([](const auto& one) { return one.operands(); }, op);
 }
 
-bool reads_history(const Op& op, size_t input) {
+Reads reads_of(const Op& op, size_t input) {
   const Signature& signature = signature_of(op);
   const size_t own = signature.repeats ? 0 : input;
-  return own < signature.inputs.size() && signature.inputs[own].reads == Reads::EarlierRowsToo;
+  if (own >= signature.inputs.size()) return Reads::OwnRow;
+  const Reads reads = signature.inputs[own].reads;
+  const AttentionShape* shape = attention_shape(op);
+  return reads != Reads::OwnRow && shape != nullptr && !shape->is_causal ? Reads::WholeSequence
+                                                                         : reads;
 }
 
 bool is_exact(const Op& op) {
@@ -47,6 +51,11 @@ bool depends_on_steps(const Op& op) {
 bool gives_positions(const Op& op) {
   const auto* given = std::get_if<Given>(&op);
   return given != nullptr && given->what != Given::What::Tokens;
+}
+
+bool reads_tokens(const Op& op) {
+  return std::holds_alternative<Embed>(op) ||
+         (std::holds_alternative<Given>(op) && !gives_positions(op));
 }
 
 std::string_view unknown_op(const Op& op) {
@@ -92,11 +101,6 @@ const CodedWeight* large_weights(const Op& op) {
 
 CodedWeight* large_weights(Op& op) {
   return const_cast<CodedWeight*>(large_weights(std::as_const(op)));
-}
-
-std::vector<double>* frequencies_of(Op& op) {
-  auto* rope = std::get_if<Rope>(&op);
-  return rope != nullptr ? &rope->frequencies : nullptr;
 }
 
 CodedWeight* bias_of(Op& op) {

@@ -13,8 +13,8 @@ namespace lockstep::reference {
 
 // Every op. One that lacks a `signature`, a `formula`, `operands` or its noise in
 // harness/numerics/op_noise.hpp does not compile.
-using Op = std::variant<Stored, Embed, RmsNorm, LayerNorm, Linear, Rope, Scores, Softmax, Attention,
-                        Add, GatedActivation, Given, Lookup, Choose, IndexedLinear, RowProgram,
+using Op = std::variant<InputTensor, Embed, RmsNorm, Linear, Rope, Scores, Softmax, Attention, Add,
+                        GatedActivation, Given, Lookup, Choose, IndexedLinear, RowProgram,
                         SequenceProgram, Convolution, Recurrence, Unknown>;
 
 // Other code asks these questions, and never which op it has.
@@ -25,8 +25,10 @@ Operands operands_of(const Op& op);
 
 inline OpKind kind_of(const Op& op) { return signature_of(op).kind; }
 
-// Keys and values are needed for all earlier rows; other inputs only for the rows being computed.
-bool reads_history(const Op& op, size_t input);
+Reads reads_of(const Op& op, size_t input);
+inline bool reads_other_rows(const Op& op, size_t input) {
+  return reads_of(op, input) != Reads::OwnRow;
+}
 
 // Whether it reads keys and values, which an engine holds in a cache.
 inline bool reads_cache(const Op& op) { return kind_of(op) == OpKind::Attention; }
@@ -41,6 +43,9 @@ bool has_steps(const Op& op);
 // Whether its result changes with how a sequence is cut into forward calls.
 bool depends_on_steps(const Op& op);
 bool gives_positions(const Op& op);
+bool reads_tokens(const Op& op);
+// Whether its values can only come from a trace.
+inline bool is_input(const Op& op) { return std::holds_alternative<InputTensor>(op); }
 // The name of the op that it stands in for if the reference does not have that, and else empty.
 std::string_view unknown_op(const Op& op);
 
@@ -48,11 +53,12 @@ std::string_view unknown_op(const Op& op);
 const AttentionShape* attention_shape(const Op& op);
 AttentionShape* attention_shape(Op& op);
 
-// Null for any other op.
+// Each is null for any other op.
+inline const Rope* rope_of(const Op& op) { return std::get_if<Rope>(&op); }
+inline Rope* rope_of(Op& op) { return std::get_if<Rope>(&op); }
+inline const RmsNorm* norm_of(const Op& op) { return std::get_if<RmsNorm>(&op); }
+inline RmsNorm* norm_of(Op& op) { return std::get_if<RmsNorm>(&op); }
 inline const Recurrence* recurrence_of(const Op& op) { return std::get_if<Recurrence>(&op); }
-
-// Of RoPE's pairs, or null.
-std::vector<double>* frequencies_of(Op& op);
 
 // The weight that has a row for each of the op's outputs, or null.
 const CodedWeight* output_weights(const Op& op);

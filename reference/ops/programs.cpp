@@ -46,6 +46,10 @@ Matrix SequenceProgram::run(const Call& call, const Arithmetic& arithmetic) cons
   return y;
 }
 
+Matrix InputTensor::formula(const Call& /*call*/) {
+  throw Error("an input of the graph cannot be computed");
+}
+
 Matrix Unknown::formula(const Call& /*call*/) const {
   throw Error("the model uses {}, which the reference does not know", unknown_op);
 }

@@ -36,6 +36,15 @@ struct SequenceProgram {
   Operands operands() const { return operands_of_program(bound); }
 };
 
+// A tensor that the engine was given, such as an image's patches or a kernel's operand.
+struct InputTensor {
+  static inline const Signature signature{"input", {}};
+
+  [[noreturn]] static Matrix formula(const Call& call);
+  static Operands operands() { return {}; }
+  static bool is_exact() { return true; }
+};
+
 // In place of an op that the reference does not have.
 struct Unknown {
   static inline const Signature signature{"unknown", {}};

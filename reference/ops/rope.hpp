@@ -13,7 +13,8 @@ struct Rope {
   size_t head_dim = 0;
   QkOrder pairing = QkOrder::Halves;
   double magnitude = 1;
-  size_t first_column = 0;  // of a head; those before it are not turned
+  size_t first_column = 0;                // of a head; those before it are not turned
+  std::optional<RopeConfig> config = {};  // that the frequencies come from, if it is known
 
   Matrix formula(const Call& call) const {
     return call.by_row(call.input(0).cols, [&](size_t row, std::span<double> y) {

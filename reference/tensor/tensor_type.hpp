@@ -6,7 +6,7 @@
 
 namespace lockstep::reference {
 
-// One token's row of a tensor: `width` values, for each of `heads` if it has any.
+// One row of a tensor: `width` values, for each of `heads` if it has any.
 struct RowShape {
   size_t heads = 0;
   size_t width = 0;
@@ -15,21 +15,26 @@ struct RowShape {
   bool operator==(const RowShape&) const = default;
 };
 
-enum class AxisMark { None, Token, Head, Key, Expert };
+enum class AxisMark { None, Head, Key, Expert };
 
 struct Axis {
   AxisMark mark = AxisMark::None;
-  size_t size = 0;  // the input decides that of tokens and keys
+  size_t size = 0;  // the input decides that of keys
 };
 
 // A model may fix the type of a tensor, as many do for RoPE's angles. Integers must be exact.
 enum class Dtype { OfEngine, F32, F16, Bf16, Integer };
 
-// Whatever its rank, a tensor's values are held as a Matrix with a row for each token. One
-// without a token axis is a weight or follows from weights, and is the same in every row.
+// Whatever its rank, a tensor is held as a Matrix with a row for each row of its stream. The axes
+// are those of one row.
 struct TensorType {
   std::vector<Axis> axes;
   Dtype dtype = Dtype::OfEngine;
+
+  static TensorType of(RowShape shape, Dtype dtype = Dtype::OfEngine) {
+    if (shape.heads == 0) return {{{AxisMark::None, shape.width}}, dtype};
+    return {{{AxisMark::Head, shape.heads}, {AxisMark::None, shape.width}}, dtype};
+  }
 
   bool has(AxisMark mark) const { return std::ranges::count(axes, mark, &Axis::mark) > 0; }
 
@@ -38,7 +43,6 @@ struct TensorType {
     RowShape shape{0, 1};
     bool leads = true;
     for (const auto [mark, size] : axes) {
-      if (mark == AxisMark::Token) continue;
       if (leads && (mark == AxisMark::Head || mark == AxisMark::Expert)) {
         shape.heads = size;
       } else {

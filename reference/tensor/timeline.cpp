@@ -116,9 +116,9 @@ void Timeline::repeat(size_t row) {
   repeated_.push_back(row);
 }
 
-size_t Timeline::length(int32_t sequence) const {
+std::span<const size_t> Timeline::rows_of(int32_t sequence) const {
   const auto live = live_rows_.find(sequence);
-  return live == live_rows_.end() ? 0 : live->second.size();
+  return live == live_rows_.end() ? std::span<const size_t>() : live->second;
 }
 
 std::vector<size_t> Timeline::step_sizes() const {

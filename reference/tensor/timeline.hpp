@@ -42,7 +42,7 @@ struct Quantization {
   int32_t end = 0;
 };
 
-// The rows of a run in the order they were computed, and which earlier rows each one follows.
+// The rows of one stream in the order they were computed, and which earlier rows each one follows.
 class Timeline {
  public:
   void append(const RowInfo& row);
@@ -67,7 +67,9 @@ class Timeline {
   const std::vector<Fork>& forks() const { return forks_; }
   const std::vector<Quantization>& quantizations() const { return quantizations_; }
   bool is_cold(size_t row, int32_t step) const { return step >= cold_from_[row]; }
-  size_t length(int32_t sequence) const;
+  // Those that the sequence has at the end of the run.
+  std::span<const size_t> rows_of(int32_t sequence) const;
+  size_t length(int32_t sequence) const { return rows_of(sequence).size(); }
   std::vector<size_t> step_sizes() const;
   // The rows of the forward call that computed a row.
   RowRange step_of(size_t row) const;

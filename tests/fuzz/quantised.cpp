@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "base/json_file.hpp"
-#include "harness/conversion/slips.hpp"
+#include "reference/codecs/slips.hpp"
 #include "reference/formats/checkpoint.hpp"
 
 namespace lockstep::fuzz {

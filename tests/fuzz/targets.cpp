@@ -141,7 +141,8 @@ void use_trace(const fs::path& path) {
   JudgeOptions options;
   options.allow_partial = true;
   options.names_causes = false;  // with sanitizers a search for each damaged file takes minutes
-  DiffOptions exactly{.judge = options, .limits = Limits{}};
+  DiffOptions exactly{options};
+  exactly.judge.limits = Limits{};
   reports::render_json(diff(*trace, *trace, exactly));
   reports::render_text(check(*trace, samples().model, options), false);
 }

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "harness/diagnosis/evidence.hpp"
+#include "harness/causes/evidence.hpp"
 
 namespace lockstep {
 namespace {

@@ -7,7 +7,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "reference/families/rope_frequencies.hpp"
+#include "reference/ops/rope_frequencies.hpp"
 #include "tests/support/fixtures.hpp"
 
 // Correct computations that round badly. None may raise an alarm, and beside each a small fault
@@ -60,41 +60,6 @@ void test_sequential_norm(float outlier, float faulty_gain) {
 
 TEST(Noise, SequentialNorm) { test_sequential_norm(1, 1.0001F); }
 TEST(Noise, SequentialNormWithHugeChannels) { test_sequential_norm(4000, 1.001F); }
-
-// With running sums, and rounded to `type` after each step.
-void test_layer_norm(Precision type, float offset, float outlier, bool one_pass,
-                     float faulty_gain) {
-  constexpr size_t width = 4096;
-  const auto round = [&](float value) { return round_to(type, value); };
-  Random random({23});
-  const Floats gains = normal_values(random, width, 1, type);
-  const Floats biases = normal_values(random, width, 1, type);
-  Floats x = normal_values(random, 64 * width);
-  for (size_t i = 0; i < x.size(); ++i)
-    x[i] = round(offset + x[i] * (i % width == 3 ? outlier : 1));
-  Floats y(x.size());
-  for (size_t start = 0; start < x.size(); start += width) {
-    const auto row = std::span(x).subspan(start, width);
-    const float mean = std::accumulate(row.begin(), row.end(), 0.0F) / width;
-    float squares = 0;
-    for (const float value : row)
-      squares += one_pass ? value * value : (value - mean) * (value - mean);
-    const float scale = 1 / std::sqrt(squares / width - (one_pass ? mean * mean : 0) + 1e-5F);
-    for (size_t i = 0; i < width; ++i)
-      y[start + i] = round(round(gains[i] * round((row[i] - round(mean)) * scale)) + biases[i]);
-  }
-  const OwnedWeight gain(gains, width);
-  const OwnedWeight bias(biases, width);
-  Case{reference::LayerNorm{*gain, *bias, 1e-5F}, {matrix_of(x, width)}, y}.expect_clean_but_sees(
-      {type}, faulty_gain);
-}
-
-TEST(Noise, SequentialLayerNorm) { test_layer_norm(F32, 0, 1, false, 1.0001F); }
-TEST(Noise, LayerNormWithAHugeChannel) { test_layer_norm(F32, 0, 4000, false, 1.001F); }
-TEST(Noise, LayerNormWhoseVarianceCancels) { test_layer_norm(F32, 10, 1, true, 1.001F); }
-TEST(Noise, LayerNormRoundedAtEachStep) {
-  for (const Precision type : {F16, Bf16}) test_layer_norm(type, 3, 1, false, 1.05F);
-}
 
 // The last row of one head over 32k keys, rounded after each op, with sums taken key by key.
 Case long_attention(Precision type, float sink_score, float value_mean, bool flushes = false) {

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "harness/diagnosis/diagnoser.hpp"
+#include "harness/judge/judge.hpp"
+#include "harness/trace/memory_trace.hpp"
 #include "reference/graph/session.hpp"
 #include "tests/support/fixtures.hpp"
 
@@ -22,54 +23,41 @@ Matrix scaled_by_row(std::span<const Weight> buffers, RowRange rows) {
 }
 
 // A run of the reference, stored in f32.
-struct TraceInMemory final : Trace, reference::Observer {
-  explicit TraceInMemory(const reference::Graph& graph) {
-    const std::vector<Token> tokens = {3, 1, 4, 1, 5, 2};
-    timeline.append_step(tokens);
-    reference::Session(graph, {}).feed(tokens, this);
-    for (const reference::Node& node : graph) {
-      if (node.type.has(AxisMark::Token)) sites[node.site] = {node.type.row(), all_rows()};
-    }
+MemoryTrace trace_of(const reference::Graph& graph) {
+  struct Recorder final : reference::Observer {
+    bool wants(Site /*site*/) const override { return true; }
+    void observe(Site site, const Matrix& rows) override { values[site] = rows; }
+    std::map<Site, Matrix> values;
+  } recorder;
+  const std::vector<Token> tokens = {3, 1, 4, 1, 5, 2};
+  reference::Session(graph, {}).feed(tokens, &recorder);
+  MemoryTrace trace;
+  trace.timeline.append_step(tokens);
+  trace.info.precision = "f32";
+  for (const reference::Node& node : graph) {
+    for (double& value : recorder.values[node.site].values) value = static_cast<float>(value);
+    trace.set(node.site, recorder.values[node.site], node.type.row());
   }
-
-  bool wants(Site /*site*/) const override { return true; }
-  void observe(Site site, const Matrix& rows) override {
-    values[site] = rows;
-    for (double& value : values[site].values) value = static_cast<float>(value);
-  }
-  Matrix read(Site site, RowRange rows) const override { return values.at(site).slice(rows); }
-
-  std::map<Site, Matrix> values;
-};
+  return trace;
+}
 
 class OpenGraph : public ::testing::Test {
  protected:
   OpenGraph() {
-    const reference::TensorType flat{{{AxisMark::Token}, {.size = 8}}};
-    const reference::TensorType by_expert{
-        {{AxisMark::Token}, {AxisMark::Expert, 2}, {.size = 3}, {.size = 2}}};
+    const reference::TensorType flat{{{.size = 8}}};
+    const reference::TensorType by_expert{{{AxisMark::Expert, 2}, {.size = 3}, {.size = 2}}};
     const reference::CodedWeight scaled(scaled_by_row, {*levels, *scales}, 12, 8);
     graph = {{{sites::embed}, reference::Embed{*table}, {}, flat},
-             {norm, reference::RmsNorm{*gain, 1e-5}, {0}, flat, SiteKind::FfnNorm},
+             {norm, reference::RmsNorm{*gain, 1e-5}, {0}, flat},
              {experts, reference::Linear{scaled}, {1}, by_expert},
-             {{SiteName("offset"), 0}, reference::Stored{*scales}, {}, {{{.size = 12}}}},
-             {sum, reference::Add{}, {2, 3}, by_expert}};
-  }
-
-  std::vector<SiteJudgement> judge(const Trace& trace) const {
-    const AlignedTrace aligned(trace, QkOrder::Halves, QkOrder::Halves);
-    const ReplayOptions options{{}, trace.all_rows(), {}, {}};
-    const ReplayPlan plan(aligned, graph, options);
-    std::vector<SiteJudgement> judgements = replay(plan);
-    name_causes(plan, nullptr, judgements);
-    return judgements;
+             {{SiteName("g.shared"), 0}, reference::Linear{*levels}, {1}, by_expert},
+{sum, reference::Add{}, {2, 3}, by_expert}};
   }
 
   std::vector<std::string> failing(const Trace& trace) const {
     std::vector<std::string> paths;
-    for (const SiteJudgement& one : judge(trace)) {
-      if (one.finding) paths.push_back(one.finding->place.path());
-    }
+    for (const reports::Finding& one : judge(graph, trace, {}).findings)
+      paths.push_back(one.place.path());
     return paths;
   }
 
@@ -85,33 +73,31 @@ class OpenGraph : public ::testing::Test {
   reference::Graph graph;
 };
 
-TEST_F(OpenGraph, IsJudgedInItsOwnOrderWithoutItsWeights) {
+TEST_F(OpenGraph, IsJudgedInItsOwnOrder) {
   std::vector<std::string> paths;
-  for (const SiteJudgement& one : judge(TraceInMemory(graph))) {
-    EXPECT_EQ(one.result.status, reports::SiteStatus::Agrees);
-    EXPECT_FALSE(one.span_start);
-    paths.push_back(one.site.path());
+  for (const reports::SiteResult& one : judge(graph, trace_of(graph), {}).sites) {
+    EXPECT_EQ(one.status, reports::SiteStatus::Agrees);
+    paths.push_back(one.place.path());
   }
   EXPECT_EQ(paths, (std::vector<std::string>{"embed", "layers/0/z.norm", "layers/0/m.experts",
-                                             "layers/0/a.sum"}));
+                                             "layers/0/g.shared", "layers/0/a.sum"}));
 }
 
 TEST_F(OpenGraph, AWrongValueIsPlacedInItsExpertAcrossAGap) {
-  TraceInMemory trace(graph);
+  MemoryTrace trace = trace_of(graph);
   trace.sites.erase(experts);
   trace.values[sum][4][7] += 0.01;
-  const SiteJudgement last = judge(trace).back();
-  ASSERT_TRUE(last.finding);
-  EXPECT_EQ(last.span_start, norm);
-  EXPECT_EQ(last.finding->position, 4);
-  EXPECT_EQ(last.finding->heads, std::vector<size_t>{1});
-  EXPECT_EQ(last.finding->column, 1U);
+  const reports::Finding finding = judge(graph, trace, {}).findings.at(0);
+  EXPECT_EQ(finding.after.value().path(), norm.path());
+  EXPECT_EQ(finding.position, 4);
+  EXPECT_EQ(finding.heads, std::vector<size_t>{1});
+  EXPECT_EQ(finding.column, 1U);
 }
 
 TEST_F(OpenGraph, ScalesInAnotherTensorCount) {
   reference::Graph unscaled = graph;
   unscaled[2].op = reference::Linear{*levels};
-  EXPECT_EQ(failing(TraceInMemory(unscaled)), std::vector{experts.path()});
+  EXPECT_EQ(failing(trace_of(unscaled)), std::vector{experts.path()});
   const reference::CodedWeight& weight = *reference::output_weights(graph[2].op);
   EXPECT_EQ(weight.part({5, 9}).row(1)[2],
             reference::dequantize_row(*levels, 6)[2] * reference::dequantize_row(*scales, 0)[6]);
@@ -120,14 +106,11 @@ TEST_F(OpenGraph, ScalesInAnotherTensorCount) {
 TEST_F(OpenGraph, AFaultIsNamedWithoutARole) {
   reference::Graph faulty = graph;
   faulty[1].op = reference::RmsNorm{*gain, 0.1};
-  const TraceInMemory trace(faulty);
-  EXPECT_EQ(judge(trace)[1].finding.value().cause.value().name, "norm-eps");
-  graph[1].role.reset();
-  EXPECT_EQ(judge(trace)[1].finding.value().cause.value().name, "norm-eps");
+  EXPECT_EQ(judge(graph, trace_of(faulty), {}).findings.at(0).cause.value().name, "norm-eps");
 }
 
 TEST_F(OpenGraph, ANodesOwnTypeSetsItsNoise) {
-  TraceInMemory trace(graph);
+  MemoryTrace trace = trace_of(graph);
   const auto passes_as = [&](reference::Dtype dtype) {
     graph.back().type.dtype = dtype;
     return failing(trace).empty();

@@ -35,7 +35,7 @@ TEST(Rounding, TiesMayFallEitherWay) {
   const Timeline timeline = timeline_of(2);
   const Matrix rounded = matrix_of(to_even, width);
   const Matrix actual = reference::evaluate(node.op, {timeline, {0, 2}, {&rounded}});
-  const SpanValues input{matrix_of(x, width), {}};
+  const Ensemble input{matrix_of(x, width), {}};
   const Numerics numerics{Precision::Q8};
   const OpReplay op{node, timeline, {&input}, numerics, {}, {}};
   EXPECT_LT(worst_ratio(op, actual), 1);
@@ -71,8 +71,8 @@ void test_f16_value_sum(float key_spread, float value_mean, float value_spread) 
   for (size_t key = 0; key < keys; ++key) timeline.append_step(std::array<Token, 1>{});
   const reference::Node node{
       {SiteKind::AttnContext, 0}, reference::Attention{{1, 1, d, 0.125}}, {}, {}};
-  const std::array inputs = {SpanValues{matrix_of(q, d, keys - 1), {}},
-                             SpanValues{matrix_of(k, d), {}}, SpanValues{matrix_of(v, d), {}}};
+  const std::array inputs = {Ensemble{matrix_of(q, d, keys - 1), {}}, Ensemble{matrix_of(k, d), {}},
+                             Ensemble{matrix_of(v, d), {}}};
   Numerics numerics = find_named(profiles(), "llama.cpp")->numerics;
   const OpReplay op{node, timeline, {&inputs[0], &inputs[1], &inputs[2]}, numerics, {}, {}};
   const Matrix actual = matrix_of(y, d, keys - 1);
@@ -92,8 +92,8 @@ double ratio_of_last_row(const Floats& q, const Floats& k, const Floats& v, cons
   for (size_t key = 0; key < k.size() / 32; ++key) timeline.append_step(std::array<Token, 1>{});
   const reference::Node node{
       {SiteKind::AttnContext, 0}, reference::Attention{{1, 1, 32, 1}}, {}, {}};
-  const std::array inputs = {SpanValues{matrix_of(q, 32, actual.rows.begin), {}},
-                             SpanValues{matrix_of(k, 32), {}}, SpanValues{matrix_of(v, 32), {}}};
+  const std::array inputs = {Ensemble{matrix_of(q, 32, actual.rows.begin), {}},
+                             Ensemble{matrix_of(k, 32), {}}, Ensemble{matrix_of(v, 32), {}}};
   Numerics numerics = find_named(profiles(), "llama.cpp")->numerics;
   numerics.cache.type = cache;
   return worst_ratio({node, timeline, {&inputs[0], &inputs[1], &inputs[2]}, numerics, {}, {}},

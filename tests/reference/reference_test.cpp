@@ -27,10 +27,6 @@ Doubles evaluate(const reference::Op& op, const std::vector<Matrix>& inputs) {
 TEST(Reference, GivesTheValuesOfTheFormulas) {
   const OwnedWeight gain({2, -1}, 2);
   expect_near(evaluate(reference::RmsNorm{*gain, 11}, {matrix_of({1, 7}, 2)}), {2.0 / 6, -7.0 / 6});
-  // A mean of 4 and a variance of 9.
-  const OwnedWeight bias({10, 20}, 2);
-  expect_near(evaluate(reference::LayerNorm{*gain, *bias, 7}, {matrix_of({1, 7}, 2)}),
-              {8.5, 19.25});
   const OwnedWeight weight({1, 2, 3, 4, 5, 6}, 2);
   expect_near(evaluate(reference::Linear{*weight}, {matrix_of({10, 1}, 2)}), {12, 34, 56});
   expect_near(evaluate(reference::GatedActivation{}, {matrix_of({1}, 1), matrix_of({3}, 1)}),

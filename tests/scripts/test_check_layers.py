@@ -21,11 +21,13 @@ def test_an_include_may_point_down(tmp_path):
 @pytest.mark.parametrize(
     ("path", "text", "message"),
     [
-        ("harness/replay/a.cpp", '#include "harness/diagnosis/scene.hpp"', "may not include"),
+        ("harness/replay/a.cpp", '#include "harness/causes/search.hpp"', "may not include"),
         ("harness/replay/a.cpp", '#include "reference/families/decoder.hpp"', "may not include"),
         ("reference/ops/a.hpp", '#include "engine/ops.hpp"', "may not include engine"),
         ("harness/trace/a.hpp", "SiteKind kind;", "may not use SiteKind"),
         ("harness/run/a.cpp", "std::get_if<reference::Linear>(&op)", "may not use get_if"),
+        ("harness/judge/a.cpp", '#include "harness/models/any_model.hpp"', "may not include"),
+        ("harness/causes/a.cpp", 'one.fault->name == "norm-eps"', "a trait"),
         ("harness/new/a.cpp", "", "not among the rooms"),
     ],
 )

@@ -91,7 +91,7 @@ reports::Verdict bisect(const AnyModel& model, const RunSpec& spec, const Job& j
 
 reports::Verdict bisect_with(decltype(shrink) shrinker, const AnyModel& model, const RunSpec& spec,
                              const Job& job, const JudgeOptions& options) {
-  const RunSpec exact = RunSpec::of_reference(options.compute_for(model, job.rows()));
+  const RunSpec exact = RunSpec::of_reference(compute_for(options, model, job.rows()));
   const Job whole = job.generated == 0 ? job : job.forced(run(model, exact, job, nullptr).tokens);
   reports::Verdict original = verify(model, spec, whole, options, {});
   if (original.findings.empty()) return original;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "harness/commands/bisect/shrink.hpp"
-#include "harness/commands/options.hpp"
+#include "harness/judge/options.hpp"
 #include "harness/models/any_model.hpp"
 #include "harness/run/runner.hpp"
 

@@ -7,8 +7,8 @@
 #include "base/progress.hpp"
 #include "harness/commands/bisect/bisect.hpp"
 #include "harness/commands/check.hpp"
-#include "harness/commands/conclude.hpp"
 #include "harness/commands/verify.hpp"
+#include "harness/judge/conclude.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/record.hpp"
 #include "reports/wording.hpp"
@@ -120,7 +120,7 @@ void Sweep::run(const AnyModel& model, const std::string& name, RunSpec spec,
   // The jobs are short one by one, but not together.
   JudgeOptions options = options_;
   options.products =
-      options.compute_for(model, plan.jobs.size() * plan.jobs.back().rows()).products;
+      compute_for(options, model, plan.jobs.size() * plan.jobs.back().rows()).products;
 
   sweep_.models.push_back(name);
   sweep_.sizes.insert(plan.sizes.begin(), plan.sizes.end());

@@ -5,9 +5,9 @@
 #include "base/mapped_file.hpp"
 #include "harness/commands/bisect/sweep.hpp"
 #include "harness/commands/check.hpp"
-#include "harness/commands/conclude.hpp"
 #include "harness/commands/diff.hpp"
 #include "harness/commands/verify.hpp"
+#include "harness/judge/conclude.hpp"
 #include "harness/run/backend_choice.hpp"
 #include "harness/run/effect.hpp"
 #include "harness/run/open_trace.hpp"
@@ -64,11 +64,11 @@ Verdict judge_with_golden(const Case& one, const AnyModel& model, const RunSpec&
   const auto actual =
       capture(model, spec, job.forced(tokens), {scratch.path() / candidate_file, wants});
 
-  DiffOptions by_limits{one.judging, {}};
+  DiffOptions by_limits{one.judging};
   by_limits.judge.filter = {};
   by_limits.judge.qk_order = resolve_qk_order(*actual, one.judging.qk_order, model.qk_order());
   by_limits.model = &model;
-  by_limits.replays = false;
+  by_limits.judge.replays = false;
   const std::optional<Verdict> replayed =
       one.replays ? std::optional(check(*actual, model, one.judging, tokens)) : std::nullopt;
   // A divergence is better news than a site that is missing.

@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "harness/commands/gate/toml_table.hpp"
 #include "harness/commands/gate/toml_text.hpp"
+#include "harness/options/option.hpp"
 #include "harness/run/runner.hpp"
 
 namespace lockstep::gate {
@@ -37,6 +38,24 @@ std::string as_json(const toml::table& table) {
   std::ostringstream text;
   text << toml::json_formatter(table);
   return text.str();
+}
+
+std::optional<std::string> text_for(const Option& option, Table& table) {
+  const std::string key = option.key();
+  if (table.node(key) == nullptr) return {};
+  if (option.store.kind == Store::Kind::Flag)
+    return *table.get<bool>(key) ? std::optional("") : std::nullopt;
+  if (option.store.kind == Store::Kind::Count) return std::to_string(*table.get<size_t>(key));
+  return option.rules.is_a_list ? table.joined(key) : table.get<std::string>(key);
+}
+
+// The keys of one kind of table that are options of the command line too.
+Arguments read_options(Table& table, std::string_view kind, Arguments given = {}) {
+  for (const Option& option : option_table()) {
+    if (const auto text = option.rules.manifest == kind ? text_for(option, table) : std::nullopt)
+      at_line_of(*table, [&] { option.store.set(given, option.name, *text); });
+  }
+  return given;
 }
 
 class Reader {
@@ -77,17 +96,16 @@ class Reader {
 
   ModelSource read_model_with_spec(const std::string& name, const toml::node& node) const {
     Table table(node);
-    ModelSource model{name, table.get<std::string>("path").value_or(""), {}};
-    if (const auto graph = table.get<std::string>("graph")) model.spec.graph = folder_ / *graph;
-    if (const auto adapter = table.get<std::string>("adapter"))
-      model.spec.adapter = folder_ / *adapter;
-    model.spec.trusts_remote_code = table.get<bool>("trust_remote_code").value_or(false);
-    const auto spec = table.get<std::string>("spec").value_or("auto");
+    ModelSource model{name,
+                      table.get<std::string>("path").value_or(""),
+                      {},
+                      read_options(table, "models").model_options};
     table.require_no_other_keys();
-    at_line_of(node, [&] {
-      if (model.location.empty()) throw Error("the model's path is empty");
-      model.spec.spec = parse_spec(spec);
-    });
+    if (model.location.empty())
+      throw Error("line {}: the model's path is empty", Table::line_of(node));
+    for (std::optional<fs::path>* path : {&model.spec.graph, &model.spec.adapter}) {
+      if (*path) *path = folder_ / **path;
+    }
     return model;
   }
 
@@ -113,16 +131,17 @@ class Reader {
 
   Input read_input(const std::string& name, const toml::node& node) const {
     Table table(node);
+    const Arguments given = read_options(table, "inputs");
     Input input{name,
-                table.get<std::string>("prompt"),
+                given.prompt,
                 {},
-                table.get<size_t>("generate").value_or(0),
-                table.joined("steps"),
+                given.generated.value_or(0),
+                given.steps,
                 table.get<bool>("sweep").value_or(false),
-                table.get<size_t>("max_tokens")};
-    const std::string tokens = table.joined("tokens");
-    const auto prompt_file = table.get<std::string>("prompt_file");
-    const auto tokens_file = table.get<std::string>("tokens_file");
+                given.max_tokens};
+    const std::string tokens = given.tokens.value_or("");
+    const auto& prompt_file = given.prompt_file;
+    const auto& tokens_file = given.tokens_file;
     table.require_no_other_keys();
     at_line_of(node, [&] {
       if (std::ranges::count(
@@ -163,36 +182,30 @@ class Reader {
 
   // What all the cases of a block share.
   static Case read_settings(Table& table) {
+    Arguments given;
+    if (const toml::node* numerics = table.node("numerics"))
+      given.judge.numerics = as_json(*Table(*numerics));
+    given = read_options(table, "cases", given);
     Case shared;
     shared.name = table.get<std::string>("name").value_or("");
-    shared.timeout = table.get<size_t>("timeout");
-    shared.map = table.get<std::string>("map");
+    shared.timeout = given.timeout;
+    shared.map = given.pairing.map;
+    shared.takes_batches = given.takes_batches;
+    shared.judging = given.judge;
     shared.judging.filter = read_filter(table);
     shared.golden = read_golden(table.node("golden"));
     shared.replays = table.get<bool>("replay").value_or(true);
-    shared.takes_batches = table.get<bool>("batches").value_or(false);
     shared.max_kl = table.get<double>("max_kl");
     shared.max_mean_kl = table.get<double>("max_mean_kl");
     shared.min_top1 = table.get<double>("min_top1");
-    const auto profile = table.get<std::string>("profile");
-    const auto order = table.get<std::string>("qk_order");
-    if (const toml::node* numerics = table.node("numerics"))
-      shared.judging.numerics = as_json(*Table(*numerics));
-    std::vector<std::string> schemes;
-    for (const char* key : {"weights", "activations"}) {
-      if (const auto scheme = table.get<std::string>(key))
-        schemes.push_back(fmt::format("{}={}", key, *scheme));
-    }
     const std::vector<std::string> allowed = table.words("allow");
     at_line_of(*table, [&] {
-      if (profile) shared.judging.profile = &require_named(profiles(), *profile, "profile");
       for (const std::string& name : allowed)
         shared.allows.*require_named(allowances, name, "allowance").value = true;
       shared.judging.allow_partial = shared.allows.partial;
       shared.judging.allows_missing_sites = shared.allows.missing_sites |= shared.allows.partial;
       shared.judging.excuse_for_gaps = R"(allowing "partial" excuses that)";
-      if (order) shared.judging.qk_order = parse_qk_order(*order);
-      shared.judging.numerics = numerics_from_words(schemes, shared.judging.numerics);
+      shared.judging.numerics = numerics_from_words({}, shared.judging.numerics);
       if (!shared.replays && !shared.golden) throw Error("without replay, a case needs a golden");
       if (!(shared.max_kl.value_or(0) >= 0 && shared.max_mean_kl.value_or(0) >= 0))
         throw Error("a limit on KL cannot be negative");

@@ -81,7 +81,7 @@ void Importer::make_site(size_t node, const Entry& of) {
   if (own.site.name.is_input() || own.site.layout() != SiteLayout::Flat)
     throw Error("a site cannot be called '{}'", of.site);
   own.is_site = true;
-  if (own.site.name.is_built_in()) own.type.axes = {{AxisMark::Token}, {.size = width_of(node)}};
+  if (own.site.name.is_built_in()) own.type.axes = {{.size = width_of(node)}};
 }
 
 Value Importer::value_of_leaf() const {
@@ -176,9 +176,8 @@ Sketch::Tensor Importer::load(Sketch& sketch, const Operand& operand) {
 size_t Importer::add(Op op, std::vector<size_t> inputs, const Extents& shape, Dtype dtype) {
   constexpr size_t widest_row = size_t{1} << 27;
   const size_t heads = count_of(shape, widest_row) / shape[0];
-  TensorType type{{{AxisMark::Token}, {.size = heads * shape[0]}}, dtype};
-  if (heads > 1 && shape[0] > 1)
-    type.axes = {{AxisMark::Token}, {AxisMark::Head, heads}, {.size = shape[0]}};
+  TensorType type{{{.size = heads * shape[0]}}, dtype};
+  if (heads > 1 && shape[0] > 1) type.axes = {{AxisMark::Head, heads}, {.size = shape[0]}};
   const int layer = entry().layer ? static_cast<int>(*entry().layer) : no_layer;
   graph_.push_back({.site = {SiteName(fmt::format("node {}", graph_.size())), layer},
                     .op = std::move(op),

@@ -1,0 +1,37 @@
+#include "harness/replay/noisy_pass.hpp"
+
+#include "base/progress.hpp"
+#include "harness/replay/op_replay.hpp"
+#include "harness/trace/row_set.hpp"
+
+namespace lockstep {
+
+void NoisyPass::run(const std::vector<bool>& wanted,
+                    const std::function<void(size_t, const Ensemble&)>& take) const {
+  std::vector<bool> is_needed = wanted;
+  for (size_t index = graph.size(); index-- > 0;) {
+    for (const size_t input : graph[index].inputs)
+      is_needed[input] = is_needed[input] || is_needed[index];
+  }
+  const std::vector<size_t> last_readers = reference::last_readers(graph);
+  std::vector<Ensemble> live(graph.size());
+  for (size_t index = 0; index < graph.size(); ++index) {
+    throw_if_interrupted();
+    const reference::Node& node = graph[index];
+    OpReplay op = OpReplay::of_node(graph, index, timeline, numerics, engines_order, compute);
+    op.noisy_runs = noisy_runs;
+    op.rounds_every_run = rounds_every_run;
+    for (const size_t input : node.inputs) op.inputs.push_back(&live[input]);
+    const RowSet rows({0, is_needed[index] ? timeline.size() : 0});
+    for (const RowRange part : rows.parts(node.type.row(timeline.longest()).cols())) {
+      const Ensemble values = op.unseen(part, index);
+      if (wanted[index]) take(index, values);
+      if (last_readers[index] != index) live[index].append(values);
+    }
+    for (const size_t input : node.inputs) {
+      if (last_readers[input] == index) live[input] = {};
+    }
+  }
+}
+
+}  // namespace lockstep
