@@ -10,9 +10,8 @@
 
 namespace lockstep {
 
-// The sites of the built-in families, in graph order. With the parts of a mixture of experts, they
-// are also the roles on which faults match the nodes of any graph. Files hold the names, never
-// these numbers.
+// The sites of the built-in families, in graph order. The parts of a mixture of experts are among
+// them. Files hold the names, never these numbers.
 enum class SiteKind {
   Tokens,
   Positions,

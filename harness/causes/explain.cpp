@@ -129,7 +129,7 @@ const Fault* Explainer::investigate(const SiteJudgement& judgement, reports::Fin
 void Explainer::examine(SiteJudgement& judgement) {
   const Site site = judgement.site;
   const reference::Node& node = plan_.graph[plan_.index_of(site)];
-  const bool is_context = node.role == SiteKind::AttnContext;
+  const bool is_context = reference::is_attention(node.op);
   const bool is_by_key = node.type.has(reference::AxisMark::Key);
   const bool fails = judgement.result.status == reports::SiteStatus::Diverges;
   const bool may_explain_weights =

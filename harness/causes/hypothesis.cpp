@@ -64,7 +64,7 @@ Hypotheses with_joint_ones(const Hypotheses& singles, const reference::Graph& gr
 
 std::string_view job_of(const reference::Node& node) {
   if (node.is_site) return node.site.name.text();
-  return node.role ? info(*node.role).name : unnamed_job;
+  return node.role ? info(*node.role).name : reference::signature_of(node.op).name;
 }
 
 }  // namespace lockstep

@@ -55,8 +55,6 @@ using Hypotheses = std::vector<Hypothesis>;
 // of one kind in every layer, or just one. `singles` are in graph order.
 Hypotheses with_joint_ones(const Hypotheses& singles, const reference::Graph& graph);
 
-inline constexpr std::string_view unnamed_job = "unnamed";
-
 // What nodes that do the same job in different layers share.
 std::string_view job_of(const reference::Node& node);
 

@@ -68,8 +68,9 @@ std::string evidence_in_words(const Proof& proof, const Tester& tester) {
   const Evidence& evidence = proof.evidence;
   std::vector<std::string_view> jobs;
   for (const auto& [node, change] : proof.hypothesis.ops) {
-    const std::string_view job = job_of(tester.plan().graph[node]);
-    if (job != unnamed_job && std::ranges::count(jobs, job) == 0) jobs.push_back(job);
+    const reference::Node& own = tester.plan().graph[node];
+    const std::string_view job = job_of(own);
+    if ((own.is_site || own.role) && std::ranges::count(jobs, job) == 0) jobs.push_back(job);
   }
   const std::string where = tester.around().suspects().size() == 1 || jobs.empty()
                                 ? ""

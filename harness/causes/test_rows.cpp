@@ -88,7 +88,7 @@ const TestRows::RowsByNode& TestRows::rows_under(const Hypothesis& hypothesis) c
 }
 
 void TestRows::find_units() {
-  const double roundoff = storage_roundoff(plan_.options.numerics);
+  const double roundoff = storage_roundoff(plan_.graph[index_], plan_.options.numerics);
   common_units_ = noise_for_generators_ = faultless_.noise;
   for (size_t row = actual_.rows.begin; row < actual_.rows.end; ++row) {
     const auto exact = faultless_.values.exact[row];

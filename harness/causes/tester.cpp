@@ -145,11 +145,8 @@ std::optional<double> Tester::screen(const TestRows& tested, const Hypothesis& h
 }
 
 std::optional<double> Tester::try_on_worst(Hypothesis& hypothesis) const {
-  if (hypothesis.is_fitted()) {
-    Fit fit(*worst_, screened_, hypothesis);
-    fit.search_from(hypothesis.starts);
-    hypothesis.value = fit.value(false);
-  }
+  if (hypothesis.is_fitted())
+    hypothesis.value = fitted_value(*worst_, screened_, hypothesis, hypothesis.starts, false);
   return screen(*worst_, hypothesis);
 }
 
@@ -160,9 +157,8 @@ std::optional<double> Tester::try_on_screening(Hypothesis& hypothesis) const {
     Evidence everywhere;
     everywhere.add(*screening_, chosen_, screening_->values_under(hypothesis));
     const bool is_everywhere = everywhere.misfit <= static_cast<double>(everywhere.values);
-    Fit fit(*screening_, is_everywhere ? chosen_ : screened_, hypothesis);
-    fit.search_from({value});
-    value = fit.value(true);
+    value =
+        fitted_value(*screening_, is_everywhere ? chosen_ : screened_, hypothesis, {value}, true);
   }
   return screen(*screening_, hypothesis);
 }

@@ -91,7 +91,7 @@ reports::CacheCost cost_of(const Model& model, const RunSpec& spec, const RunRes
 
   const reference::Graph graph = reference::build_graph(model);
   for (const reference::Node& node : graph) {
-    if (node.role != SiteKind::AttnContext) continue;
+    if (!reference::is_attention(node.op)) continue;
     const auto& [hot, cold, bytes, seconds] = run.cache[static_cast<size_t>(node.site.layer)];
     cost.layers.push_back({hot, cold, bytes, seconds});
     measure_heads(trace, graph, node, {spec.options.threads}, cost.layers.back());

@@ -184,12 +184,11 @@ KnownSites AnyModel::sites(size_t tokens) const {
     known.order.push_back(node.site);
     if (!node.module.empty()) known.aliases.try_emplace(node.module, node.site);
     // The names that the built-in families have for these serve here too.
-    const bool has_usual_name =
-        node.role == SiteKind::AttnContext || node.role == SiteKind::ExpertChoice;
-    if (is_described() && has_usual_name && node.site.layer != no_layer) {
-      known.aliases.try_emplace(fmt::format("layers.{}.{}", node.site.layer, info(*node.role).name),
+    const auto usual = reference::is_attention(node.op) ? SiteKind::AttnContext : node.role;
+    if (is_described() && (usual == SiteKind::AttnContext || usual == SiteKind::ExpertChoice) &&
+        node.site.layer != no_layer)
+      known.aliases.try_emplace(fmt::format("layers.{}.{}", node.site.layer, info(*usual).name),
                                 node.site);
-    }
   }
   // A module may be called as a site is, such as `embed`, and then gives `embed.out`.
   for (const Site site : known.order) known.aliases.erase(replace_all(site.path(), "/", "."));

@@ -91,7 +91,6 @@ class Builder {
 
   size_t add(SiteKind kind, Op op, std::vector<size_t> inputs, TensorType type) {
     graph_.push_back({{kind, layer_}, std::move(op), std::move(inputs), std::move(type)});
-    graph_.back().role = kind;
     return graph_.size() - 1;
   }
 

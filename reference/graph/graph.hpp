@@ -14,7 +14,7 @@ struct Node {
   TensorType type;
   // Whose rows it has, such as an image's patches. The main stream, usually of tokens, has no name.
   std::string stream = {};
-  // The built-in site whose part it plays.
+  // Its part in a mixture of experts, if it has one.
   std::optional<SiteKind> role = {};
   std::string module = {};  // transformers' path, if a module gives it
   bool is_site = true;      // if not, it is a value inside a module, which no trace holds

@@ -122,11 +122,8 @@ constexpr auto op_readers = std::to_array<OpReader>({
      [](const Draft& draft) -> Op { return Unknown{field<std::string>(draft.entry, "name")}; }},
 });
 
-// A fault that matches a role counts on the op that plays it.
-std::optional<SiteKind> role_of(const Json& entry, std::string_view op, const Node& node) {
+std::optional<SiteKind> role_of(const Json& entry, std::string_view op) {
   using enum SiteKind;
-  if (op == "attention") return AttnContext;
-  if (op == "linear") return node.site.name == sites::logits ? Logits : OProj;
   if (op == "choose" && has_field(entry, "role")) return ExpertChoice;
   constexpr auto roles = std::to_array<Choice<SiteKind>>({{"expert_scores", ExpertScores},
                                                           {"expert_weights", ExpertWeights},
@@ -168,16 +165,15 @@ Node read_node(const Json& entry, const NodeSources& sources, const Graph& earli
     if (input >= earlier.size()) throw Error("its input {} does not come before it", input);
     draft.widths.push_back(earlier[input].type.row().cols());
   }
-  Node node{.site = site_of(entry, sources, earlier.size()),
-            .op = reader.read(draft),
-            .inputs = inputs,
-            .type = TensorType::of(draft.shape, read_dtype(entry)),
-            .module = field<std::string>(entry, "module", ""),
-            .is_site = has_field(entry, "site"),
-            .order_of = index_in(entry, "order_of", earlier.size()),
-            .routed_scale = field(entry, "routed_scale", 1.0)};
-  node.role = role_of(entry, reader.name, node);
-  return node;
+  return {.site = site_of(entry, sources, earlier.size()),
+          .op = reader.read(draft),
+          .inputs = inputs,
+          .type = TensorType::of(draft.shape, read_dtype(entry)),
+          .role = role_of(entry, reader.name),
+          .module = field<std::string>(entry, "module", ""),
+          .is_site = has_field(entry, "site"),
+          .order_of = index_in(entry, "order_of", earlier.size()),
+          .routed_scale = field(entry, "routed_scale", 1.0)};
 }
 
 }  // namespace lockstep::reference

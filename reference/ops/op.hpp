@@ -32,6 +32,8 @@ inline bool reads_other_rows(const Op& op, size_t input) {
 
 // Whether it reads keys and values, which an engine holds in a cache.
 inline bool reads_cache(const Op& op) { return kind_of(op) == OpKind::Attention; }
+// Whether it is the whole of attention, and not its scores.
+inline bool is_attention(const Op& op) { return std::holds_alternative<Attention>(op); }
 // Such an op takes each row alone and spends much of its time on decoding, so more rows are cheap.
 inline bool multiplies_by_weights(const Op& op) {
   return kind_of(op) == OpKind::Product || kind_of(op) == OpKind::Experts;

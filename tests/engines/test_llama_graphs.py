@@ -1,11 +1,13 @@
 """llama.cpp on architectures that are not built in, judged by its own graph or by the source's."""
 
 import json
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
 
+from tests.support import ggml_faults
 from tests.support.llama_cpp import CAPTURE, on_each_build
 from tests.support.program import (
     first,
@@ -102,6 +104,15 @@ def test_every_wrong_kernel_is_the_first_finding(tmp_path, architecture):
         np.save(file, (right + 1) % 8 if "argsort" in name else right * 1.03)
         assert first("check", dump)["tensor"] == name
         np.save(file, right)
+
+
+def test_listed_faults_are_named_on_its_own_graph(gguf, tmp_path):
+    dump = capture(gguf, tmp_path / "dump", "--observe", "all")
+    for cause, (name, kernel) in ggml_faults.kernels(16, 10000).items():
+        faulty = shutil.copytree(dump, tmp_path / cause)
+        ggml_faults.plant(faulty, name, kernel)
+        found = first("check", faulty, "--spec", "engine")
+        assert (found["tensor"], found["cause"]) == (f"layers.0.{name}", cause)
 
 
 @pytest.fixture(scope="module")

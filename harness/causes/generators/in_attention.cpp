@@ -44,7 +44,7 @@ void zero_scores(bool keeps_mask, Trial& trial) {
 }  // namespace
 
 void in_attention(Suspect& suspect) {
-  if (!reference::reads_cache(suspect.node.op) || suspect.node.inputs.size() != 3) return;
+  if (!reference::is_attention(suspect.node.op)) return;
   const AttentionShape& shape = *reference::attention_shape(suspect.node.op);
   for (const std::string_view name : {"sigmoid", "exp", "relu", "softplus"}) {
     const auto weigh = [&function = primitive_named(name)](std::vector<double> scores) {

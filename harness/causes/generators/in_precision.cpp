@@ -43,8 +43,7 @@ void add_overflows(Suspect& suspect) {
                 std::isinf(beyond) ? "the result becomes infinite" : "the result is clamped",
                 followed_by([beyond](const Trial&, Matrix& out) { overflow_result(out, beyond); }));
   }
-  if (!reference::reads_other_rows(suspect.node.op, 2) || !reference::reads_cache(suspect.node.op))
-    return;
+  if (!reference::is_attention(suspect.node.op)) return;
   const bool is_capped = reference::attention_shape(suspect.node.op)->cap != 0;
   for (const bool sees_its_step : {false, true}) {
     suspect

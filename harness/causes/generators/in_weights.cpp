@@ -41,7 +41,7 @@ void add_matrix_of(Suspect& suspect, const Node& other) {
   const auto borrow = [weight](Trial& trial) { *reference::large_weights(trial.op) = *weight; };
   if (reference::kind_of(node.op) == OpKind::Product && other.site.name == node.site.name) {
     suspect.add("weight-wrong-layer", "", borrow).with_value(other.site.layer, node.site.layer);
-  } else if (node.role == SiteKind::Logits && reference::kind_of(other.op) == OpKind::Table) {
+  } else if (node.site.name == sites::logits && reference::kind_of(other.op) == OpKind::Table) {
     suspect.add("head-tied", "", borrow).with_key({});
   } else {
     const std::string& tensor = weight->makeup.tensor;

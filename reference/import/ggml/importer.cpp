@@ -32,16 +32,6 @@ CodedWeight hadamard_matrix(const View& view) {
   });
 }
 
-// Faults match these.
-std::optional<SiteKind> role_of(const Node& node) {
-  switch (kind_of(node.op)) {
-    case OpKind::Attention: return SiteKind::AttnContext;
-    case OpKind::Product: return SiteKind::OProj;
-    case OpKind::Activation: return SiteKind::FfnAct;
-    default: return std::nullopt;
-  }
-}
-
 }  // namespace
 
 Graph Importer::run() && {
@@ -176,15 +166,14 @@ Sketch::Tensor Importer::load(Sketch& sketch, const Operand& operand) {
 size_t Importer::add(Op op, std::vector<size_t> inputs, const Extents& shape, Dtype dtype) {
   constexpr size_t widest_row = size_t{1} << 27;
   const size_t heads = count_of(shape, widest_row) / shape[0];
-  TensorType type{{{.size = heads * shape[0]}}, dtype};
-  if (heads > 1 && shape[0] > 1) type.axes = {{AxisMark::Head, heads}, {.size = shape[0]}};
+  const RowShape row =
+      heads > 1 && shape[0] > 1 ? RowShape{heads, shape[0]} : RowShape{0, heads * shape[0]};
   const int layer = entry().layer ? static_cast<int>(*entry().layer) : no_layer;
   graph_.push_back({.site = {SiteName(fmt::format("node {}", graph_.size())), layer},
                     .op = std::move(op),
                     .inputs = std::move(inputs),
-                    .type = type,
+                    .type = TensorType::of(row, dtype),
                     .is_site = false});
-  graph_.back().role = role_of(graph_.back());
   return graph_.size() - 1;
 }
 
