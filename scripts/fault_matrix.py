@@ -121,16 +121,11 @@ class Trial:
             return None
         return random.Random(f"{self.fault} {self.seed}").randrange(LAYERS)
 
-    @property
-    def folder(self) -> Path:
-        return self.path.with_suffix("")
-
-    def make_model(self) -> None:
-        recipe = ["--layers", LAYERS, "--seed", self.seed, *MODELS[self.model].split()]
-        lockstep("make-model", "-o", self.path, *recipe)
-        if self.model != ONLY_IN_GGUF:
-            lockstep("make-model", "-o", self.folder, *recipe)
-            lockstep("describe", self.folder, "-o", self.folder.with_suffix(".json"))
+    def make_model(self, suffix: str = ".gguf") -> Path:
+        recipe = MODELS[self.model].split()
+        path = self.path.with_suffix(suffix)
+        lockstep("make-model", "-o", path, "--layers", LAYERS, "--seed", self.seed, *recipe)
+        return path
 
     def job(self) -> list[object]:
         ids = [1, *random.Random(self.seed).sample(range(3, 512), TOKENS - 1)]
@@ -164,8 +159,12 @@ def by_layer_outputs(trial: Trial) -> Verdict:
 
 
 def by_described_graph(trial: Trial) -> Verdict:
-    graph = ("--graph", trial.folder.with_suffix(".json"))
-    run = (trial.folder, *trial.engine()[1:], *graph)
+    run = (
+        trial.path.with_suffix(""),
+        *trial.engine()[1:],
+        "--graph",
+        trial.path.with_suffix(".json"),
+    )
     verdict: Verdict = json.loads(lockstep("verify", *run, "--json", "-"))
     return verdict
 
@@ -240,6 +239,8 @@ def measure(seeds: list[int], models: Path) -> Counter[tuple[str, str, str, str]
             clean = Trial(models, model, "", "", seed)
             clean.make_model()
             lockstep("golden", clean.path, *clean.job(), "-o", clean.path.with_suffix(".h5"))
+            if model != ONLY_IN_GGUF:
+                lockstep("describe", clean.make_model(""), "-o", clean.path.with_suffix(".json"))
             faults = ["", *(fault for fault, plan in PLANS.items() if plan[1] == model)]
             trials += [Trial(models, model, f, p, seed) for f in faults for p in PRECISIONS]
     counts: Counter[tuple[str, str, str, str]] = Counter()

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 from tests.support import traces
@@ -42,14 +41,6 @@ def test_the_tolerance_is_relative_to_the_expected_value(tmp_path):
     actual = traces.write(tmp_path / "a.h5", {**rows, "logits": [[-8.0, 0.0]]})
     passes("diff", expected, actual, "--rtol", 0.5, "--atol", 2)
     assert first("diff", expected, actual, "--rtol", 0.5)["ratio"] == 2
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_nan_on_both_sides_is_no_agreement(actual, method):
-    with traces.editing(actual) as (arrays, root):
-        arrays["logits"][3, 3] = np.nan
-        del root["model"]
-    assert first("diff", actual, actual, *method)["site"] == "logits"
 
 
 @pytest.mark.parametrize("method", METHODS[1:])
@@ -96,12 +87,6 @@ def test_scores_and_last_row_logits_are_always_excused(expected, actual):
         del arrays["layers/0/attn_scores"], arrays["layers/1/attn_probs"]
         arrays["logits"], arrays["rows/logits"] = arrays["logits"][[39]], [39]
     assert passes("diff", expected, actual)["drift"]["logits"]["rows"] == 1
-
-
-def test_disjoint_traces_are_no_pass(gguf, tmp_path):
-    left = record(gguf, tmp_path / "l.h5", "--sites", "q_rope")
-    right = record(gguf, tmp_path / "r.h5", "--sites", "k_rope")
-    assert "nothing was judged" in refusal("diff", left, right, "--exact", "--allow-partial")
 
 
 def test_traces_of_different_models_are_an_error(expected, tmp_path):

@@ -119,7 +119,7 @@ def test_traces_with_no_site_in_common(clean, tmp_path):
     one = record(clean / "m.gguf", tmp_path / "one.h5", *TOKENS, "--sites", "embed")
     other = record(clean / "m.gguf", tmp_path / "other.h5", *TOKENS, "--sites", "logits")
     for flags in (("--exact",), ("--atol", 1), ("--no-replay",)):
-        assert judge("diff", one, other, "--allow-partial", *flags)["verdict"] == "error"
+        assert "nothing was judged" in refusal("diff", one, other, "--allow-partial", *flags)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

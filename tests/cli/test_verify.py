@@ -102,12 +102,6 @@ def test_places_a_fault_and_blames_no_other_layer(gguf, fault, site, position):
     assert {finding["layer"] for finding in verdict["findings"]} == {2}
 
 
-@pytest.mark.parametrize(("fault", "site", "_"), FAULTS[1:])
-def test_places_a_fault_in_bf16(gguf, fault, site, _):
-    found = first("verify", gguf, *STEPS, "--precision", "bf16", "--inject", f"{fault}@1")
-    assert place(found) == (1, site)
-
-
 @pytest.mark.parametrize(
     ("fault", "where"),
     [

@@ -10,7 +10,9 @@ def _rope(head_dim, base, halves=False, shift=0, angle_type=np.float64):
         x = load("Qcur.mul_mat").reshape(len(positions), -1, head_dim).astype(np.float64)
         angles = np.outer(positions + shift, base ** -np.linspace(0, 1, head_dim // 2, False))
         pairs = np.split(x, 2, -1) if halves else (x[..., ::2], x[..., 1::2])
-        turned = (pairs[0] + 1j * pairs[1]) * np.exp(1j * angles.astype(angle_type).astype(float))[:, None]
+        turned = (pairs[0] + 1j * pairs[1]) * np.exp(1j * angles.astype(angle_type).astype(float))[
+            :, None
+        ]
         pairs[0][...], pairs[1][...] = turned.real, turned.imag
         return x
 
