@@ -28,6 +28,10 @@ Hypothesis& Suspect::add_to_fused(std::string_view fault, std::string what, Alte
     inner.ties.resize(inner.inputs.size());
     change(inner);
     Matrix values = inner.evaluate();
+    // The change may move what f32 loses, such as a large angle's last bits, to other columns.
+    trial.more_noise =
+        [noise = reference::pick_columns(predict_noise(inner.op, inner.call(), values, Numerics()),
+                                         fused.columns)](const Matrix&) { return noise; };
     Matrix is_unsure(values.rows, values.cols);
     for (const size_t place : inner.unsure) is_unsure.values[place] = 1;
     is_unsure = reference::pick_columns(std::move(is_unsure), fused.columns);

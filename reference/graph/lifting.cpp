@@ -143,6 +143,7 @@ class Lifter {
     const double eps =
         std::pow(small * gains.values[largest] / answer_to(small).values[largest], 2) -
         small * small;
+    if (!(eps < 1)) return;  // with a huge one, a norm is the same as a plain gain
     std::vector widths{gains.cols, graph_[node].type.row().width};
     for (const auto& weight : std::get<RowProgram>(graph_[node].op).bound.weights)
       widths.push_back(weight->size());

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import lockstep
 from tests.support.described import tiny
 from tests.support.program import first
 
@@ -83,3 +84,14 @@ def test_is_named(tmp_path, monkeypatch, kind, change, cause, value, precision):
     assert found["cause"] == cause
     if value is not None:
         assert found["diagnosis"]["parameter"]["value"] == value
+
+
+def test_wrong_pairs_are_named_in_a_trained_model(smollm2, tmp_path, monkeypatch):
+    """There the error of a large angle in f32 shows, and it moves with the pairs."""
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    other_pairs(model, monkeypatch)
+    with lockstep.record(model, tmp_path / "dump"):
+        model(torch.tensor([TOKENS]))
+    found = first("check", tmp_path / "dump", "--spec", "transformers", "--layers", 0)
+    assert found["cause"] == "rope-pairing"
