@@ -10,12 +10,14 @@
 
 namespace lockstep {
 
-// A program in a process group of its own, none of which outlives this object. What it prints goes
-// to standard error, since standard output holds the verdict.
+// A program in a process group of its own, none of which outlives this object, even if this process
+// is killed. What it prints goes to `log` or else to standard error, since standard output holds
+// the verdict.
 class Child {
  public:
   // `words` are the program, which is sought on PATH, and its arguments. Throws if it cannot start.
-  Child(std::vector<std::string> words, const std::filesystem::path& folder);
+  Child(std::vector<std::string> words, const std::filesystem::path& folder,
+        const std::filesystem::path& log = {});
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   ~Child();
@@ -29,6 +31,8 @@ class Child {
 
  private:
   pid_t id_ = 0;
+  pid_t guard_ = 0;
+  int lifeline_ = -1;  // the guard ends the group once this pipe closes
 };
 
 }  // namespace lockstep

@@ -41,21 +41,28 @@ inline Json parse_as_field(std::string_view key, std::string_view text) {
   return parse_json_object(fmt::format(R"({{"{}":{}}})", key, text));
 }
 
-// Python writes a bare Infinity, which is no JSON.
+// Python writes a bare Infinity or NaN, which is no JSON. The second becomes a string.
 inline Json parse_python_json(std::string_view text) {
-  constexpr std::string_view infinity = "Infinity";
   require_short_json(text);
   std::string plain;
   bool is_in_string = false;
   while (!text.empty()) {
-    const bool is_infinite = !is_in_string && text.starts_with(infinity);
-    const std::string_view next =
-        text.substr(0, is_infinite ? infinity.size() : (text.front() == '\\' ? 2 : 1));
+    std::string_view next = text.substr(0, text.front() == '\\' ? 2 : 1);
+    std::string_view spelling = next;
+    if (!is_in_string && text.starts_with("Infinity"))
+      std::tie(next, spelling) = std::pair("Infinity", "1e308");
+    if (!is_in_string && text.starts_with("NaN"))
+      std::tie(next, spelling) = std::pair("NaN", R"("NaN")");
     is_in_string ^= next == "\"";
-    plain += is_infinite ? "1e308" : next;
+    plain += spelling;
     text.remove_prefix(next.size());
   }
   return parse_json_object(plain);
+}
+
+// On one line, whatever bytes its strings hold.
+inline std::string as_text(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 inline Json read_json_object(const std::filesystem::path& path) {

@@ -42,8 +42,10 @@ void end_if_pipe_closed() {
   std::raise(SIGPIPE);
 }
 
+bool is_interrupted() { return interrupted != 0; }
+
 void throw_if_interrupted() {
-  if (interrupted != 0) throw Error("interrupted");
+  if (is_interrupted()) throw Error("interrupted");
 }
 
 std::string describe_progress(double fraction_done, std::chrono::duration<double> elapsed) {

@@ -9,6 +9,7 @@ namespace lockstep {
 // From now on Ctrl-C, a hang-up or the like makes the next Progress::update throw, so that partial
 // files are removed and a --run command is stopped.
 void unwind_on_interrupt();
+bool is_interrupted();
 void throw_if_interrupted();
 // After unwinding: if the reader of the output has gone, ends without a word, as filters do.
 void end_if_pipe_closed();

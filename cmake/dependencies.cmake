@@ -1,10 +1,10 @@
 # Finds the system libraries, or stops with one command that installs all that are missing.
 
-# Homebrew keeps these two out of the usual paths.
+# Homebrew keeps these out of the usual paths.
 find_program(HOMEBREW_PROGRAM brew)
 if(APPLE AND HOMEBREW_PROGRAM)
   execute_process(COMMAND ${HOMEBREW_PROGRAM} --prefix OUTPUT_VARIABLE brewed OUTPUT_STRIP_TRAILING_WHITESPACE)
-  list(APPEND CMAKE_PREFIX_PATH ${brewed}/opt/libomp ${brewed}/opt/openblas)
+  list(APPEND CMAKE_PREFIX_PATH ${brewed}/opt/curl ${brewed}/opt/libomp ${brewed}/opt/openblas)
 endif()
 
 find_package(CLI11 QUIET)
@@ -15,6 +15,7 @@ find_package(OpenMP QUIET COMPONENTS CXX)
 find_package(tomlplusplus QUIET)
 find_package(PkgConfig QUIET)
 if(PkgConfig_FOUND)
+  pkg_check_modules(libcurl QUIET IMPORTED_TARGET libcurl)
   pkg_check_modules(OpenBLAS QUIET IMPORTED_TARGET openblas)
   pkg_check_modules(PCRE2 QUIET IMPORTED_TARGET libpcre2-8)
   pkg_check_modules(utf8proc QUIET IMPORTED_TARGET libutf8proc)

@@ -15,21 +15,26 @@ lockstep_sources(sources
   run/recorder.cpp run/runner.cpp run/substitute.cpp synth/*.cpp
   trace/aligned.cpp trace/array_file.cpp trace/dumped_tensor.cpp trace/hdf5*.cpp trace/*writer.cpp)
 add_library(lockstep_harness ${sources})
+lockstep_sources(sources replies/*.cpp)
+add_library(lockstep_replies OBJECT ${sources})
+target_compile_options(lockstep_replies PRIVATE -O2 -fno-trapping-math)
+lockstep_sources(sources servers/*.cpp)
+add_library(lockstep_servers OBJECT ${sources})
 lockstep_sources(sources causes/*.cpp)
 add_library(lockstep_explaining OBJECT ${sources})
 lockstep_sources(sources commands/*.cpp inject/*.cpp judge/*.cpp language/*.cpp matching/*.cpp models/*.cpp options/*.cpp run/*.cpp trace/*.cpp)
 add_library(lockstep_harness_cold OBJECT ${sources})
-foreach(part lockstep_harness_cold lockstep_explaining)
+foreach(part lockstep_harness_cold lockstep_explaining lockstep_servers)
   target_compile_options(${part} PRIVATE ${LOCKSTEP_COLD_CODE})
 endforeach()
-set(parts lockstep_vectorised lockstep_harness_cold lockstep_explaining)
+set(parts lockstep_vectorised lockstep_harness_cold lockstep_explaining lockstep_replies lockstep_servers)
 foreach(part ${parts})
   target_sources(lockstep_harness PRIVATE $<TARGET_OBJECTS:${part}>)
 endforeach()
 foreach(part lockstep_harness ${parts})
   target_link_libraries(${part}
     PUBLIC lockstep_avx lockstep_cublas lockstep_cuda lockstep_import lockstep_products lockstep_reports
-    PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::xxHash
+    PRIVATE HDF5::HDF5 nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::libcurl PkgConfig::xxHash
       tomlplusplus::tomlplusplus)
 endforeach()
 

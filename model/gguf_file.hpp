@@ -44,6 +44,7 @@ class GgufMetadata {
       : file_(std::move(file)), values_(std::move(values)) {}
 
   std::vector<std::string> keys() const;
+  const std::map<std::string, Value, std::less<>>& values() const { return values_; }
 
   // Absent keys give nothing; a value of the wrong kind throws.
   std::optional<double> number(std::string_view key) const;

@@ -106,11 +106,26 @@ std::string describe_choice(const Finding& finding) {
       finding.actual, finding.expected, finding.ratio);
 }
 
+void add_logprob(std::vector<Line>& lines, const Finding& first) {
+  lines.push_back(
+      {"token", fmt::format("position {} of reply {}, after id {}{}", first.position,
+                            first.sequence, first.token,
+                            first.token_text ? fmt::format(" \"{}\"", *first.token_text) : "")});
+  lines.push_back(
+      {"logprob", fmt::format("of id {}: expected {:.6g}, {}", first.column,
+                              without_sign_of_nan(first.expected),
+                              first.actual == -HUGE_VAL
+                                  ? "but it is not among the likeliest"
+                                  : fmt::format("got {:.6g}", without_sign_of_nan(first.actual)))});
+}
+
 void add_value(std::vector<Line>& lines, const Finding& first) {
   if (first.method.starts_with("max_") || first.method.starts_with("min_")) {
     return lines.push_back({"limit", fmt::format("{} is {:.3g}, and the logits give {:.3g}",
                                                  first.method, first.limit, first.actual)});
   }
+  if (first.method == "server") return;  // its cause's evidence says it all
+  if (first.method == "replies") return add_logprob(lines, first);
   lines.push_back(
       {"token",
        fmt::format("position {}{} in step {}: id {}{}", first.position,
@@ -147,7 +162,7 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
 }  // namespace
 
 std::vector<FoldedFault> fold(const Verdict& verdict) {
-  const bool independent = verdict.method == "replay";
+  const bool independent = verdict.method == "replay" || verdict.method == "replies";
   std::vector<FoldedFault> faults;
   std::map<std::string, size_t> index_of;
   for (const Finding& finding : verdict.findings) {

@@ -12,8 +12,8 @@ struct FoldedFault {
   bool is_independent = true;  // if not, the later places only follow from the first
 };
 
-// Under replay, findings fold by cause or, without one, by site. Any other method sees only the
-// first fault.
+// Under replay, and of replies, findings fold by cause or, without one, by site. Any other method
+// sees only the first fault.
 std::vector<FoldedFault> fold(const Verdict& verdict);
 
 // What a format may show by colour.

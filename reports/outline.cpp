@@ -7,6 +7,7 @@
 #include <array>
 #include <functional>
 
+#include "reports/replies.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep::reports {
@@ -54,6 +55,8 @@ std::string caveats_of(const Verdict& verdict) {
   std::vector<std::string> declared = used.declared;
   if (used.source == "trace") declared.insert(declared.begin(), used.precision);
   if (used.source == "inferred") text += fmt::format(" (inferred: {})", used.precision);
+  if (used.source == "assumed")
+    text += fmt::format(" (assumed: {})", used.profile.empty() ? used.precision : used.profile);
   if (!declared.empty()) text += fmt::format(" (declared: {})", fmt::join(declared, ", "));
   return text;
 }
@@ -62,6 +65,9 @@ std::string what_agrees(const Verdict& verdict) {
   if (const auto& sweep = verdict.sweep)
     return fmt::format("{} agree on {}", counted(sweep->runs, "run"),
                        counted(sweep->rows, "token"));
+  if (verdict.replies)
+    return fmt::format("the logprobs of {} agree, in {}", tokens_judged(verdict),
+                       counted_replies(verdict.replies->count));
   if (!verdict.invariants.empty())
     return fmt::format("all {} invariants hold on {}", verdict.invariants.size(),
                        tokens_judged(verdict));
@@ -87,7 +93,7 @@ Block describe_pass(const Verdict& verdict) {
          fmt::format("an error of {:.2g} in one attention's or FFN's output, relative to its size",
                      *verdict.sees)});
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
-  if (closest != verdict.sites.end() && closest->ratio > 0)
+  if (closest != verdict.sites.end() && closest->ratio > 0 && !verdict.replies)
     block.lines.push_back({"closest", fmt::format("{}, at {:.2g} of the limit",
                                                   name_of(closest->place), closest->ratio)});
   return block;
@@ -175,9 +181,10 @@ Block describe_drift(const Verdict& verdict) {
     block.lines = {
         {"logits", fmt::format("off by up to {:.2g} ({:.2g} of a row); KL mean {:.2g}, max {:.2g}",
                                shown(drift->largest_difference), shown(drift->relative),
-                               shown(drift->mean_kl), shown(drift->largest_kl))},
-        {"top token",
-         fmt::format("the same in {} of {}", drift->same_top, counted(drift->rows, "row"))}};
+                               shown(drift->mean_kl), shown(drift->largest_kl))}};
+    if (drift->knows_top)
+      block.lines.push_back({"top token", fmt::format("the same in {} of {}", drift->same_top,
+                                                      counted(drift->rows, "row"))});
   }
   constexpr size_t per_line = 8;
   for (size_t i = 0; i < verdict.layer_drift.size(); ++i) {
@@ -193,6 +200,8 @@ std::string describe_method(const Verdict& verdict) {
   if (verdict.method == "replay")
     return fmt::format("replay of each op in f64 from the trace's own inputs ({} products)",
                        verdict.products);
+  if (verdict.method == "replies")
+    return "the logprobs of replies, beside those of the reference on the same tokens";
   if (verdict.method == "golden")
     return "the golden's limits on drift; replay, with --model, is sharper and names causes";
   if (verdict.method == "drift")
@@ -207,8 +216,9 @@ Block describe_coverage(const Verdict& verdict) {
   lines.push_back({"candidate", verdict.candidate});
   if (!verdict.engine.empty()) lines.push_back({"engine", verdict.engine});
   for (const std::string& fault : verdict.injected) lines.push_back({"planted", fault});
-  lines.push_back({"input", fmt::format("{} in steps of {}", counted(verdict.rows, "token"),
-                                        step_sizes(verdict.steps))});
+  if (!verdict.replies)
+    lines.push_back({"input", fmt::format("{} in steps of {}", counted(verdict.rows, "token"),
+                                          step_sizes(verdict.steps))});
   if (!verdict.method.empty()) lines.push_back({"method", describe_method(verdict)});
   if (const auto& numerics = verdict.numerics) {
     std::string more;
@@ -220,8 +230,12 @@ Block describe_coverage(const Verdict& verdict) {
         {"numerics", fmt::format("{}, {} cache, {} attention{} (source: {})", numerics->precision,
                                  numerics->kv, numerics->attention, more, numerics->source)});
   }
-  lines.push_back({"sites", fmt::format("{} judged; the logits {} among them", verdict.judged(),
-                                        verdict.reaches_logits ? "are" : "are NOT")});
+  if (verdict.replies) {
+    for (const std::string& words : verdict.replies->assumed) lines.push_back({"assumed", words});
+  } else {
+    lines.push_back({"sites", fmt::format("{} judged; the logits {} among them", verdict.judged(),
+                                          verdict.reaches_logits ? "are" : "are NOT")});
+  }
   for (const auto& [status, label] :
        {std::pair{SiteStatus::Unjudged, "too noisy"}, std::pair{SiteStatus::Missing, "missing"},
         std::pair{SiteStatus::Omitted, "left out"}}) {
@@ -260,6 +274,10 @@ std::vector<Block> conclusions_of(const Verdict& verdict) {
   if (verdict.outcome == Outcome::Pass) blocks = {describe_pass(verdict)};
   if (verdict.outcome == Outcome::Error)
     blocks = {{"NOT JUDGED", "", {{"reason", verdict.error}}, Tone::Doubtful}};
+  if (verdict.replies) {
+    std::ranges::copy(lines_on_replies(verdict), std::back_inserter(blocks.front().lines));
+    if (!verdict.replies->cuts.empty()) blocks.push_back(describe_cuts(*verdict.replies));
+  }
   for (const std::string& warning : verdict.warnings)
     blocks.front().lines.push_back({"warning", warning, Tone::Doubtful});
   if (verdict.sweep) blocks.push_back(describe_sweep(*verdict.sweep));
@@ -293,13 +311,17 @@ std::vector<Check> checks_of(const Verdict& verdict) {
 std::vector<Block> background_of(const Verdict& verdict) {
   if (verdict.gate || verdict.rows == 0) return {};
   const Block drift = describe_drift(verdict);
-  if (drift.lines.empty()) return {describe_coverage(verdict)};
-  return {drift, describe_coverage(verdict)};
+  std::vector<Block> blocks;
+  if (verdict.replies) blocks.push_back(describe_tests(*verdict.replies));
+  if (!drift.lines.empty()) blocks.push_back(drift);
+  blocks.push_back(describe_coverage(verdict));
+  return blocks;
 }
 
 std::string gist_of(const Verdict& verdict) {
   if (verdict.outcome == Outcome::Error) return verdict.error;
   if (verdict.outcome == Outcome::Diverged) return gist_of(verdict.findings.front());
+  if (verdict.replies) return what_agrees(verdict) + caveats_of(verdict) + on_trust(verdict);
   const std::string judged = verdict.sweep
                                  ? counted(verdict.sweep->runs, "run") + " judged"
                                  : fmt::format("{} judged on {}", counted(verdict.judged(), "site"),

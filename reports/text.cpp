@@ -49,7 +49,7 @@ std::string render_text(const Verdict& verdict, bool colour) {
     if (first != cases.end())
       parts.push_back(fmt::format("{}\n{}", palette.strong(printable(first->name)),
                                   render_text(first->verdict, colour)));
-  } else if (!verdict.sites.empty() &&
+  } else if (!verdict.sites.empty() && !verdict.replies &&
              (verdict.invariants.empty() || verdict.outcome != Outcome::Pass)) {
     parts.push_back(render_site_map(verdict.sites, palette));
   }

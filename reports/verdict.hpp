@@ -198,6 +198,7 @@ struct LogitDrift {
   double largest_difference = 0;
   double mean_kl = 0;
   double largest_kl = 0;
+  bool knows_top = true;  // replies may tell only the chosen token
 
   double top_agreement() const { return static_cast<double>(same_top) / static_cast<double>(rows); }
 };
@@ -211,7 +212,7 @@ struct NumericsUsed {
   std::string precision;
   std::string kv;
   std::string attention;
-  std::string source;  // "flags", "trace" or "inferred"
+  std::string source;  // "flags", "trace", "inferred" or "assumed"
   std::string profile = {};
   // What the trace declared, beside its precision, that widened the limits: "split_k=8".
   std::vector<std::string> declared = {};
@@ -259,6 +260,33 @@ struct Sweep {
   std::vector<SweepFailure> failures;
 };
 
+// One of the tests that replies are held to.
+struct ReplyTest {
+  std::string by;  // "run", "condition", "phase", "position", "reply", "token" or "direction"
+  std::string name;
+  size_t rows = 0;
+  double error = 0;  // in units of the noise
+  double limit = 1;
+  std::optional<int32_t> wrong_from = {};  // a position
+
+  double ratio() const { return bounded(error / limit); }
+};
+
+// A server's run of only some of the model's layers.
+struct Cut {
+  size_t first_layer = 0;
+  size_t layers = 0;
+  double ratio = 0;  // above 1 if it diverges
+};
+
+struct RepliesJudged {
+  size_t count = 0;
+  double kl_of_rounding = 0;     // what the mean KL would be from rounding alone
+  std::vector<ReplyTest> tests;  // the first is of all the replies together
+  std::vector<std::string> assumed;
+  std::vector<Cut> cuts;  // of a bisection; the rest then describes the shortest that diverges
+};
+
 inline constexpr size_t most_shards = 100'000;
 
 // The part of a model's layers that one process judged.
@@ -292,7 +320,7 @@ struct Verdict {
   size_t rows = 0;
   std::vector<size_t> steps;
   std::vector<TokenLabel> tokens;
-  std::string method;  // "replay", "exact", "tolerance", "golden" or "drift"
+  std::string method;  // "replay", "replies", "exact", "tolerance", "golden" or "drift"
   std::string claim;   // "model": wiring and kernels were held to a graph that is not the engine's
   std::string products;  // how replay multiplied: "scalar", "openblas" or "cublas"
   std::optional<NumericsUsed> numerics;
@@ -310,6 +338,7 @@ struct Verdict {
   std::vector<Invariant> invariants;
   std::optional<Bisection> bisection;  // the rest describes its smallest input
   std::optional<Sweep> sweep;  // the rest describes its first failure, shrunk, or else its last run
+  std::optional<RepliesJudged> replies;
   std::optional<Gate> gate;    // the rest describes its first case that diverges, if any
   std::optional<Shard> shard;  // the rest describes only its layers
   std::vector<std::string> warnings;

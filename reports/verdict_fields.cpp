@@ -36,13 +36,16 @@ Encoding paths_with(const Verdict& verdict, SiteStatus status) {
 }
 
 Encoding share_with_same_top(LogitDrift& drift) {
-  return {[&] { return Json(drift.top_agreement()); },
+  return {[&] { return drift.knows_top ? Json(drift.top_agreement()) : Json(); },
           [&](const Parsed& json) {
-            const double share = std::clamp(json.get<double>(), 0.0, 1.0);
+            drift.knows_top = !json.is_null();
+            const double share = drift.knows_top ? std::clamp(json.get<double>(), 0.0, 1.0) : 0;
             drift.same_top =
                 static_cast<size_t>(std::round(share * static_cast<double>(drift.rows)));
           },
-          plain_schema<double>};
+          [] {
+            return Json{{"type", Json::array({"number", "null"})}};
+          }};
 }
 
 Encoding shared_finding(Finding& finding) {
@@ -117,7 +120,7 @@ Encoding fields_of(NumericsUsed& numerics) {
       {"kv", plain(numerics.kv), Needed},
       {"attention", one_of(plain(numerics.attention), {"eager", "fused"}), Needed},
       {"profile", text_or_null(numerics.profile)},
-      {"source", one_of(plain(numerics.source), {"flags", "trace", "inferred"}), Needed},
+      {"source", one_of(plain(numerics.source), {"flags", "trace", "inferred", "assumed"}), Needed},
       {"declared", plain(numerics.declared)},
       {"weights", text_or_null(numerics.weights)},
       {"activations", text_or_null(numerics.activations)},
@@ -169,6 +172,38 @@ Encoding fields_of(Sweep& sweep) {
       {"runs", plain(sweep.runs), Needed},
       {"rows", plain(sweep.rows), Needed},
       {"failures", list(sweep.failures, fields_of), Needed},
+  });
+}
+
+Encoding fields_of(ReplyTest& test) {
+  return object({
+      {"by", plain(test.by), Needed},
+      {"name", plain(test.name), Needed},
+      {"rows", plain(test.rows), Needed},
+      {"error", figure(test.error), Needed},
+      {"limit", figure(test.limit), Needed},
+      {"wrong_from", nullable(test.wrong_from)},
+  });
+}
+
+Encoding fields_of(Cut& cut) {
+  return object({
+      {"first_layer", plain(cut.first_layer), Needed},
+      {"layers", plain(cut.layers), Needed},
+      {"ratio", figure(cut.ratio), Needed},
+  });
+}
+
+Encoding fields_of(RepliesJudged& replies) {
+  const auto check = [&] {
+    if (replies.tests.empty()) throw std::runtime_error("its replies have no tests");
+  };
+  return object({
+      {"count", plain(replies.count), Needed},
+      {"kl_of_rounding", figure(replies.kl_of_rounding), Needed},
+      {"assumed", plain(replies.assumed)},
+      {"tests", after_reading(list(replies.tests, fields_of), check), Needed},
+      {"cuts", list(replies.cuts, fields_of), Sparse},
   });
 }
 
@@ -268,6 +303,7 @@ Encoding fields_of(Verdict& verdict) {
       {"invariants", list(verdict.invariants, fields_of), Sparse},
       {"bisect", if_any(verdict.bisection, fields_of), Sparse},
       {"sweep", if_any(verdict.sweep, fields_of), Sparse},
+      {"replies", if_any(verdict.replies, fields_of), Sparse},
       {"gate", if_any(verdict.gate, fields_of), Sparse},
       {"shard", if_any(verdict.shard, fields_of), Sparse},
       {"warnings", plain(verdict.warnings)},

@@ -37,7 +37,8 @@ BELOW: dict[str, list[str]] = {
     "harness/causes": ["harness/replay"],
     "harness/language": ["harness/causes"],
     "harness/compare": ["harness/language"],
-    "harness/judge": ["harness/compare"],
+    "harness/replies": ["harness/causes"],
+    "harness/judge": ["harness/compare", "harness/replies"],
     "harness/testing": ["harness/judge"],
     "harness/inject": ["harness/causes", "reference/families", "engine"],
     "harness/synth": ["harness/trace", "reference/ops", "engine"],
@@ -48,13 +49,14 @@ BELOW: dict[str, list[str]] = {
         "harness/cublas",
         "engine/avx",
     ],
-    "harness/options": ["harness/run", "harness/judge"],
+    "harness/servers": ["harness/conversion", "harness/causes"],
+    "harness/options": ["harness/run", "harness/judge", "harness/servers"],
     "harness/commands": ["harness/options"],
     "harness/cli": ["harness/commands", "harness/conversion", "harness/synth"],
 }
 
 MEASURING = ["harness/numerics", "harness/findings", "harness/replay", "harness/compare"]
-JUDGING = [*MEASURING, "harness/causes", "harness/language", "harness/judge"]
+JUDGING = [*MEASURING, "harness/causes", "harness/language", "harness/replies", "harness/judge"]
 
 # What is banned, where, and what to do instead.
 BANS = [

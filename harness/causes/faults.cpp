@@ -48,6 +48,15 @@ std::vector<Fault> list_faults() {
     {"positions-gap", "skips or repeats a position",
      "Look at the counter of past tokens; if this was a reset, record a rewind.",
      "positions", {}, position},
+    {"tokenizer-differs", "turns text into other ids than the model's tokenizer does",
+     "Look at which tokenizer files it loads, at the pre-tokenizer that a GGUF file names, and at "
+     "whether it adds BOS.", "tokens"},
+    {"template-differs", "turns a chat into another prompt than the model's template does",
+     "Look for a template that overrides the model's, or for a built-in one in its place.",
+     "tokens"},
+    {"stop-differs", "ends a reply at other ids than the model's",
+     "Look at eos_token_id in generation_config.json, which may list more than config.json.",
+     "tokens"},
     // The embedding, norms, activations and residuals.
     {"embed-scale", "multiplies the embedding by another factor",
      "Gemma scales the embedding by the root of the hidden size; other families do not.",
@@ -184,6 +193,13 @@ std::vector<Fault> list_faults() {
     {"shared-expert-dropped", "leaves out the shared expert",
      "Look at whether the loader reads its tensors, and whether its result is added.",
      "the sum of routed and shared experts", {ExpertsSum}},
+    // What only replies show.
+    {"temperature-applied", "takes its logprobs at another temperature than is stated",
+     "Look at whether logprobs are taken before or after the sampler divides by the temperature.",
+     "logits", {}, {{.name = "temperature", .lowest = 0.01}}},
+    {"other-weights", "runs other weights than the model's",
+     "Give the very file or folder that it serves, and any adapter. If that is so already, "
+     "`bisect --serve` finds the layer.", "logits", {}, {{"bits", Count}}},
     // Range and precision.
     {"fp16-overflow", "stores a value above 65504 in f16",
      "Keep this value in f32 or bf16, or scale it down first.", "any site", anywhere},

@@ -18,6 +18,7 @@ constexpr const char* running = "Record, run and measure";
 
 constexpr const char* examples = R"(Examples:
   lockstep verify --inject gqa-mapping@2       Find a planted fault; it needs no model
+  lockstep verify model.gguf --url URL         Judge a running server by its replies
   lockstep check dump --model FOLDER           Judge what your engine recorded
   lockstep verify model.gguf --run ./engine    Run your engine and judge it
   lockstep gate gate.toml --junit gate.xml     Run a matrix of cases in CI
@@ -35,16 +36,18 @@ struct CommandInfo {
 
 constexpr auto commands = std::to_array<CommandInfo>({
     {"check", heading::judging, check_command,
-     "Judge the tensors that an engine recorded, op by op", "run.h5 --model model.gguf"},
+     "Judge the tensors that an engine recorded, or its saved replies",
+     "run.h5 --model model.gguf"},
     {"verify", heading::judging, verify_command,
-     "Run the reference beside an optimised backend, and judge it",
+     "Run the reference beside an engine or a server, and judge it",
      "model.gguf --prompt 'Once upon a time' -n 8"},
     {"diff", heading::judging, diff_command, "Compare two traces", "expected.h5 actual.h5"},
     {"sweep", heading::judging, sweep_command, "Verify at many step sizes and context lengths",
      "model.gguf --run ./engine --max-tokens 130"},
     {"invariants", heading::judging, invariants_command,
      "Check that batching, resets, threads and recording change no result", "model.gguf --kv q8_0"},
-    {"bisect", heading::digging, bisect_command, "Shrink a diverging input, and test the blame",
+    {"bisect", heading::digging, bisect_command,
+     "Shrink a diverging input, or find a server's wrong layer",
      "model.gguf --prompt-file long.txt --run ./engine"},
     {"repro", heading::digging, repro_command,
      "Write the failing op's inputs and results as .npy files", "run.h5 -o case"},
@@ -102,12 +105,26 @@ void declare_options(CLI::App& command, Arguments& arguments) {
   for (const Option& option : option_table()) {
     if (!option.is_of(command.get_name())) continue;
     CLI::Option* declared = declare(option, command, arguments)->required(option.rules.is_required);
-    if (CLI::Option* other = option.rules.needs.empty()
-                                 ? nullptr
-                                 : command.get_option_no_throw(std::string(option.rules.needs)))
-      declared->needs(other);
     for (const std::string_view other : split(option.rules.excludes, " "))
       declared->excludes(std::string(other));
+  }
+}
+
+// CLI11 can only require all of several options.
+void require_needed_options(CLI::App& command) {
+  for (const Option& option : option_table()) {
+    if (option.rules.needs.empty() || !option.is_of(command.get_name()) ||
+        command.count(option.name) == 0)
+      continue;
+    std::vector<std::string_view> others = split(option.rules.needs, " ");
+    std::erase_if(others, [&](std::string_view other) {
+      return command.get_option_no_throw(std::string(other)) == nullptr;
+    });
+    const auto is_given = [&](std::string_view other) {
+      return command.count(std::string(other)) > 0;
+    };
+    if (!others.empty() && std::ranges::none_of(others, is_given))
+      throw Error("{} requires {}", option.name, fmt::join(others, " or "));
   }
 }
 
@@ -138,6 +155,7 @@ Command parse_command_line(const std::vector<std::string>& words, Arguments& arg
   }
   if (app.get_subcommands().empty())
     throw Error("name a command ({}), or try --help", list_names(commands));
+  require_needed_options(*app.get_subcommands().front());
   return find_named(commands, app.get_subcommands().front()->get_name())->run;
 }
 

@@ -7,6 +7,7 @@
 #include "harness/cli/protect.hpp"
 #include "harness/cli/resolve.hpp"
 #include "harness/commands/bisect/bisect.hpp"
+#include "harness/commands/bisect/by_cutting.hpp"
 #include "harness/commands/bisect/sweep.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/commands/diff.hpp"
@@ -61,21 +62,45 @@ int judge_run(const Arguments& arguments, const Judge& judge,
   return publish(arguments, verdict);
 }
 
+int judge_server(const Arguments& arguments, const servers::Target& given, bool finds_layer) {
+  const JudgeOptions options = judge_options_of(arguments);
+  require_options_for_replies(options);
+  const AnyModel model(arguments.model.value(), arguments.model_options);
+  const servers::Target target = with_numerics(given, options);
+  const servers::Wishes wishes = wishes_of(arguments, model);
+  return publish(arguments,
+                 finds_layer
+                     ? bisect_by_cutting(target, model, arguments.model_options, wishes, options)
+                     : judge_interview(servers::interview(target, model, wishes, true), model,
+                                       options, arguments.output));
+}
+
+int check_saved_replies(const Arguments& arguments, const JudgeOptions& options) {
+  if (!arguments.model) throw Error("replies do not say which model gave them; give --model");
+  const AnyModel model(*arguments.model, arguments.model_options);
+  if (arguments.earlier_trace || !input_of(arguments, model).empty())
+    throw Error("replies have their own prompts, so --after and an input do not apply");
+  return publish(arguments, check_replies(*arguments.trace, model, options));
+}
+
 }  // namespace
 
 int verify_command(const Arguments& arguments) {
   const std::optional<fs::path> out = arguments.output;
   if (out) {
-    for (const char* file : {reference_file, candidate_file})
+    for (const char* file : {reference_file, candidate_file, replies_file})
       protect_inputs(arguments, *out / file);
     if (fs::exists(*out) && !fs::is_directory(*out))
       throw Error("--out '{}' is not a folder", out->string());
     fs::create_directories(*out);
   }
+  if (const auto target = target_of(arguments)) return judge_server(arguments, *target, false);
   return judge_run(arguments, [&](const auto&... run) { return verify(run..., out); });
 }
 
 int bisect_command(const Arguments& arguments) {
+  if (const auto target = target_of(arguments))
+    return judge_server(arguments, *target, !arguments.for_git);
   if (!arguments.for_git) return judge_run(arguments, bisect);
   return judge_run(arguments, [](const auto&... run) { return verify(run..., {}); });
 }
@@ -121,7 +146,8 @@ int sweep_command(const Arguments& arguments) {
 
 int check_command(const Arguments& arguments) {
   const JudgeOptions options = judge_options_of(arguments);
-  TraceWithModel given(arguments.trace.value(), arguments);
+  if (is_file_of_replies(arguments.trace.value())) return check_saved_replies(arguments, options);
+  TraceWithModel given(*arguments.trace, arguments);
   if (arguments.earlier_trace) {
     Arguments of_earlier = arguments;
     of_earlier.model = given.model->path();

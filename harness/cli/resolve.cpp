@@ -114,6 +114,21 @@ std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& argume
   return spec.external ? std::nullopt : choose_backend(spec, arguments.backend, model, limits);
 }
 
+std::optional<servers::Target> target_of(const Arguments& arguments) {
+  if (!arguments.url && !arguments.server_command) return std::nullopt;
+  if (arguments.server_command == "") throw Error("the --serve command is empty");
+  if (!arguments.model) throw Error("give the MODEL that the server runs");
+  servers::Target target{arguments.url.value_or(""), arguments.server_command.value_or(""),
+                         arguments.served_name};
+  if (arguments.timeout) target.limit = std::chrono::seconds(*arguments.timeout);
+  return target;
+}
+
+servers::Wishes wishes_of(const Arguments& arguments, const AnyModel& model) {
+  return {input_of(arguments, model), arguments.generated, arguments.max_tokens,
+          arguments.seed.value_or(0)};
+}
+
 PairingOptions pairing_of(const Arguments& arguments) {
   PairingOptions pairing = arguments.pairing;
   if (pairing.saved_map) protect_from_report(arguments, *pairing.saved_map);
@@ -126,11 +141,11 @@ JudgeOptions judge_options_of(const Arguments& arguments) {
   JudgeOptions options = arguments.judge;
   options.filter = SiteFilter(arguments.layers, arguments.sites);
   options.products = products_of(arguments);
-  options.leaves_gpu_alone = arguments.command.has_value();
+  options.leaves_gpu_alone = arguments.command || arguments.url;
   options.threads = threads_of(arguments);
   if (arguments.prompts_file) options.prompts = read_prompts_file(*arguments.prompts_file);
   if (arguments.sampled_rows)
-    options.sample = {*arguments.sampled_rows, arguments.sample_seed.value_or(0)};
+    options.sample = {*arguments.sampled_rows, arguments.seed.value_or(0)};
   if (arguments.shard) options.shard = parse_shard(*arguments.shard);
   return options;
 }

@@ -4,6 +4,8 @@
 #include "harness/models/any_model.hpp"
 #include "harness/options/arguments.hpp"
 #include "harness/run/runner.hpp"
+#include "harness/servers/questions.hpp"
+#include "harness/servers/target.hpp"
 
 // From the command line as typed to the harness's own types.
 namespace lockstep::cli {
@@ -26,6 +28,10 @@ RunSpec run_spec_of(const Arguments& arguments, const AnyModel& model);
 std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& arguments,
                                           const AnyModel& model,
                                           const engine::SessionLimits& limits);
+
+// None unless a server was named.
+std::optional<servers::Target> target_of(const Arguments& arguments);
+servers::Wishes wishes_of(const Arguments& arguments, const AnyModel& model);
 
 PairingOptions pairing_of(const Arguments& arguments);
 JudgeOptions judge_options_of(const Arguments& arguments);

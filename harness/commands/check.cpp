@@ -6,6 +6,7 @@
 #include "harness/cublas/products.hpp"
 #include "harness/judge/judge.hpp"
 #include "harness/trace/identity.hpp"
+#include "harness/trace/replies.hpp"
 
 namespace lockstep {
 
@@ -35,6 +36,7 @@ reference::Compute compute_for(const JudgeOptions& options, const AnyModel& mode
 reference::Graph graph_of(const AnyModel& model, const Trace& trace) {
   const Timeline& timeline = trace.timeline;
   if (!model.has_graph()) return {};
+  if (trace.replies) return model.graph(trace.replies->longest);
   return model.graph(timeline.start_in_the_middle() ? timeline.reach() : timeline.longest());
 }
 
@@ -54,7 +56,9 @@ void name_model(reports::Verdict& verdict, const AnyModel& model) {
 reports::Verdict judge_by(const AnyModel& model, const Trace& trace, JudgeOptions options) {
   if (options.replays && !options.limits) {
     require_within(options.filter, model);
-    options.products = compute_for(options, model, trace.timeline.size()).products;
+    // Replies take a dozen passes, and more to name a cause.
+    const size_t rows = trace.replies ? 16 * trace.replies->rows : trace.timeline.size();
+    options.products = compute_for(options, model, rows).products;
   }
   options.bos = [&model] { return model.bos(); };
   if (options.shard) options.shard->job = job_id(trace, model, options);

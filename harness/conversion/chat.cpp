@@ -40,20 +40,16 @@ Json job_of(const ChatSettings& settings, const std::string& name) {
   return {{"template", text}, {"tokens", tokens}};
 }
 
-std::string as_json(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
 std::string how_renderings_differ(const Json& a, const Json& b) {
-  if (b.contains("error")) return "B fails with " + as_json(b["error"]);
+  if (b.contains("error")) return "B fails with " + as_text(b["error"]);
   constexpr size_t before = 20;
   constexpr size_t shown = 60;
   const auto ours = field<std::string>(a, "text");
   const auto theirs = field<std::string>(b, "text");
   const auto same = static_cast<size_t>(std::ranges::mismatch(ours, theirs).in1 - ours.begin());
   const size_t start = same - std::min(same, before);
-  return fmt::format("from byte {}: {} in A, {} in B", start, as_json(ours.substr(start, shown)),
-                     as_json(theirs.substr(start, shown)));
+  return fmt::format("from byte {}: {} in A, {} in B", start, as_text(ours.substr(start, shown)),
+                     as_text(theirs.substr(start, shown)));
 }
 
 // Empty if B gives A's text for each conversation that A accepts.
@@ -61,13 +57,13 @@ std::string difference_in_rendering(const Json& a, const Json& b) {
   if (a == b) return "";
   const Json both = Json::parse(run_python({.module = "chat_templates",
                                             .arguments = {},
-                                            .input = as_json(Json::array({a, b})),
+                                            .input = as_text(Json::array({a, b})),
                                             .result = "rendering",
                                             .packages = "transformers jinja2",
                                             .limit = std::chrono::minutes(2)}));
   const Json& ours = both.at(0);
   if (std::ranges::all_of(ours, [](const Json& one) { return one.contains("error"); }))
-    throw Error("A's fails with {}", as_json(ours.at(0)["error"]));
+    throw Error("A's fails with {}", as_text(ours.at(0)["error"]));
   for (size_t i = 0; i < ours.size(); ++i) {
     if (ours[i].contains("error") || ours[i] == both.at(1).at(i)) continue;
     return fmt::format("with {}, {}", field<std::string>(ours[i], "name"),

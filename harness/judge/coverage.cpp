@@ -171,7 +171,7 @@ void Coverage::enter(const std::vector<SiteJudgement>& sites, reports::Verdict& 
                               sites.front().site.name == sites::embed;
   if (is_embed_alone && !options_.shard && options_.filter.named_sites() != std::set{sites::embed})
     ledger.leave_gap("only 'embed' could be judged, which no kernel computes");
-  enter_power(sites, ledger, verdict);
+  if (verdict.method == "replay") enter_power(sites, ledger, verdict);
 }
 
 void Coverage::settle_files(reports::Verdict& verdict) {

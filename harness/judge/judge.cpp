@@ -5,6 +5,7 @@
 #include "harness/judge/advice.hpp"
 #include "harness/judge/by_limits.hpp"
 #include "harness/judge/by_replay.hpp"
+#include "harness/judge/by_replies.hpp"
 #include "harness/judge/conclude.hpp"
 #include "harness/judge/moved_modules.hpp"
 #include "harness/judge/provenance.hpp"
@@ -139,6 +140,7 @@ class Judge {
 
 reports::Verdict judge(const reference::Graph& graph, const Trace& trace,
                        const JudgeOptions& options) {
+  if (trace.replies) return judge_by_replies(graph, trace, options);
   const auto judge_with = [&](const JudgeOptions& other) {
     return Judge(graph, trace, other).run();
   };

@@ -51,7 +51,7 @@ struct Arguments {
   std::vector<std::string> verdicts;
   std::optional<std::string> json, junit, markdown, html;
   std::optional<std::string> shard;
-  std::optional<size_t> sampled_rows, sample_seed;
+  std::optional<size_t> sampled_rows, seed;
 
   std::optional<std::string> prompt, prompt_file, tokens, tokens_file, prompts_file;
   std::optional<size_t> generated;
@@ -64,6 +64,7 @@ struct Arguments {
   std::string products = "auto";
   std::optional<size_t> threads;
   std::optional<std::string> command;
+  std::optional<std::string> url, server_command, served_name;
   std::optional<size_t> timeout;
   std::optional<std::string> caches;  // to try, between commas
   MixedCacheArguments mixed;

@@ -16,7 +16,7 @@ struct Store {
 
 struct OptionRules {
   bool is_required = false;
-  std::string_view needs = {};     // another option, in the commands that have it
+  std::string_view needs = {};     // one of these others, in the commands that have any
   std::string_view excludes = {};  // others, between spaces
   const char* variable = nullptr;  // of the environment, which gives the default
   std::string_view manifest = {};  // the table of a manifest in which it is a key too

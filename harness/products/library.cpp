@@ -42,6 +42,10 @@ LOCKSTEP_FOR_EACH_CPU double to_shares(std::span<const double> values, bool squa
   return largest;
 }
 
+LOCKSTEP_FOR_EACH_CPU void convert(const double* values, size_t count, float* floats) {
+  for (size_t i = 0; i < count; ++i) floats[i] = static_cast<float>(values[i]);
+}
+
 // Rows of values that are not negative, in f32 whatever their range.
 struct RoughRows {
   RoughRows(RowRange range, size_t width)
@@ -73,7 +77,7 @@ void multiply_roughly(const RoughRows& x, const RoughRows& weights, Matrix& out)
   }
 }
 
-class QuickProducts final : public LibraryProducts {
+class QuickProducts : public LibraryProducts {
   void project_squares(const Matrix& x, const CodedWeight& weight, size_t threads,
                        Matrix& out) const override {
     const Compute compute{threads};
@@ -92,7 +96,34 @@ class QuickProducts final : public LibraryProducts {
   }
 };
 
+class FloatProducts final : public QuickProducts {
+  void project(const Matrix& x, const CodedWeight& weight, size_t threads,
+               Matrix& out) const override {
+    const Compute compute{threads};
+    const size_t rows = out.rows.size();
+    const auto inputs = std::make_unique_for_overwrite<float[]>(rows * x.cols);
+    compute.for_each(out.rows, [&](size_t row) {
+      convert(x[row].data(), x.cols, &inputs[(row - out.rows.begin) * x.cols]);
+    });
+    compute.for_each_tile(weight.rows, [&](RowRange outputs) {
+      const size_t count = outputs.size();
+      const auto weights = std::make_unique_for_overwrite<float[]>(count * x.cols);
+      for (RowRange some{0, outputs.begin}; some.end < outputs.end;) {
+        some = {some.end, std::min(some.end + 16, outputs.end)};
+        convert(weight.decode(some).values.data(), some.size() * x.cols,
+                &weights[(some.begin - outputs.begin) * x.cols]);
+      }
+      const auto sums = std::make_unique_for_overwrite<float[]>(rows * count);
+      multiply_floats({inputs.get(), rows * x.cols}, {weights.get(), count * x.cols}, x.cols,
+                      sums.get());
+      for (size_t row = 0; row < rows; ++row)
+        std::copy_n(&sums[row * count], count, &out[out.rows.begin + row][outputs.begin]);
+    });
+  }
+};
+
 const QuickProducts quick_products;
+const FloatProducts float_products;
 
 void project_squares_in_f64(const Compute& compute, const Matrix& x, const CodedWeight& weight,
                             Matrix& out) {
@@ -111,6 +142,10 @@ const LibraryProducts* library_of(const Compute& compute) {
 
 const LibraryProducts openblas_products;
 const LibraryProducts& quick_openblas_products = quick_products;
+
+const reference::Products* in_f32(const reference::Products* products) {
+  return products == &quick_products ? &float_products : products;
+}
 
 void LibraryProducts::multiply(const Matrix& x, const Matrix& weights, Matrix& out) const {
   keep_openblas_on_one_thread();

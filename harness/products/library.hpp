@@ -23,6 +23,10 @@ extern const LibraryProducts openblas_products;
 // though the last digits differ by CPU, which a stored golden could not bear.
 extern const LibraryProducts& quick_openblas_products;
 
+// If they are those, the same with all the weights' products in f32. That is close enough where
+// only the end of a whole forward pass is judged.
+const reference::Products* in_f32(const reference::Products* products);
+
 // As Products::multiply, on one thread.
 void multiply_floats(std::span<const float> x, std::span<const float> weights, size_t inputs,
                      float* out);

@@ -110,7 +110,7 @@ void measure_power(const ReplayPlan& plan, size_t index, bool is_a_sublayer,
 
 void enter_power(const std::vector<SiteJudgement>& sites, Ledger& ledger,
                  reports::Verdict& verdict) {
-  if (verdict.method != "replay" || !verdict.findings.empty()) return;
+  if (!verdict.findings.empty()) return;
   // By sublayer: its least error, and the site that shows that.
   std::map<Site, std::pair<double, const SiteJudgement*>> best;
   for (const SiteJudgement& site : sites) {

@@ -131,6 +131,8 @@ struct StoredPart {
   std::string checksum = {};        // as its writer states it, if it does
 };
 
+struct Replies;
+
 // A recorded run. Values stay in the file until they are read.
 class Trace {
  public:
@@ -167,8 +169,9 @@ class Trace {
   std::vector<LooseTensor> loose;
   bool is_loose_in_order = false;  // in that of their computing
   std::vector<Sample> samples;
-  std::map<Site, Matrix> drift;   // a golden's limits, by row and drift class
-  size_t unchecked_datasets = 0;  // those without a checksum
+  std::shared_ptr<Replies> replies;  // if there are only those, in place of rows and sites
+  std::map<Site, Matrix> drift;      // a golden's limits, by row and drift class
+  size_t unchecked_datasets = 0;     // those without a checksum
   std::vector<StoredPart> parts;
   std::vector<std::string> altered;      // what a dump's seal shows to be missing, new or edited
   std::vector<std::string> gaps;         // in how it was joined from ranks; they hide no divergence

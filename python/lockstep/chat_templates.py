@@ -1,11 +1,11 @@
-"""Renders chat templates on a few conversations, for `lockstep diff-models`.
+"""Renders chat templates for `lockstep diff-models`, and to hold a server's prompts to them.
 
 A template is a stranger's code, so it runs only in transformers' sandbox for Jinja.
 """
 
 import json
 import sys
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +49,15 @@ _CONVERSATIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def _render(template: str, tokens: dict[str, str], name: str, now: datetime) -> dict[str, str]:
+def _render(job: dict[str, Any], name: str, chat: dict[str, Any], now: datetime) -> dict[str, str]:
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    options = {"add_generation_prompt": True, "strftime_now": lambda form: now.strftime(form)}
-    options |= tokens | _CONVERSATIONS[name]
+    day = now + timedelta(job.get("days", 0))
+    options = {"add_generation_prompt": True, "strftime_now": lambda form: day.strftime(form)}
+    options |= job["tokens"] | chat
     try:
         texts, _ = render_jinja_template(
-            [options.pop("messages")], chat_template=template, **options
+            [options.pop("messages")], chat_template=job["template"], **options
         )
     except ImportError:
         raise
@@ -65,14 +66,20 @@ def _render(template: str, tokens: dict[str, str], name: str, now: datetime) -> 
     return {"name": name, "text": texts[0]}
 
 
+def _conversations(job: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    own = {str(index): {"messages": chat} for index, chat in enumerate(job.get("chats", []))}
+    return own or _CONVERSATIONS
+
+
 def main() -> None:
-    """From a list of templates with their special tokens, to a list of renderings for each."""
+    """From a list of templates, each with its special tokens and any chats of its own, to a list of
+    renderings for each."""
     source, target = map(Path, sys.argv[1:])
     now = datetime.now()
     try:
         renderings = [
-            [_render(one["template"], one["tokens"], name, now) for name in _CONVERSATIONS]
-            for one in json.loads(source.read_bytes())
+            [_render(job, name, chat, now) for name, chat in _conversations(job).items()]
+            for job in json.loads(source.read_bytes())
         ]
     except ImportError:
         sys.exit(1)  # without an output, the program says what to install

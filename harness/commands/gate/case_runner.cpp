@@ -6,6 +6,7 @@
 #include "harness/commands/bisect/sweep.hpp"
 #include "harness/commands/check.hpp"
 #include "harness/commands/diff.hpp"
+#include "harness/commands/replies.hpp"
 #include "harness/commands/verify.hpp"
 #include "harness/judge/conclude.hpp"
 #include "harness/run/backend_choice.hpp"
@@ -106,9 +107,22 @@ Verdict judge_job(const Case& one, const AnyModel& model, const RunSpec& spec, c
   return verdict;
 }
 
+// A sweep stands for the built-in questions.
+Verdict judge_server(const Case& one, const AnyModel& model) {
+  servers::Target target = with_numerics(*one.server, one.judging);
+  if (one.timeout) target.limit = std::chrono::seconds(*one.timeout);
+  servers::Wishes wishes{
+      one.input.prompt ? encode_prompt(*one.input.prompt, model) : one.input.tokens,
+      {},
+      one.input.max_tokens};
+  model.require_known(wishes.prompt);
+  if (one.input.generated > 0) wishes.tokens = one.input.generated;
+  return judge_interview(servers::interview(target, model, wishes, true), model, one.judging);
+}
+
 void hold_logits_to_limits(const Case& one, Verdict& verdict) {
   if (!one.max_kl && !one.max_mean_kl && !one.min_top1) return;
-  if (!verdict.logit_drift)
+  if (!verdict.logit_drift || (one.min_top1 && !verdict.logit_drift->knows_top))
     throw Error("limits on KL and top-1 agreement need logits, from the engine and in any golden");
   const reports::LogitDrift& drift = *verdict.logit_drift;
   const auto require = [&](bool holds, const char* method, double limit, double actual,
@@ -160,7 +174,9 @@ Verdict run_case(const Case& one, const AnyModel& model, const fs::path& folder)
     if (!one.command) note = choose_backend(spec, one.backend, model, limits);
   };
   Verdict verdict;
-  if (one.input.is_sweep) {
+  if (one.server) {
+    verdict = judge_server(one, model);
+  } else if (one.input.is_sweep) {
     const SweepPlan plan(model, one.input.max_tokens);
     choose_for(plan.limits(spec));
     Sweep sweep(one.judging);

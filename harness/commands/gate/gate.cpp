@@ -107,7 +107,7 @@ class Runner {
     if (!has_model(one) && !needs_no_graph(one))
       return fmt::format("there is no model at '{}', nor in the Hugging Face cache",
                          (folder_ / one.model.location).string());
-    return !one.command && one.backend == "cuda" && !cuda::available()
+    return !one.command && !one.server && one.backend == "cuda" && !cuda::available()
                ? "the cuda backend is not available: " + cuda::why_unavailable()
                : "";
   }

@@ -74,9 +74,11 @@ class Reader {
       inputs_.push_back(read_input(name, node));
     });
     for_each_named("engines", [&](const std::string& name, const toml::node& node) {
-      if (!node.is_string())
-        throw Error("line {}: an engine is a command in quotes", Table::line_of(node));
-      engines_[name] = *node.value<std::string>();
+      if (node.is_string()) {
+        engines_[name] = *node.value<std::string>();
+      } else {
+        servers_[name] = read_server(node);
+      }
     });
     const std::vector<const toml::node*> blocks = root_.items("cases");
     root_.require_no_other_keys();
@@ -160,6 +162,22 @@ class Reader {
                          : parse_tokens(tokens);
     });
     return input;
+  }
+
+  servers::Target read_server(const toml::node& node) const {
+    Arguments given;
+    if (node.is_table()) {
+      Table table(node);
+      given = read_options(table, "engines");
+      table.require_no_other_keys();
+    }
+    servers::Target server{given.url.value_or(""), given.server_command.value_or(""),
+                           given.served_name};
+    if (server.url.empty() == server.command.empty())
+      throw Error("line {}: an engine is a command in quotes, or a table with either url or serve",
+                  Table::line_of(node));
+    server.folder = folder_;
+    return server;
   }
 
   static SiteFilter read_filter(Table& table) {
@@ -271,12 +289,17 @@ class Reader {
     one.input = defined(inputs_, input, "inputs");
     one.backend = backend;
     if (engines_.contains(backend)) one.command = engines_.at(backend);
-    if (!one.command && parse_backend(backend) == BackendKind::Reference)
+    if (servers_.contains(backend)) one.server = servers_.at(backend);
+    if (one.server &&
+        (one.golden || !one.input.steps.empty() || one.judging.filter != SiteFilter()))
+      throw Error("a server is judged by its replies, with no golden, steps, layers or sites");
+    if (!one.command && !one.server && parse_backend(backend) == BackendKind::Reference)
       throw Error("a gate holds other backends to the reference");
-    if (one.input.is_sweep && (one.golden || one.max_kl || one.max_mean_kl || one.min_top1))
+    if (one.input.is_sweep && !one.server &&
+        (one.golden || one.max_kl || one.max_mean_kl || one.min_top1))
       throw Error("a sweep is judged by replay alone, with no golden or limit on the logits");
     if (!one.command) one.judging.qk_order.reset();  // it describes the user's engines
-    one.judging.leaves_gpu_alone = one.command.has_value();
+    one.judging.leaves_gpu_alone = one.command || one.server;
     one.judging.precision = parse_precision(precision);
     one.judging.cache = parse_cache(cache).name();
     if (one.map) one.map = folder_ / replace_all(one.map->string(), "{model}", model);
@@ -317,6 +340,7 @@ class Reader {
   std::vector<ModelSource> models_;
   std::vector<Input> inputs_;
   std::map<std::string, std::string> engines_;
+  std::map<std::string, servers::Target> servers_;
   std::vector<Case> cases_;
   std::set<std::string> names_;
   std::map<fs::path, size_t> owners_;  // the first case of each golden

@@ -7,6 +7,7 @@
 
 #include "harness/commands/golden.hpp"
 #include "harness/models/any_model.hpp"
+#include "harness/servers/target.hpp"
 
 // A gate's manifest as the list of its cases. docs/gates.md describes the file.
 namespace lockstep::gate {
@@ -46,7 +47,8 @@ struct Case {
   ModelSource model;
   Input input;
   std::string backend;
-  std::optional<std::string> command;  // if the backend is the user's engine
+  std::optional<std::string> command;     // if the backend is the user's engine
+  std::optional<servers::Target> server;  // or a server
   std::optional<size_t> timeout;
   std::optional<std::filesystem::path> map;  // of that engine's own names
   JudgeOptions judging;                      // states its precision and cache

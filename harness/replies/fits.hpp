@@ -1,0 +1,47 @@
+#pragma once
+
+#include "harness/replies/residuals.hpp"
+
+namespace lockstep::replies {
+
+// Hypotheses, each with the value that best explains some rows.
+class Fits {
+ public:
+  struct Fit {
+    Hypothesis hypothesis;
+    double misfit = HUGE_VAL;
+    Errors errors = {};  // in all rows, also those that were not used
+  };
+
+  // Tries each at its value and at its starts, on the rows for which `is_used` is set.
+  Fits(const Residuals& residuals, std::vector<bool> is_used, const Hypotheses& hypotheses);
+
+  // Some steps of Gauss and Newton's method, for the few that promise most.
+  void refine(size_t steps);
+
+  // The best first. Those that explain nothing are left out.
+  std::vector<Fit> ranked() const;
+  // The mean of log(1 + mean square), so that no few rows decide.
+  double misfit(const Errors& errors) const;
+
+ private:
+  struct Point {
+    double value;
+    Errors errors;
+    double misfit;
+  };
+  struct Tried {
+    Hypothesis hypothesis;
+    std::vector<Point> points;  // the best first
+  };
+
+  void try_values(const std::vector<std::pair<size_t, double>>& values);
+  // The misfit that the next step promises, and its value.
+  std::optional<std::pair<double, double>> next_step(const Tried& tried) const;
+
+  const Residuals& residuals_;
+  std::vector<bool> is_used_;
+  std::vector<Tried> tried_;
+};
+
+}  // namespace lockstep::replies
