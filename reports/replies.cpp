@@ -25,12 +25,17 @@ std::string subject_of(const ReplyTest& test) {
 }
 
 // Saved replies may have no conditions, and then their positions stand in.
+std::string_view usual_grouping(const RepliesJudged& replies) {
+  return std::ranges::count(replies.tests, "condition", &ReplyTest::by) > 0 ? "condition"
+                                                                            : "position";
+}
+
 std::vector<Line> where_it_shows(const RepliesJudged& replies) {
-  const bool has_conditions = std::ranges::count(replies.tests, "condition", &ReplyTest::by) > 0;
+  const bool has_conditions = usual_grouping(replies) == "condition";
   std::vector<std::string> wrong;
   std::vector<std::string> right;
   for (const ReplyTest& test : replies.tests) {
-    if (test.by != (has_conditions ? "condition" : "position")) continue;
+    if (test.by != usual_grouping(replies)) continue;
     if (!test.wrong_from) right.push_back(test.name);
     if (test.wrong_from)
       wrong.push_back(has_conditions
@@ -73,10 +78,14 @@ std::vector<Line> lines_on_replies(const Verdict& verdict) {
 }
 
 Block describe_tests(const RepliesJudged& replies) {
-  Block block{"", "Errors in units of the rounding noise, with their limits", {}};
+  Block block{"", "Errors in units of the rounding noise", {}};
+  // The others are in the JSON, and here if they fail.
+  const std::string_view always_shown = usual_grouping(replies);
   for (const ReplyTest& test : replies.tests) {
-    block.lines.push_back({fmt::format("{} / {:.2g}", size_of(test.error), test.limit),
-                           fmt::format("{} ({})", subject_of(test), counted(test.rows, "token"))});
+    if (test.by != "run" && test.by != always_shown && test.ratio() <= 1) continue;
+    block.lines.push_back(
+        {size_of(test.error), fmt::format("{} ({}; the limit is {:.2g})", subject_of(test),
+                                          counted(test.rows, "token"), test.limit)});
   }
   return block;
 }

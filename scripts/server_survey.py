@@ -1,149 +1,164 @@
-"""Judges vLLM on a tiny model of each architecture that it starts, and prints a Markdown table.
+"""Judges correct servers of SmolLM2-135M by their replies. Every divergence is a false alarm.
 
-Usage: scripts/server-python vllm -m scripts.server_survey FOLDER [KIND ...]
+Usage: python -m scripts.server_survey FOLDER [--only PATTERN] [--share X]
 
-FOLDER keeps the models, logs and results, so that a survey can go on where it stopped.
+FOLDER holds smollm2-f16.gguf, from llama.cpp's converter, and gets each run's replies and verdict,
+so that a survey can be resumed. It needs LOCKSTEP_SMOLLM2 and what scripts/serve does, with
+lockstep and llama-quantize on PATH. It prints a Markdown table.
 """
 
 import argparse
 import json
 import os
-import shutil
-import sys
-import warnings
-from collections import Counter
+import re
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.request import ProxyHandler, build_opener
 
-import numpy as np
-import torch
-import transformers
-
-import lockstep
-from lockstep.module_sites import layers_of
-from scripts import tiny_models
-from scripts.surveying import Result, result_of
-
-LONG_PROMPT, REPLY = 1210, 8
-FAULTY_LAYER, FACTOR = 2, 1.15
-
-
-def _generate(llm: Any, *lengths: int) -> None:
-    """The prompts start alike, so that a later one may find its start in the cache."""
-    from vllm import SamplingParams
-
-    ids = torch.randint(3, 256, (max(lengths),), generator=torch.Generator().manual_seed(0))
-    prompts = [{"prompt_token_ids": ids[:length].tolist()} for length in lengths]
-    llm.generate(prompts, SamplingParams(max_tokens=REPLY, ignore_eos=True, seed=0), use_tqdm=False)
+SERVE = Path(__file__).with_name("serve")
+# A server's first run has the default budget, and the others this one, which is half as slow.
+SMALLER = ("-n", "32", "--max-tokens", "80")
+OLLAMA_TEMPLATE = """{{- if not .System }}<|im_start|>system
+You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>
+{{ end }}{{- range .Messages }}<|im_start|>{{ .Role }}
+{{ .Content }}<|im_end|>
+{{ end }}<|im_start|>assistant
+"""
 
 
-def _distance_from_transformers(folder: Path, dump: Path) -> float:
-    """Of the logits that the longest prompt's first id was chosen from, over their length. It tells
-    a real difference from a false alarm."""
-    replies = json.loads((dump / "meta.json").read_text())["generations"]
-    reply = max(replies, key=lambda one: len(one["prompt"]))
-    step, row = reply["rows"][0]
-    rows, logits = (np.load(dump / f"step{step}/{name}.npy") for name in ("logits.rows", "logits"))
-    with torch.no_grad():
-        due = tiny_models.load(folder, "f32")(torch.tensor([reply["prompt"]])).logits[0, -1].numpy()
-    return float(np.linalg.norm(logits[rows == row][0, : len(due)] - due) / np.linalg.norm(due))
+@dataclass(frozen=True)
+class Setup:
+    server: str
+    weights: str  # a type of llama-quantize, or of mlx_lm.convert, or empty for the folder
+    runs: int
+    flags: str = ""
+    options: str = ""  # that tell Lockstep what the server does not
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.server, self.weights, self.flags)))
 
 
-def _spoil(model: Any) -> None:
-    """Scales the layer's largest matrix, or stack of them."""
-    weights = layers_of(model)[1][FAULTY_LAYER].parameters()
-    max(weights, key=torch.numel).data.mul_(FACTOR)
+SETUPS = (
+    Setup("llama-server", "F16", 10),
+    Setup("llama-server", "F16", 6, "-fa off"),
+    Setup("llama-server", "BF16", 6),
+    Setup("llama-server", "Q8_0", 14),
+    Setup("llama-server", "Q4_K_M", 14),
+    Setup("llama-server", "Q4_0", 10),
+    Setup("llama-server", "Q8_0", 10, "-ctk q8_0 -ctv q8_0", "--kv q8_0"),
+    Setup("ollama", "F16", 20),
+    Setup("ollama", "Q8_0", 15),
+    Setup("ollama", "Q4_K_M", 15),
+    Setup("vllm", "", 12),
+    Setup("vllm", "", 6, "--dtype float16"),
+    Setup("vllm", "", 6, "--dtype float32", "--precision f32"),
+    Setup("vllm", "", 6, "--kv-cache-dtype fp8"),
+    Setup("sglang", "", 18),
+    Setup("sglang", "", 12, "--dtype float16"),
+    Setup("mlx", "", 8),
+    Setup("mlx", "float32", 8),
+    Setup("mlx", "4-bit", 4),
+)
 
 
-def _survey(kind: str, home: Path, result: Result) -> None:
-    import vllm
-
-    with (home / "log").open("w") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
-    result["stage"] = "build"
-    folder = tiny_models.save(kind, home / "model", **tiny_models.longer(kind, 2048))
-    result["stage"] = "start"
-    llm = vllm.LLM(
-        str(folder),
-        dtype="bfloat16",
-        enforce_eager=True,
-        skip_tokenizer_init=True,
-        max_model_len=2048,
-        max_num_batched_tokens=512,
-        max_num_seqs=4,
-        distributed_executor_backend="uni",
-    )
-    _generate(llm, 140)
-    result["stage"] = "judge"
-    kinds = llm.apply_model(lambda model: type(model).__mro__)[0]
-    of_transformers = any("models.transformers" in one.__module__ for one in kinds)
-    result["code"] = "transformers'" if of_transformers else "its own"
-    with lockstep.record(llm, home / "clean"):
-        _generate(llm, LONG_PROMPT, 20)
-    llm.apply_model(_spoil)
-    llm.reset_prefix_cache()
-    with lockstep.record(llm, home / "faulty"):
-        _generate(llm, 20)
-
-    verdict = lockstep.check(home / "clean")
-    result["ratio"] = max(site["ratio"] or 0 for site in verdict["sites"])
-    result["sees"] = verdict["coverage"].get("sees")
-    result["distance"] = _distance_from_transformers(folder, home / "clean")
-    if first := verdict["first"]:
-        result["diverges"] = f"`{first['site']}` of layer {first['layer']}"
-        return
-    first = lockstep.check(home / "faulty")["first"]
-    result["fault"] = (
-        "unseen" if not first else "placed" if first["layer"] == FAULTY_LAYER else "elsewhere"
-    )
-    if result["fault"] == "placed":
-        for dump in ("clean", "faulty"):
-            shutil.rmtree(home / dump)
-
-
-def _row(kind: str, result: Result) -> str:
-    if "error" in result:
-        outcome = f"no verdict: {result['error']} | "
-    elif "diverges" in result:
-        outcome = f"diverges at {result['diverges']}; logits off by {result['distance']:.2g} | "
+def model_of(setup: Setup, home: Path) -> Path:
+    source = Path(os.environ["LOCKSTEP_SMOLLM2"])
+    if not setup.weights:
+        return source
+    if setup.server == "mlx":
+        target = home / f"mlx-{setup.weights}"
+        how = ["-q"] if setup.weights == "4-bit" else ["--dtype", setup.weights]
+        convert = "import torch; from mlx_lm.convert import main; main()"
+        command = [os.environ["LOCKSTEP_PYTHON"], "-c", convert, "--hf-path", str(source)]
+        command += ["--mlx-path", str(target), *how]
     else:
-        outcome = f"{result['ratio']:.2f} | {result['fault']}"
-    return f"| {kind} | {result.get('code', '')} | {outcome} |"
+        target = home / f"smollm2-{setup.weights.lower()}.gguf"
+        command = ["llama-quantize", str(home / "smollm2-f16.gguf"), str(target), setup.weights]
+    if not target.exists():
+        subprocess.run(command, check=True, capture_output=True)
+    return target
 
 
-def _table(results: dict[str, Result]) -> str:
-    started = {kind: result for kind, result in results.items() if result["stage"] == "judge"}
-    faults = Counter(result["fault"] for result in started.values() if "fault" in result)
-    return "\n".join(
-        [
-            f"Of {len(results)} architectures, {len(started)} start and {faults.total()} pass. "
-            f"Faults: {dict(faults)}.\n",
-            "| model_type | code | worst ratio | fault |",
-            "| --- | --- | --- | --- |",
-            *(_row(kind, result) for kind, result in started.items()),
-        ]
-    )
+@contextmanager
+def running(model: Path, log: Path, *words: str) -> Iterator[str]:
+    """The URL of a server that scripts/serve starts with these words."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    variables = os.environ | {"LOCKSTEP_MODEL": str(model), "LOCKSTEP_PORT": str(port)}
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [SERVE, *words], env=variables, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 600
+        while True:
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(log.read_text(errors="replace")[-4000:])
+            with suppress(OSError), build_opener(ProxyHandler({})).open(f"{url}/v1/models"):
+                break
+            time.sleep(0.2)
+        yield url
+    finally:
+        for stop in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, stop)
+                process.wait(5)
+
+
+def verdicts_of(setup: Setup, home: Path, share: float) -> list[dict[str, Any]]:
+    first_seed = 100 * SETUPS.index(setup)
+    runs = range(max(1, round(share * setup.runs)))
+    outs = [home / "replies" / re.sub(r"\W+", "-", f"{setup} {run}") for run in runs]
+    if not all((out / "verdict.json").exists() for out in outs):
+        model = model_of(setup, home)
+        words = [setup.server, *setup.flags.split()]
+        if setup.server == "ollama":  # which would otherwise take a template of its own
+            words.append(f'TEMPLATE """{OLLAMA_TEMPLATE}"""')
+        with running(model, home / "server.log", *words) as url:
+            for run, out in enumerate(outs):
+                if (out / "verdict.json").exists():
+                    continue
+                command = ["lockstep", "verify", str(model), "--url", url, *setup.options.split()]
+                command += ["--seed", str(first_seed + run), "--out", str(out), "--json", "-"]
+                start = time.perf_counter()
+                text = subprocess.run(
+                    [*command, *(SMALLER if run else ())], capture_output=True, check=False
+                ).stdout
+                seconds = {"seconds": time.perf_counter() - start}
+                (out / "verdict.json").write_text(json.dumps(json.loads(text) | seconds))
+    return [json.loads((out / "verdict.json").read_text()) for out in outs]
+
+
+def _row(setup: Setup, verdicts: list[dict[str, Any]]) -> str:
+    outcomes = [one["verdict"] for one in verdicts]
+    judged = [one for one in verdicts if one["verdict"] != "error"]
+    cells = [f"`{setup}`", len(verdicts), outcomes.count("diverged"), outcomes.count("error")]
+    if judged:
+        errors = sorted(one["replies"]["tests"][0]["error"] for one in judged)
+        cells += [f"{errors[0]:.2f} to {errors[-1]:.2f}"]
+        cells += [f"{max(one['sites'][0]['ratio'] for one in judged):.2f}"]
+        cells += [f"{judged[0]['coverage']['sees'] or 0:.1g}", f"{judged[0]['seconds']:.0f}"]
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("kinds", nargs="*")
+    parser.add_argument("--only", default="", help="a pattern, such as 'llama-server Q'")
+    parser.add_argument("--share", type=float, default=1, help="of each setup's runs")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    os.environ |= {"USE_HUB_KERNELS": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    torch.set_num_threads(1)  # a pool of threads does not survive a fork
-    # Imported once here, and not in each process.
-    from vllm import LLM, ModelRegistry, plugins  # noqa: F401
-
-    plugins.load_general_plugins()
-    import vllm.v1.worker.cpu_worker  # noqa: F401
-
-    classes = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    listed = ModelRegistry.get_supported_archs()
-    kinds = arguments.kinds or [kind for kind in sorted(classes) if classes[kind] in listed]
-    print(_table({kind: result_of(_survey, kind, arguments.folder / kind) for kind in kinds}))
+    print("| server | runs | false alarms | refused | error | worst ratio | `sees` | seconds |")
+    print("| --- " * 8 + "|")
+    for setup in SETUPS:
+        if re.search(arguments.only, str(setup)):
+            print(_row(setup, verdicts_of(setup, arguments.folder, arguments.share)), flush=True)
 
 
 if __name__ == "__main__":

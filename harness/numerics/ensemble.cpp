@@ -77,31 +77,33 @@ void Replayed::append(Replayed later_rows) {
   noise.append(later_rows.noise);
 }
 
-Ensemble add_own_noise(Replayed replayed, size_t noisy_runs, uint64_t seed) {
+Ensemble add_own_noise(Replayed replayed, size_t noisy_runs, uint64_t seed,
+                       const reference::Compute& compute) {
   Ensemble values = std::move(replayed.values);
-  values.noisy.resize(noisy_runs, Matrix(values.run(0)));
+  if (values.noisy.size() != noisy_runs) values.noisy.resize(noisy_runs, Matrix(values.run(0)));
   const Matrix& exact = values.exact;
-  for (size_t row = exact.rows.begin; row < exact.rows.end; ++row) {
+  compute.for_each(exact.rows, [&](size_t row) {
     for (size_t column = 0; column < exact.cols; ++column) {
       Random random({seed, column, leading_bits(exact[row][column])});
       const double noise = std::max(0.0, replayed.noise[row][column]);
       for (Matrix& run : values.noisy) run[row][column] += noise * random.uniform();
     }
-  }
+  });
   return values;
 }
 
-void vary_rounding_errors(Ensemble& rounded, const Matrix& unrounded, uint64_t seed) {
+void vary_rounding_errors(Ensemble& rounded, const Matrix& unrounded, uint64_t seed,
+                          const reference::Compute& compute) {
   const Matrix& exact = rounded.exact;
-  for (size_t row = exact.rows.begin; row < exact.rows.end; ++row) {
+  compute.for_each(exact.rows, [&](size_t row) {
     for (size_t column = 0; column < exact.cols; ++column) {
       const double error = unrounded[row][column] - exact[row][column];
       if (!std::isfinite(error)) continue;
       const uint64_t signs = Random({seed, column, leading_bits(exact[row][column])}).bits();
       for (size_t run = 1; run < rounded.noisy.size(); ++run)
-        rounded.noisy[run][row][column] -= (signs >> run % 64 & 1) != 0 ? 2 * error : 0;
+        rounded.noisy[run][row][column] -= static_cast<double>(signs >> run % 64 & 1) * 2 * error;
     }
-  }
+  });
 }
 
 void take_out_shift(Ensemble& values, const Matrix& actual) {

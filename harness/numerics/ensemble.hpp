@@ -36,12 +36,14 @@ struct Replayed {
 };
 
 // For a site that the trace lacks: its values, with its own noise added to each noisy run.
-Ensemble add_own_noise(Replayed replayed, size_t noisy_runs, uint64_t seed);
+Ensemble add_own_noise(Replayed replayed, size_t noisy_runs, uint64_t seed,
+                       const reference::Compute& compute = {});
 
 // Noisy runs start from unrounded values, so each is off from the rounded ones by the same error.
 // A sum of such errors is then one sample, which may be near 0 by chance. This gives each value's
 // error a random sign in every run but the first.
-void vary_rounding_errors(Ensemble& rounded, const Matrix& unrounded, uint64_t seed);
+void vary_rounding_errors(Ensemble& rounded, const Matrix& unrounded, uint64_t seed,
+                          const reference::Compute& compute);
 
 // Logits mean the same whatever is added to a whole row.
 inline bool may_shift(const reference::Node& node) { return node.site.name == sites::logits; }

@@ -209,7 +209,8 @@ Ensemble OpReplay::unseen(RowRange rows, uint64_t seed) const {
   }
   const bool adds_noise =
       with_noise && node.type.dtype != reference::Dtype::Integer && !reference::is_exact(node.op);
-  return adds_noise ? add_own_noise(std::move(replayed), noisy_runs, seed) : std::move(values);
+  return adds_noise ? add_own_noise(std::move(replayed), noisy_runs, seed, compute)
+                    : std::move(values);
 }
 
 }  // namespace lockstep

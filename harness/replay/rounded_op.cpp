@@ -67,7 +67,7 @@ RoundedOp::RoundedOp(const OpReplay& op, const Rounding& rounding, RowRange rows
     if (is_one_of_several && op.with_noise && source.noisy.empty())
       source.noisy.assign(op.noisy_runs, source.exact);
     rounded_[i].emplace(std::move(source), how, op.compute);
-    if (!op.rounds_every_run) rounded_[i]->vary_errors(op.inputs[i]->exact, i);
+    if (!op.rounds_every_run) rounded_[i]->vary_errors(op.inputs[i]->exact, i, op.compute);
   }
 }
 

@@ -35,8 +35,8 @@ class RoundedRows {
   // Rounds the rows that a mixed cache has quantised by `step` once more. Steps must not go back.
   void age(const Timeline& timeline, int32_t step, Grid cold);
 
-  void vary_errors(const Matrix& unrounded, uint64_t seed) {
-    if (values_.noisy.size() > 1) vary_rounding_errors(values_, unrounded, seed);
+  void vary_errors(const Matrix& unrounded, uint64_t seed, const reference::Compute& compute) {
+    if (values_.noisy.size() > 1) vary_rounding_errors(values_, unrounded, seed, compute);
   }
 
   const Ensemble& values() const { return values_; }
