@@ -16,6 +16,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,7 @@ from urllib.request import ProxyHandler, build_opener
 
 SERVE = Path(__file__).with_name("serve")
 # A server's first run has the default budget, and the others this one, which is half as slow.
-SMALLER = ("-n", "32", "--max-tokens", "80")
+SMALLER = ("-n", "32", "--max-tokens", "64")
 OLLAMA_TEMPLATE = """{{- if not .System }}<|im_start|>system
 You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>
 {{ end }}{{- range .Messages }}<|im_start|>{{ .Role }}
@@ -46,25 +47,25 @@ class Setup:
 
 
 SETUPS = (
-    Setup("llama-server", "F16", 10),
-    Setup("llama-server", "F16", 6, "-fa off"),
+    Setup("mlx", "", 6),
+    Setup("sglang", "", 18),
+    Setup("mlx", "float32", 10),
+    Setup("vllm", "", 16),
+    Setup("mlx", "4-bit", 4),
+    Setup("vllm", "", 6, "--dtype float16"),
+    Setup("vllm", "", 6, "--dtype float32", "--precision f32"),
+    Setup("vllm", "", 6, "--kv-cache-dtype fp8"),
+    Setup("sglang", "", 8, "--dtype float16"),
+    Setup("llama-server", "F16", 6),
+    Setup("llama-server", "F16", 4, "-fa off"),
     Setup("llama-server", "BF16", 6),
     Setup("llama-server", "Q8_0", 14),
     Setup("llama-server", "Q4_K_M", 14),
     Setup("llama-server", "Q4_0", 10),
-    Setup("llama-server", "Q8_0", 10, "-ctk q8_0 -ctv q8_0", "--kv q8_0"),
-    Setup("ollama", "F16", 20),
-    Setup("ollama", "Q8_0", 15),
-    Setup("ollama", "Q4_K_M", 15),
-    Setup("vllm", "", 12),
-    Setup("vllm", "", 6, "--dtype float16"),
-    Setup("vllm", "", 6, "--dtype float32", "--precision f32"),
-    Setup("vllm", "", 6, "--kv-cache-dtype fp8"),
-    Setup("sglang", "", 18),
-    Setup("sglang", "", 12, "--dtype float16"),
-    Setup("mlx", "", 8),
-    Setup("mlx", "float32", 8),
-    Setup("mlx", "4-bit", 4),
+    Setup("llama-server", "Q8_0", 8, "-ctk q8_0 -ctv q8_0", "--kv q8_0"),
+    Setup("ollama", "F16", 24),
+    Setup("ollama", "Q8_0", 17),
+    Setup("ollama", "Q4_K_M", 17),
 )
 
 
@@ -120,19 +121,17 @@ def verdicts_of(setup: Setup, home: Path, share: float) -> list[dict[str, Any]]:
         model = model_of(setup, home)
         words = [setup.server, *setup.flags.split()]
         if setup.server == "ollama":  # which would otherwise take a template of its own
-            words.append(f'TEMPLATE """{OLLAMA_TEMPLATE}"""')
-        with running(model, home / "server.log", *words) as url:
+            words += [f'TEMPLATE """{OLLAMA_TEMPLATE}"""', "PARAMETER num_thread 1"]
+        with running(model, home / f"{first_seed}.log", *words) as url:
             for run, out in enumerate(outs):
                 if (out / "verdict.json").exists():
                     continue
                 command = ["lockstep", "verify", str(model), "--url", url, *setup.options.split()]
                 command += ["--seed", str(first_seed + run), "--out", str(out), "--json", "-"]
-                start = time.perf_counter()
                 text = subprocess.run(
                     [*command, *(SMALLER if run else ())], capture_output=True, check=False
                 ).stdout
-                seconds = {"seconds": time.perf_counter() - start}
-                (out / "verdict.json").write_text(json.dumps(json.loads(text) | seconds))
+                (out / "verdict.json").write_bytes(text)
     return [json.loads((out / "verdict.json").read_text()) for out in outs]
 
 
@@ -144,7 +143,7 @@ def _row(setup: Setup, verdicts: list[dict[str, Any]]) -> str:
         errors = sorted(one["replies"]["tests"][0]["error"] for one in judged)
         cells += [f"{errors[0]:.2f} to {errors[-1]:.2f}"]
         cells += [f"{max(one['sites'][0]['ratio'] for one in judged):.2f}"]
-        cells += [f"{judged[0]['coverage']['sees'] or 0:.1g}", f"{judged[0]['seconds']:.0f}"]
+        cells += [f"{judged[0]['coverage']['sees'] or 0:.1g}"]
     return f"| {' | '.join(map(str, cells))} |"
 
 
@@ -154,11 +153,16 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a pattern, such as 'llama-server Q'")
     parser.add_argument("--share", type=float, default=1, help="of each setup's runs")
     arguments = parser.parse_args()
-    print("| server | runs | false alarms | refused | error | worst ratio | `sees` | seconds |")
-    print("| --- " * 8 + "|")
-    for setup in SETUPS:
-        if re.search(arguments.only, str(setup)):
-            print(_row(setup, verdicts_of(setup, arguments.folder, arguments.share)), flush=True)
+    # Each core takes a setup of its own.
+    os.environ.update(OMP_NUM_THREADS="1", LLAMA_ARG_THREADS="1")
+    chosen = [setup for setup in SETUPS if re.search(arguments.only, str(setup))]
+    for setup in chosen:
+        model_of(setup, arguments.folder)
+    print("| server | runs | false alarms | refused | error | worst ratio | `sees` |")
+    print("| --- " * 7 + "|")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        verdicts = pool.map(lambda one: verdicts_of(one, arguments.folder, arguments.share), chosen)
+        print("\n".join(map(_row, chosen, verdicts)))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ size_t tokens_worth(size_t with_a_list, const Reply& reply) {
 // The replies to work on: the cheapest that are wrong, and a cheap one that is right. The first is
 // for screening.
 std::vector<Witness> chosen_from(std::span<const Witness> witnesses) {
-  constexpr size_t enough = 128;
+  const size_t enough = std::ranges::max(witnesses, {}, &Witness::ratio).ratio > 3 ? 48 : 128;
   constexpr size_t cheap = 64;  // rows
   const bool any_is_wrong =
       std::ranges::any_of(witnesses, [](const Witness& one) { return one.ratio > 1; });
@@ -39,7 +39,7 @@ std::vector<Witness> chosen_from(std::span<const Witness> witnesses) {
     const size_t wanted = tokens_worth(enough, one.reply);
     const bool is_cheap = one.reply.prompt.size() + from <= cheap;
     const bool is_needed = is_wrong(one) && (tokens < wanted / 2 || (tokens < wanted && is_cheap));
-    if (!is_needed && !(is_cheap && rows < 4 * cheap)) continue;
+    if (!is_needed && !(is_cheap && rows < enough + cheap / 2)) continue;
     one.reply = shortened(std::move(one.reply), from + wanted);
     tokens += is_wrong(one) ? one.reply.output.size() - from : 0;
     rows += one.reply.rows();
@@ -48,13 +48,21 @@ std::vector<Witness> chosen_from(std::span<const Witness> witnesses) {
   return chosen;
 }
 
+Pool pool_of(const Errors& errors, const std::vector<bool>& is_left_out) {
+  Pool pool;
+  for (size_t place = 0; place < errors.size(); ++place) {
+    if (!is_left_out[place]) pool.add(errors[place]);
+  }
+  return pool;
+}
+
 // Of a long reply, each try is dear. Most hypotheses can be ruled out first on a short one.
 void drop_what_spoils(const Residuals& cheap, Hypotheses& hypotheses) {
   Hypotheses unfitted;
   std::ranges::copy_if(hypotheses, std::back_inserter(unfitted),
                        std::not_fn(&Hypothesis::is_fitted));
   const std::vector<Errors> errors = cheap.under(unfitted);
-  const Fits measure(cheap, std::vector(cheap.rows.size(), true), {});
+  const Fits measure(cheap, std::vector(cheap.rows.size(), true));
   size_t next = 0;
   std::erase_if(hypotheses, [&](const Hypothesis& one) {
     // A gain would have shown there as much as anywhere.
@@ -69,18 +77,28 @@ Hypotheses screened(const Failure& failure, const std::vector<Witness>& chosen,
   constexpr size_t most = 4;
   const Witness& first = chosen.front();
   const size_t position = first.reply.prompt.size() - 1 + first.wrong_from.value_or(0);
-  Hypotheses all = failure.suppositions.all(whole, static_cast<int32_t>(position), failure.layer);
-  const Reply& shortest = failure.witnesses.front().reply;
-  if (const Reply cheap = shortened(shortest, 12);
-      3 * cheap.rows() < screen.batch.timeline.size() &&
-      failure.witnesses.front().wrong_from.value_or(SIZE_MAX) > 12)
-    drop_what_spoils(Residuals(failure.standard, {cheap}), all);
-  Fits fits(screen, std::vector(screen.rows.size(), true), all);
-  fits.refine(6);
-  const std::vector<Fit> ranked = fits.ranked();
+  const Witness& shortest = failure.witnesses.front();
+  std::optional<Residuals> cheap;
+  if (const Reply start = shortened(shortest.reply, 6);
+      3 * start.rows() < screen.batch.timeline.size() && shortest.wrong_from.value_or(SIZE_MAX) > 6)
+    cheap.emplace(failure.standard, std::vector{start});
+  Fits fits(screen, std::vector(screen.rows.size(), true));
+  std::vector<Fit> ranked;
+  for (Hypotheses& tier :
+       failure.suppositions.all(whole, static_cast<int32_t>(position), failure.layer)) {
+    if (cheap) drop_what_spoils(*cheap, tier);
+    fits.add(tier, 6);
+    ranked = fits.ranked();
+    if (getenv("DBG")) fmt::print(stderr, "tier {} at {}\n", tier.size(), clock() / 1e6);
+    // Nothing could do clearly better than one that leaves only noise.
+    const std::vector<bool> none(screen.rows.size());
+    if (!ranked.empty() && pool_of(ranked[0].errors, none).rms() <
+                               std::min(1.2, pool_of(screen.errors, none).rms() / 2))
+      break;
+  }
   const double unexplained = fits.misfit(screen.errors);
   if (getenv("DBG")) {
-    fmt::print(stderr, "hyps {} null {}\n", all.size(), unexplained);
+    fmt::print(stderr, "null {}\n", unexplained);
     for (size_t i = 0; i < std::min<size_t>(6, ranked.size()); ++i)
       fmt::print(stderr, "  {} {} {} ops {} -> {}\n", ranked[i].hypothesis.fault->name,
                  ranked[i].hypothesis.what, ranked[i].hypothesis.value,
@@ -92,14 +110,6 @@ Hypotheses screened(const Failure& failure, const std::vector<Witness>& chosen,
       finalists.push_back(fit.hypothesis);
   }
   return finalists;
-}
-
-Pool pool_of(const Errors& errors, const std::vector<bool>& is_left_out) {
-  Pool pool;
-  for (size_t place = 0; place < errors.size(); ++place) {
-    if (!is_left_out[place]) pool.add(errors[place]);
-  }
-  return pool;
 }
 
 // Whether the errors under `better` are smaller, row by row, beyond what chance gives.
@@ -160,8 +170,9 @@ void explain(const Failure& failure, reports::Finding& finding) {
   std::ranges::transform(chosen, replies.begin(), &Witness::reply);
   const Residuals residuals(failure.standard, replies);
   const size_t from = chosen.front().wrong_from.value_or(0);
-  const size_t screened_tokens =
-      from + std::min(tokens_worth(24, replies[0]), (replies[0].output.size() - from + 1) / 2);
+  const bool is_plain = chosen.front().ratio > 2;  // so that a few tokens tell it
+  const size_t screened_tokens = from + std::min(tokens_worth(is_plain ? 8 : 24, replies[0]),
+                                                 (replies[0].output.size() - from + 1) / 2);
   const Hypotheses finalists = screened(
       failure, chosen, Residuals(failure.standard, {shortened(replies[0], screened_tokens)}),
       residuals.batch.timeline);
@@ -171,8 +182,8 @@ void explain(const Failure& failure, reports::Finding& finding) {
   for (size_t place = 0; place < is_used.size(); ++place)
     is_used[place] = place < screened_tokens || (place - screened_tokens) % 2 == 1;
   if (screened_tokens == is_used.size()) return;
-  Fits fits(residuals, is_used, finalists);
-  fits.refine(2);
+  Fits fits(residuals, is_used);
+  fits.add(finalists, 2);
   const std::vector<Fit> ranked = fits.ranked();
   for (const Fit& fit : ranked) {
     const std::string name(fit.hypothesis.fault->name);

@@ -11,7 +11,7 @@ bool is_logarithmic(const Hypothesis& one) {
 // A step from the model's own value stands for a derivative. A few others cover what lies too far
 // off for that.
 std::vector<double> first_values(const Hypothesis& one) {
-  constexpr size_t most = 5;
+  constexpr size_t most = 4;
   if (!one.is_fitted()) return {one.value};
   if (!std::isnan(one.value)) return {one.value, one.value * 0.97};
   std::vector<double> starts = one.starts;
@@ -26,16 +26,16 @@ std::vector<double> first_values(const Hypothesis& one) {
 
 }  // namespace
 
-Fits::Fits(const Residuals& residuals, std::vector<bool> is_used, const Hypotheses& hypotheses)
-    : residuals_(residuals), is_used_(std::move(is_used)) {
+void Fits::add(const Hypotheses& hypotheses, size_t steps) {
   std::vector<std::pair<size_t, double>> values;
   for (const Hypothesis& one : hypotheses) {
     for (const double value : first_values(one)) values.emplace_back(tried_.size(), value);
     tried_.push_back({one, {}});
     if (one.is_fitted() && one.own)
-      tried_.back().points.push_back({*one.own, residuals.errors, misfit(residuals.errors)});
+      tried_.back().points.push_back({*one.own, residuals_.errors, misfit(residuals_.errors)});
   }
   try_values(values);
+  refine(steps);
 }
 
 double Fits::misfit(const Errors& errors) const {
@@ -101,9 +101,15 @@ void Fits::refine(size_t steps) {
       if (const auto next = next_step(tried_[index]))
         by_promise.insert({next->first, {index, next->second}});
     }
+    const double unexplained = misfit(residuals_.errors);
+    double least = unexplained;
+    for (const Tried& one : tried_)
+      least = std::min(least, one.points.empty() ? least : one.points[0].misfit);
     std::vector<std::pair<size_t, double>> values;
     for (const auto& [promise, value] : by_promise) {
-      if (values.size() < at_once) values.push_back(value);
+      // One that promises less than half of what another has reached is no rival.
+      if (values.size() < at_once && 2 * (unexplained - promise) > unexplained - least)
+        values.push_back(value);
     }
     if (values.empty()) return;
     try_values(values);

@@ -13,11 +13,13 @@ class Fits {
     Errors errors = {};  // in all rows, also those that were not used
   };
 
-  // Tries each at its value and at its starts, on the rows for which `is_used` is set.
-  Fits(const Residuals& residuals, std::vector<bool> is_used, const Hypotheses& hypotheses);
+  // They are fitted to the rows for which `is_used` is set.
+  Fits(const Residuals& residuals, std::vector<bool> is_used)
+      : residuals_(residuals), is_used_(std::move(is_used)) {}
 
-  // Some steps of Gauss and Newton's method, for the few that promise most.
-  void refine(size_t steps);
+  // Tries each at its value or at its starts. The few that promise most then take up to `steps`
+  // steps of Gauss and Newton's method.
+  void add(const Hypotheses& hypotheses, size_t steps);
 
   // The best first. Those that explain nothing are left out.
   std::vector<Fit> ranked() const;
@@ -35,6 +37,7 @@ class Fits {
     std::vector<Point> points;  // the best first
   };
 
+  void refine(size_t steps);
   void try_values(const std::vector<std::pair<size_t, double>>& values);
   // The misfit that the next step promises, and its value.
   std::optional<std::pair<double, double>> next_step(const Tried& tried) const;

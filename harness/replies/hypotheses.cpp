@@ -150,30 +150,36 @@ Hypotheses Suppositions::windows(int32_t first_wrong_position) const {
   return all;
 }
 
-Hypotheses Suppositions::all(const Timeline& timeline, int32_t first_wrong_position,
-                             std::optional<int> layer) const {
+std::array<Hypotheses, 3> Suppositions::all(const Timeline& timeline, int32_t first_wrong_position,
+                                            std::optional<int> layer) const {
   const auto layer_of = [&](const auto& op) { return graph_[op.first].site.layer; };
   const auto is_elsewhere = [&](const Hypothesis& one) {
-    return layer && layer_of(*one.ops.begin()) != *layer && *layer > 0;
+    return layer > 0 && layer_of(*one.ops.begin()) != layer;
   };
   Hypotheses singles = of_each_op(blind_generators, timeline);
   std::erase_if(singles, is_elsewhere);
-  Hypotheses found = without_repeats(with_joint_ones(singles, graph_));
+
+  std::array<Hypotheses, 3> tiers{
+      windows(first_wrong_position), gains(), {quantised_weights(8), quantised_weights(4)}};
+  tiers[0].push_back(temperature());
+  std::erase_if(tiers[1], is_elsewhere);
+  for (Hypothesis& gain : tiers[1]) gain.starts = {1};
+  // Of those that differ only in their ops, the one that changes all of them comes first.
+  std::set<std::pair<const Fault*, std::optional<std::string>>> kinds;
   const size_t layers = reference::layers_of(graph_);
-  std::erase_if(found, [&](const Hypothesis& one) {
+  for (Hypothesis& one : without_repeats(with_joint_ones(singles, graph_))) {
     std::set<int> touched;
     for (const auto& op : one.ops) touched.insert(layer_of(op));
-    const bool is_outside = *touched.rbegin() == no_layer;
     // Some models have only one layer in six of a kind.
-    return !layer && !is_outside && 8 * touched.size() <= layers;
-  });
-  for (Hypothesis& gain : gains()) {
-    gain.starts = {1};
-    if (!is_elsewhere(gain)) found.push_back(std::move(gain));
+    if (!layer && *touched.rbegin() != no_layer && 8 * touched.size() <= layers) continue;
+    const bool is_everywhere = kinds.emplace(one.fault, one.key).second;
+    const bool changes_a_product =
+        reference::multiplies_by_weights(graph_[one.ops.rbegin()->first].op);
+    // There are many ways to misread a matrix, so those are tried on all of them or on one layer.
+    if (changes_a_product && !is_everywhere && !layer) continue;
+    tiers[changes_a_product ? 2 : is_everywhere ? 0 : 1].push_back(std::move(one));
   }
-  std::ranges::move(windows(first_wrong_position), std::back_inserter(found));
-  found.insert(found.end(), {temperature(), quantised_weights(8), quantised_weights(4)});
-  return found;
+  return tiers;
 }
 
 }  // namespace lockstep::replies

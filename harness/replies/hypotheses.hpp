@@ -17,9 +17,10 @@ class Suppositions {
   // A small step towards each of the commonest wrong constants.
   Hypotheses directions(const Timeline& timeline) const;
 
-  // With `layer`, which a bisection has found, they concern that layer alone.
-  Hypotheses all(const Timeline& timeline, int32_t first_wrong_position,
-                 std::optional<int> layer) const;
+  // In tiers, of which the first is the likeliest and the cheapest to try. With `layer`, which a
+  // bisection has found, they concern that layer alone.
+  std::array<Hypotheses, 3> all(const Timeline& timeline, int32_t first_wrong_position,
+                                std::optional<int> layer) const;
 
   // A factor on the output of each attention and FFN.
   Hypotheses gains() const;

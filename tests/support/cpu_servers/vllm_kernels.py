@@ -53,6 +53,32 @@ def paged_attention(*, query, output, key_cache, value_cache, block_table, **cal
         output[rows] = (weights @ values[:, None]).flatten(0, 1).transpose(0, 1)
 
 
+class _InOneBlock:
+    """Triton's interpreter takes its time for each block, so a kernel gets the whole vocabulary."""
+
+    def __init__(self, kernel, blocks_of):
+        self.kernel, self.blocks_of = kernel, blocks_of
+
+    def __getitem__(self, grid):
+        def launch(*arguments, **named):
+            named["BLOCK_SIZE"] <<= (self.blocks_of(*arguments) - 1).bit_length()
+            self.kernel[grid[:1]](*arguments, **named)
+
+        return launch
+
+
+def _speed_up_sampler():
+    from vllm.v1.worker.gpu.sample import gumbel, logprob
+
+    # The best of each block is compared afterwards, so those that are not run must lose.
+    gumbel._gumbel_sample_kernel = _InOneBlock(
+        gumbel._gumbel_sample_kernel, lambda _, _stride, best, *_rest: best.fill_(-torch.inf).shape[1]
+    )
+    logprob._topk_log_softmax_kernel = _InOneBlock(
+        logprob._topk_log_softmax_kernel, lambda _, logits, *_rest: logits.shape[1] // 1024 + 1
+    )
+
+
 def register():
     from vllm import _cpu_ops as ops
     from vllm.model_executor.layers import utils
@@ -76,3 +102,4 @@ def register():
     # It would sample from memory that nothing wrote, and Triton's interpreter refuses NaN.
     CPUWorker._should_warm_up_model = lambda _: False
     torch.ops._C.init_cpu_memory_env = lambda _: None
+    _speed_up_sampler()
