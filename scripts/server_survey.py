@@ -49,23 +49,23 @@ class Setup:
 SETUPS = (
     Setup("mlx", "", 6),
     Setup("sglang", "", 18),
-    Setup("mlx", "float32", 10),
-    Setup("vllm", "", 16),
-    Setup("mlx", "4-bit", 4),
-    Setup("vllm", "", 6, "--dtype float16"),
-    Setup("vllm", "", 6, "--dtype float32", "--precision f32"),
-    Setup("vllm", "", 6, "--kv-cache-dtype fp8"),
-    Setup("sglang", "", 8, "--dtype float16"),
-    Setup("llama-server", "F16", 6),
-    Setup("llama-server", "F16", 4, "-fa off"),
-    Setup("llama-server", "BF16", 6),
+    Setup("mlx", "float32", 4),
+    Setup("vllm", "", 10),
+    Setup("mlx", "4-bit", 2),
+    Setup("vllm", "", 4, "--dtype float16"),
+    Setup("vllm", "", 4, "--dtype float32", "--precision f32"),
+    Setup("vllm", "", 4, "--kv-cache-dtype fp8"),
+    Setup("sglang", "", 4, "--dtype float16"),
+    Setup("llama-server", "F16", 4),
+    Setup("llama-server", "F16", 2, "-fa off"),
+    Setup("llama-server", "BF16", 4),
     Setup("llama-server", "Q8_0", 14),
     Setup("llama-server", "Q4_K_M", 14),
     Setup("llama-server", "Q4_0", 10),
     Setup("llama-server", "Q8_0", 8, "-ctk q8_0 -ctv q8_0", "--kv q8_0"),
-    Setup("ollama", "F16", 24),
-    Setup("ollama", "Q8_0", 17),
-    Setup("ollama", "Q4_K_M", 17),
+    Setup("ollama", "F16", 36),
+    Setup("ollama", "Q8_0", 26),
+    Setup("ollama", "Q4_K_M", 26),
 )
 
 
@@ -99,10 +99,11 @@ def running(model: Path, log: Path, *words: str) -> Iterator[str]:
         )
     try:
         url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 600
+        ready = "/" if words[0] == "ollama" else "/health"
         while True:
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(log.read_text(errors="replace")[-4000:])
-            with suppress(OSError), build_opener(ProxyHandler({})).open(f"{url}/v1/models"):
+            with suppress(OSError), build_opener(ProxyHandler({})).open(url + ready):
                 break
             time.sleep(0.2)
         yield url

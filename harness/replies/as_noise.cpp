@@ -52,18 +52,24 @@ constexpr auto coarser_numerics = std::to_array<Coarser>({
      }},
 });
 
-// How much the size of the errors varies from row to row, as a deviation of its logarithm. Noise
-// reaches every row alike, while most faults matter far more in some.
-double unevenness(const Errors& errors) {
-  double sum = 0;
+// Noise reaches every row alike, while most faults matter far more in some. This takes the variance
+// of the logarithm of a row's errors, less what chance gives to so few values.
+bool is_even(const Errors& errors) {
+  constexpr double most_variance = 0.09;
+  const auto rows = static_cast<double>(errors.size());
+  double mean = 0;
   double squares = 0;
+  double by_chance = 0;
   for (const std::vector<double>& row : errors) {
     const double size = std::log(mean_square(row) + 1e-3) / 2;
-    sum += size;
-    squares += size * size;
+    mean += size / rows;
+    squares += size * size / rows;
+    const auto freedom = static_cast<double>(std::max<size_t>(row.size(), 2) - 1);
+    by_chance += (1 + 1.5 / freedom) / (2 * freedom) / rows;
   }
-  const auto rows = static_cast<double>(errors.size());
-  return std::sqrt(std::max(0.0, squares / rows - sum * sum / rows / rows));
+  if (getenv("DBG"))
+    fmt::print(stderr, "noise var {:.3f} chance {:.3f}\n", squares - mean * mean, by_chance);
+  return squares - mean * mean < most_variance + by_chance * (1 + 5 / std::sqrt(rows));
 }
 
 // The correlation between a token's errors in different rows. Rounding starts afresh in each row,
@@ -109,31 +115,13 @@ double bits_that_explain(const Failure& failure, const Residuals& residuals) {
   return tried_bits + sum / static_cast<double>(under.size());
 }
 
-}  // namespace
-
-std::optional<reports::Cause> explain_as_noise(const Failure& failure, const Residuals& residuals) {
+std::optional<reports::Cause> as_coarser_precision(const Residuals& residuals) {
   const double size = Scorecard(residuals).whole().rms();
-  if (getenv("DBG"))
-    fmt::print(stderr, "noise: size {:.2f} uneven {:.2f} repeat {:.2f} bits {:.2f}\n", size,
-               unevenness(residuals.errors), repeatability(residuals),
-               bits_that_explain(failure, residuals));
-  const auto other_weights = [&](const std::string& sign) {
-    const double bits = std::max(1.0, std::round(bits_that_explain(failure, residuals)));
-    return fault_named("other-weights")
-        .as_cause(fmt::format("{}, and the errors are as large as weights of {} bits would give",
-                              sign, bits),
-                  bits);
-  };
-  if (!failure.sign_of_other_weights.empty()) return other_weights(failure.sign_of_other_weights);
-  if (failure.layer > 0) return std::nullopt;  // the layers before it round as they should
   for (const auto& [type, what, option, apply] : coarser_numerics) {
-    Standard standard = failure.standard;
+    Standard standard = residuals.standard;
     if (!apply(standard.numerics)) continue;
     const Residuals coarser(standard, residuals.batch.replies);
     const Scorecard card(coarser);
-    if (getenv("DBG"))
-      fmt::print(stderr, "  {} rms {:.2f} ratio {:.2f} uneven {:.2f}\n", what, card.whole().rms(),
-                 card.ratio(), unevenness(coarser.errors));
     if (card.ratio() > 1) continue;
     const Fault& fault = fault_named("precision-lower");
     const auto& types = fault.parameter.value().choices;
@@ -151,6 +139,33 @@ std::optional<reports::Cause> explain_as_noise(const Failure& failure, const Res
     return cause;
   }
   return std::nullopt;
+}
+
+}  // namespace
+
+void explain_as_noise(const Failure& failure, const Residuals& residuals,
+                      reports::Finding& finding) {
+  constexpr double repeatable = 0.27;
+  constexpr double least_bits = 3;  // past which any gross fault gives the same
+  if (failure.layer > 0) return;    // the layers before it round as they should
+  const Fault& other_weights = fault_named("other-weights");
+  std::string sign = failure.sign_of_other_weights;
+  const bool is_repeatable = repeatability(residuals) > repeatable;
+  const bool looks_like_noise = is_even(residuals.errors);
+  if (getenv("DBG")) fmt::print(stderr, "noise repeat {:.2f}\n", repeatability(residuals));
+  if (sign.empty() && looks_like_noise && !is_repeatable)
+    finding.cause = as_coarser_precision(residuals);
+  if (finding.cause || (sign.empty() && !is_repeatable)) return;
+
+  const double bits = std::max(1.0, std::round(bits_that_explain(failure, residuals)));
+  if (sign.empty() && (!looks_like_noise || bits < least_bits)) {
+    finding.candidates.emplace_back(other_weights.name);
+    return;
+  }
+  if (sign.empty())
+    sign = "the errors are spread evenly like noise, but favour the same tokens in every row";
+  finding.cause = other_weights.as_cause(
+      fmt::format("{}; weights of {} bits would give errors as large", sign, bits), bits);
 }
 
 }  // namespace lockstep::replies

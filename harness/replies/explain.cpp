@@ -10,19 +10,22 @@ namespace {
 
 using Fit = Fits::Fit;
 
+// Of the errors, under a cause. To explain any part of a small fault would be enough to pass.
+constexpr double most_left = 0.8;
+
 // So many tokens with a list tell as much as four times as many without.
 size_t tokens_worth(size_t with_a_list, const Reply& reply) {
   return reply.output.front().top.size() > 1 ? with_a_list : 4 * with_a_list;
 }
 
-// The replies to work on: the cheapest that are wrong, and a cheap one that is right. The first is
-// for screening.
+// The replies to work on: the cheapest that are wrong. A small fault is in those that pass too, so
+// then some of them are added. The first is for screening.
 std::vector<Witness> chosen_from(std::span<const Witness> witnesses) {
-  const size_t enough = std::ranges::max(witnesses, {}, &Witness::ratio).ratio > 3 ? 48 : 128;
   constexpr size_t cheap = 64;  // rows
-  const bool any_is_wrong =
-      std::ranges::any_of(witnesses, [](const Witness& one) { return one.ratio > 1; });
-  const auto is_wrong = [&](const Witness& one) { return one.ratio > 1 || !any_is_wrong; };
+  const double worst = std::ranges::max(witnesses, {}, &Witness::ratio).ratio;
+  const bool is_small = worst < 3;
+  const size_t enough = is_small ? 128 : 48;
+  const auto is_wrong = [&](const Witness& one) { return one.ratio > 1 || worst <= 1; };
   std::vector<Witness> all(witnesses.begin(), witnesses.end());
   // Rows for each wrong token, among the first few.
   std::ranges::stable_sort(all, {}, [&](const Witness& one) {
@@ -39,7 +42,7 @@ std::vector<Witness> chosen_from(std::span<const Witness> witnesses) {
     const size_t wanted = tokens_worth(enough, one.reply);
     const bool is_cheap = one.reply.prompt.size() + from <= cheap;
     const bool is_needed = is_wrong(one) && (tokens < wanted / 2 || (tokens < wanted && is_cheap));
-    if (!is_needed && !(is_cheap && rows < enough + cheap / 2)) continue;
+    if (!is_needed && !(is_small && is_cheap && rows < wanted)) continue;
     one.reply = shortened(std::move(one.reply), from + wanted);
     tokens += is_wrong(one) ? one.reply.output.size() - from : 0;
     rows += one.reply.rows();
@@ -87,7 +90,7 @@ Hypotheses screened(const Failure& failure, const std::vector<Witness>& chosen,
   for (Hypotheses& tier :
        failure.suppositions.all(whole, static_cast<int32_t>(position), failure.layer)) {
     if (cheap) drop_what_spoils(*cheap, tier);
-    fits.add(tier, 6);
+    fits.add(tier, 10);
     ranked = fits.ranked();
     if (getenv("DBG")) fmt::print(stderr, "tier {} at {}\n", tier.size(), clock() / 1e6);
     // Nothing could do clearly better than one that leaves only noise.
@@ -144,8 +147,6 @@ std::optional<reports::Cause> confirmed(Hypothesis hypothesis, const Residuals& 
   if (getenv("DBG"))
     fmt::print(stderr, "confirm {} {} -> {} ratio {}\n", hypothesis.fault->name, without.rms(),
                with.rms(), Scorecard(after).ratio());
-  // A part of a small fault's error would be enough to pass.
-  constexpr double most_left = 0.8;
   if (Scorecard(after).ratio() > 1 || !(with.rms() < most_left * without.rms()))
     return std::nullopt;
   if (hypothesis.is_fitted())
@@ -183,12 +184,15 @@ void explain(const Failure& failure, reports::Finding& finding) {
     is_used[place] = place < screened_tokens || (place - screened_tokens) % 2 == 1;
   if (screened_tokens == is_used.size()) return;
   Fits fits(residuals, is_used);
-  fits.add(finalists, 2);
+  fits.add(finalists, 4);
   const std::vector<Fit> ranked = fits.ranked();
   for (const Fit& fit : ranked) {
     const std::string name(fit.hypothesis.fault->name);
+    // Any damage flattens the logits, which a temperature explains in part.
+    const Pool left = pool_of(fit.errors, is_used);
+    const double before = pool_of(residuals.errors, is_used).rms();
     const bool explains_much =
-        pool_of(fit.errors, is_used).rms() < 0.85 * pool_of(residuals.errors, is_used).rms();
+        left.rms() < before / 2 || (left.rms() < most_left * before && left.rms() < left.limit());
     // A general fault that does no better than a listed one is only another way to describe it.
     const bool is_a_rival = !is_clearly_better(ranked[0].errors, fit.errors) &&
                             (&fit == ranked.data() || !fit.hypothesis.fault->is_general());
@@ -198,7 +202,7 @@ void explain(const Failure& failure, reports::Finding& finding) {
   if (finding.candidates.size() == 1)
     finding.cause = confirmed(ranked[0].hypothesis, residuals, is_used);
   if (finding.candidates.empty() || (!finding.cause && !failure.sign_of_other_weights.empty()))
-    finding.cause = explain_as_noise(failure, residuals);
+    explain_as_noise(failure, residuals, finding);
   if (finding.cause) finding.candidates.clear();
 }
 

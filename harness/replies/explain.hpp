@@ -17,7 +17,9 @@ struct Failure {
 // Gives the finding its cause, or else the faults that explain a part of it.
 void explain(const Failure& failure, reports::Finding& finding);
 
-// For errors that no hypothesis predicts: the rounding that would make them, if they look like it.
-std::optional<reports::Cause> explain_as_noise(const Failure& failure, const Residuals& residuals);
+// For errors that no hypothesis predicts: the precision or weights that would make them, if they
+// look like it.
+void explain_as_noise(const Failure& failure, const Residuals& residuals,
+                      reports::Finding& finding);
 
 }  // namespace lockstep::replies

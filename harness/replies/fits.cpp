@@ -3,6 +3,8 @@
 namespace lockstep::replies {
 namespace {
 
+constexpr double least_gain = 0.01;  // in the misfit, that is worth a run
+
 // A value that cannot come near 0, such as RoPE's base, matters by its logarithm.
 bool is_logarithmic(const Hypothesis& one) {
   return one.fault->parameter && one.fault->parameter->lowest > 0;
@@ -38,11 +40,15 @@ void Fits::add(const Hypotheses& hypotheses, size_t steps) {
   refine(steps);
 }
 
-double Fits::misfit(const Errors& errors) const {
+double Fits::mean_rms(const Errors& errors) const {
   double sum = 0;
   for (size_t place = 0; place < errors.size(); ++place)
-    sum += is_used_[place] ? std::log1p(std::min(mean_square(errors[place]), 1e30)) : 0;
+    sum += is_used_[place] ? std::sqrt(std::min(mean_square(errors[place]), 1e30)) : 0;
   return sum / static_cast<double>(std::ranges::count(is_used_, true));
+}
+
+double Fits::misfit(const Errors& errors) const {
+  return std::log1p(std::pow(mean_rms(errors), 2));
 }
 
 void Fits::try_values(const std::vector<std::pair<size_t, double>>& values) {
@@ -68,10 +74,12 @@ std::optional<std::pair<double, double>> Fits::next_step(const Tried& tried) con
   const Point& near =
       *std::ranges::min_element(std::span(tried.points).subspan(1), {},
                                 [&](const Point& one) { return std::abs(distance(one)); });
+  const double usual = mean_rms(best.errors);
   double along = 0;
   double length = 0;
   for (size_t place = 0; place < best.errors.size(); ++place) {
-    const double weight = is_used_[place] ? 1 / (1 + mean_square(best.errors[place])) : 0;
+    const double weight =
+        is_used_[place] ? 1 / (usual + std::sqrt(mean_square(best.errors[place]))) : 0;
     for (size_t i = 0; weight > 0 && i < best.errors[place].size(); ++i) {
       const double change = best.errors[place][i] - near.errors[place][i];
       along += weight * best.errors[place][i] * change;
@@ -89,7 +97,7 @@ std::optional<std::pair<double, double>> Fits::next_step(const Tried& tried) con
   const double value = in_logs ? best.value * std::exp(std::clamp(step, -3.0, 3.0))
                                : std::max(0.0, best.value + step);
   const bool is_new = std::ranges::count(tried.points, value, &Point::value) == 0;
-  if (!is_new || misfit(promised) > 0.99 * best.misfit) return std::nullopt;
+  if (!is_new || misfit(promised) > best.misfit - least_gain) return std::nullopt;
   return std::pair(misfit(promised), value);
 }
 
@@ -119,7 +127,7 @@ void Fits::refine(size_t steps) {
 std::vector<Fits::Fit> Fits::ranked() const {
   std::vector<Fit> fits;
   for (const auto& [hypothesis, points] : tried_) {
-    if (points.empty() || !(points[0].misfit < 0.99 * misfit(residuals_.errors))) continue;
+    if (points.empty() || !(points[0].misfit < misfit(residuals_.errors) - least_gain)) continue;
     fits.push_back({hypothesis, points[0].misfit, points[0].errors});
     fits.back().hypothesis.value = points[0].value;
   }

@@ -23,7 +23,7 @@ class Fits {
 
   // The best first. Those that explain nothing are left out.
   std::vector<Fit> ranked() const;
-  // The mean of log(1 + mean square), so that no few rows decide.
+  // From the mean of the rows' RMS, so that no few rows decide, and on a scale of logarithms.
   double misfit(const Errors& errors) const;
 
  private:
@@ -37,6 +37,7 @@ class Fits {
     std::vector<Point> points;  // the best first
   };
 
+  double mean_rms(const Errors& errors) const;
   void refine(size_t steps);
   void try_values(const std::vector<std::pair<size_t, double>>& values);
   // The misfit that the next step promises, and its value.

@@ -26,9 +26,9 @@ std::string positions_around(int32_t position) {
 
 // The row from which the errors are most clearly above the noise. One huge error counts as little
 // more than a large one.
-size_t start_of_wrong_rows(const Errors& errors, RowRange places) {
+std::optional<size_t> start_of_wrong_rows(const Errors& errors, RowRange places) {
   constexpr double usual = 2 * steady_limit * steady_limit;
-  std::pair<double, size_t> best{0, places.begin};
+  std::pair<double, std::optional<size_t>> best;
   double sum = 0;
   for (size_t place = places.end; place-- > places.begin;) {
     sum += std::min(mean_square(errors[place]), 4 * usual) - usual;
@@ -155,9 +155,11 @@ void Scorecard::add_reply(const Residuals& residuals, RowRange places) {
     if (worst_ratio > 1 && !first_wrong) first_wrong = place;
   }
   keep_worst(worst_reply_, own.rows, own.rms(), own.limit(replies_));
-  if (own.rms() > own.limit(replies_))
-    first_wrong =
-        std::min(first_wrong.value_or(SIZE_MAX), start_of_wrong_rows(residuals.errors, places));
+  if (own.rms() > own.limit(replies_)) {
+    const auto start = start_of_wrong_rows(residuals.errors, places);
+    first_wrong = std::min(first_wrong.value_or(SIZE_MAX),
+                           start.value_or(first_wrong.value_or(places.begin)));
+  }
 
   for (size_t place = places.begin; place < places.end; ++place) {
     const auto add_to = [&](const std::string& by, const std::string& name) {

@@ -118,7 +118,8 @@ void require_complete(const Layout& layout, const Question& question, bool has_s
 Spelling::Spelling(const Tokenizer* of_model) : tokenizer(of_model) {
   if (tokenizer == nullptr) return;
   const TokenizerSpec& spec = tokenizer->spec();
-  // A byte that stands in for a missing piece comes before the piece of the same text, if any.
+  // Where a piece and a fallback byte have one text, a trained model means the piece, which is
+  // later.
   for (Token id = 0; id < std::ssize(spec.pieces); ++id) ids_[tokenizer->bytes_of(id)] = id;
   for (const AddedToken& token : spec.added) ids_[token.text] = token.id;
   // Some servers spell a token as its file does, such as with a mark for a space.

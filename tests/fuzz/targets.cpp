@@ -10,6 +10,7 @@
 #include "harness/commands/check.hpp"
 #include "harness/commands/diff.hpp"
 #include "harness/commands/gate/manifest.hpp"
+#include "harness/commands/replies.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/run/record.hpp"
 #include "harness/synth/random_model.hpp"
@@ -359,6 +360,25 @@ void use_map(std::string_view bytes) {
   render(check(*pair_up(std::move(trace), model, options), model, {}));
 }
 
+void use_answer(std::string_view bytes) {
+  samples();
+  static const Model model(folder() / "tokenized.gguf");
+  static const servers::Spelling spelling(&model.tokenizer());
+  const servers::Question question{.condition = "", .ids = {1}, .tokens = 2};
+  for (const servers::Api* api : {&servers::vllm_api, &servers::mlx_api})
+    concerning("answer", [&] {
+      return servers::read_answer(bytes, *api, question, spelling).as_replies(question);
+    });
+}
+
+Seeds answers() {
+  return {
+      R"({"choices":[{"text":"et","finish_reason":"length","token_ids":[260,261],"logprobs":{"tokens":["e","token_id:261"],"token_logprobs":[-1,-2],"top_logprobs":[{"e":-1,"a":-3},null]}}],"usage":{"prompt_tokens":1}})",
+      R"({"content":"e","stop_type":"eos","tokens":[260,2],"completion_probabilities":[{"id":260,"bytes":[101],"logprob":-1,"top_logprobs":[{"id":5,"logprob":-2}]}]})",
+      R"({"response":"et","done_reason":"length","eval_count":2,"logprobs":[{"token":"e","logprob":-1,"top_logprobs":[{"token":"e","logprob":-1}]},{"token":"t","logprob":-2}]})",
+      R"({"output_ids":[7,8],"meta_info":{"finish_reason":{"type":"length"},"output_token_logprobs":[[-1,7,null],[-2,8,null]],"output_top_logprobs":[[[-1,7,null]],[]]}})"};
+}
+
 constexpr auto table = std::to_array<Target>({
     {"gguf", [](std::string_view bytes) { use_model(saved("model.gguf", bytes)); },
      []() -> Seeds {
@@ -383,6 +403,16 @@ constexpr auto table = std::to_array<Target>({
      manifests},
     {"verdict", [](std::string_view bytes) { render(reports::parse_json(std::string(bytes))); },
      verdicts},
+    {"answer", use_answer, answers},
+    {"replies",
+     [](std::string_view bytes) {
+       render(
+           check_replies(saved("replies.jsonl", bytes), samples().model, {.names_causes = false}));
+     },
+     []() -> Seeds {
+       return {
+           R"({"prompt_ids":[1,2],"output_ids":[3,0],"logprobs":[-1.5,-1.25],"top_logprobs":[{"3":-1.5,"1":-1.25},null],"temperature":0.5})"};
+     }},
     {"graph", use_graph, graphs},
     {"ggml_graph", use_ggml_graph, ggml_graphs},
     {"map", use_map,
