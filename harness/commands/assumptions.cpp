@@ -12,11 +12,11 @@ namespace {
 namespace fs = std::filesystem;
 
 // As its config.json says, or else as its tensors are stored.
-Precision type_of_folder(const fs::path& folder) {
+Precision type_of_folder(const fs::path& folder, bool reads_dtype) {
   const Json config = read_python_json(folder / "config.json");
   const Json& stated = servers::first_at(
       config, {"/dtype", "/torch_dtype", "/text_config/dtype", "/text_config/torch_dtype"});
-  if (stated.is_string())
+  if (reads_dtype && stated.is_string())
     return stated == "float16"   ? Precision::F16
            : stated == "float32" ? Precision::F32
                                  : Precision::Bf16;
@@ -92,7 +92,7 @@ void assume_numerics(Trace& trace, const AnyModel& model, const JudgeOptions& op
                        is_on_gpu ? "GPU" : "CPU",
                        options.cache ? "" : ", and its usual f16 cache"));
   } else {
-    numerics.precision = type_of_folder(model.path());
+    numerics.precision = type_of_folder(model.path(), server.reads_dtype);
     const bool is_narrowed = server.narrows_f32 && numerics.precision == Precision::F32;
     if (is_narrowed) numerics.precision = Precision::Bf16;
     assume(fmt::format("{}, {}; --precision says otherwise", info(numerics.precision).name,

@@ -78,6 +78,8 @@ reports::Verdict judge_interview(const servers::Interview& interview, const AnyM
     judge_probes(interview, trace->info, model, options, before);
   } else if (interview.miscount) {
     before.insert(before.begin(), *interview.miscount);
+  } else if (!verdict.findings[0].cause && !interview.fault_of_prompts.empty()) {
+    verdict.findings[0].candidates.emplace_back(interview.fault_of_prompts);
   }
   verdict.findings.insert(verdict.findings.begin(), before.begin(), before.end());
   if (!before.empty()) {

@@ -67,8 +67,6 @@ bool is_even(const Errors& errors) {
     const auto freedom = static_cast<double>(std::max<size_t>(row.size(), 2) - 1);
     by_chance += (1 + 1.5 / freedom) / (2 * freedom) / rows;
   }
-  if (getenv("DBG"))
-    fmt::print(stderr, "noise var {:.3f} chance {:.3f}\n", squares - mean * mean, by_chance);
   return squares - mean * mean < most_variance + by_chance * (1 + 5 / std::sqrt(rows));
 }
 
@@ -152,7 +150,6 @@ void explain_as_noise(const Failure& failure, const Residuals& residuals,
   std::string sign = failure.sign_of_other_weights;
   const bool is_repeatable = repeatability(residuals) > repeatable;
   const bool looks_like_noise = is_even(residuals.errors);
-  if (getenv("DBG")) fmt::print(stderr, "noise repeat {:.2f}\n", repeatability(residuals));
   if (sign.empty() && looks_like_noise && !is_repeatable)
     finding.cause = as_coarser_precision(residuals);
   if (finding.cause || (sign.empty() && !is_repeatable)) return;

@@ -92,7 +92,6 @@ Hypotheses screened(const Failure& failure, const std::vector<Witness>& chosen,
     if (cheap) drop_what_spoils(*cheap, tier);
     fits.add(tier, 10);
     ranked = fits.ranked();
-    if (getenv("DBG")) fmt::print(stderr, "tier {} at {}\n", tier.size(), clock() / 1e6);
     // Nothing could do clearly better than one that leaves only noise.
     const std::vector<bool> none(screen.rows.size());
     if (!ranked.empty() && pool_of(ranked[0].errors, none).rms() <
@@ -100,13 +99,6 @@ Hypotheses screened(const Failure& failure, const std::vector<Witness>& chosen,
       break;
   }
   const double unexplained = fits.misfit(screen.errors);
-  if (getenv("DBG")) {
-    fmt::print(stderr, "null {}\n", unexplained);
-    for (size_t i = 0; i < std::min<size_t>(6, ranked.size()); ++i)
-      fmt::print(stderr, "  {} {} {} ops {} -> {}\n", ranked[i].hypothesis.fault->name,
-                 ranked[i].hypothesis.what, ranked[i].hypothesis.value,
-                 ranked[i].hypothesis.ops.size(), ranked[i].misfit);
-  }
   Hypotheses finalists;
   for (const Fit& fit : ranked) {
     if (finalists.size() < most && 2 * (unexplained - fit.misfit) > unexplained - ranked[0].misfit)
@@ -128,6 +120,22 @@ bool is_clearly_better(const Errors& better, const Errors& other) {
   return sum > 2.5 * std::sqrt(squares);
 }
 
+// Any damage flattens the logits, which a temperature explains in part.
+bool explains_much(const Fit& fit, const Residuals& residuals, const std::vector<bool>& was_used) {
+  const Pool left = pool_of(fit.errors, was_used);
+  const double before = pool_of(residuals.errors, was_used).rms();
+  return left.rms() < before / 2 || (left.rms() < most_left * before && left.rms() < left.limit());
+}
+
+bool is_a_rival(const Fit& fit, const Fit& best) {
+  const Fault& own = *fit.hypothesis.fault;
+  // A general fault that does no better than a listed one is only another way to describe it. Two
+  // factors in different layers are different causes, though.
+  const bool is_another =
+      own.is_general() ? best.hypothesis.fault->is_general() : &own != best.hypothesis.fault;
+  return is_another && !is_clearly_better(best.errors, fit.errors);
+}
+
 std::string where_it_is(const Hypothesis& hypothesis, const reference::Graph& graph) {
   if (hypothesis.ops.size() == 1) {
     const std::string node = name_of(graph[hypothesis.ops.begin()->first]);
@@ -144,10 +152,9 @@ std::optional<reports::Cause> confirmed(Hypothesis hypothesis, const Residuals& 
   const Residuals after(residuals.standard, residuals.batch.replies, hypothesis);
   const Pool with = pool_of(after.errors, was_used);
   const Pool without = pool_of(residuals.errors, was_used);
-  if (getenv("DBG"))
-    fmt::print(stderr, "confirm {} {} -> {} ratio {}\n", hypothesis.fault->name, without.rms(),
-               with.rms(), Scorecard(after).ratio());
-  if (Scorecard(after).ratio() > 1 || !(with.rms() < most_left * without.rms()))
+  // To pass is not enough, as the limits leave room for a fault that only resembles the true one.
+  const double usual = 1.1 + 1 / std::sqrt(with.evidence);
+  if (Scorecard(after).ratio() > 1 || !(with.rms() < std::min(usual, most_left * without.rms())))
     return std::nullopt;
   if (hypothesis.is_fitted())
     hypothesis.value = parse_real(fmt::format("{:.3g}", hypothesis.value), "a fitted value");
@@ -186,21 +193,16 @@ void explain(const Failure& failure, reports::Finding& finding) {
   Fits fits(residuals, is_used);
   fits.add(finalists, 4);
   const std::vector<Fit> ranked = fits.ranked();
+  size_t contenders = 0;
   for (const Fit& fit : ranked) {
-    const std::string name(fit.hypothesis.fault->name);
-    // Any damage flattens the logits, which a temperature explains in part.
-    const Pool left = pool_of(fit.errors, is_used);
-    const double before = pool_of(residuals.errors, is_used).rms();
-    const bool explains_much =
-        left.rms() < before / 2 || (left.rms() < most_left * before && left.rms() < left.limit());
-    // A general fault that does no better than a listed one is only another way to describe it.
-    const bool is_a_rival = !is_clearly_better(ranked[0].errors, fit.errors) &&
-                            (&fit == ranked.data() || !fit.hypothesis.fault->is_general());
-    if (explains_much && is_a_rival && std::ranges::count(finding.candidates, name) == 0)
+    if (!explains_much(fit, residuals, is_used) || (contenders > 0 && !is_a_rival(fit, ranked[0])))
+      continue;
+    ++contenders;
+    if (const std::string name(fit.hypothesis.fault->name);
+        std::ranges::count(finding.candidates, name) == 0)
       finding.candidates.push_back(name);
   }
-  if (finding.candidates.size() == 1)
-    finding.cause = confirmed(ranked[0].hypothesis, residuals, is_used);
+  if (contenders == 1) finding.cause = confirmed(ranked[0].hypothesis, residuals, is_used);
   if (finding.candidates.empty() || (!finding.cause && !failure.sign_of_other_weights.empty()))
     explain_as_noise(failure, residuals, finding);
   if (finding.cause) finding.candidates.clear();

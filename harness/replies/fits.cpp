@@ -102,7 +102,7 @@ std::optional<std::pair<double, double>> Fits::next_step(const Tried& tried) con
 }
 
 void Fits::refine(size_t steps) {
-  constexpr size_t at_once = 4;
+  constexpr size_t at_once = 6;
   for (size_t step = 0; step < steps; ++step) {
     std::multimap<double, std::pair<size_t, double>> by_promise;
     for (size_t index = 0; index < tried_.size(); ++index) {
@@ -115,8 +115,8 @@ void Fits::refine(size_t steps) {
       least = std::min(least, one.points.empty() ? least : one.points[0].misfit);
     std::vector<std::pair<size_t, double>> values;
     for (const auto& [promise, value] : by_promise) {
-      // One that promises less than half of what another has reached is no rival.
-      if (values.size() < at_once && 2 * (unexplained - promise) > unexplained - least)
+      // Far from its value a line promises too little, so only a much better one rules it out.
+      if (values.size() < at_once && 8 * (unexplained - promise) > unexplained - least)
         values.push_back(value);
     }
     if (values.empty()) return;

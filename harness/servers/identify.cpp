@@ -156,7 +156,11 @@ Server identify(Http& http, const std::optional<std::string>& served_name,
   if (models.status / 100 == 3 || models.status == 401) throw Error("{}", http.refusal_in(models));
   // It lists every model on its disk, and loads any that a request names.
   if (is_mlx(http, models))
-    return {"mlx_lm.server", served_name.value_or(""), {&mlx_api}, &mlx_chat_api};
+    return {.engine = "mlx_lm.server",
+            .model = served_name.value_or(""),
+            .apis = {&mlx_api},
+            .chat_api = &mlx_chat_api,
+            .reads_dtype = false};
 
   require_shallow_json(models.body);
   const Json all = first_at(Json::parse(models.body, nullptr, false), {"/data"});

@@ -16,6 +16,7 @@ struct Server {
 
   bool is_ggml = false;
   bool narrows_f32 = false;  // it runs an f32 model in 16 bits, unless told otherwise
+  bool reads_dtype = true;   // from config.json; if not, it computes as the tensors are stored
   std::optional<bool> uses_gpu = {};
   std::optional<Precision> precision = {};
   std::string cache = {};

@@ -61,6 +61,7 @@ std::vector<Exchange> ask_all(Client& client, const Way& way, const Questions& q
 }
 
 void take_replies(Interview& result, const Way& way, const std::vector<Exchange>& exchanges) {
+  const char* fault = way.api->takes == Api::Takes::Chat ? "template-differs" : "tokenizer-differs";
   std::map<std::string, size_t> replies_by_condition;
   for (const auto& [question, answer] : exchanges) {
     size_t& count = replies_by_condition[question.condition];
@@ -73,17 +74,18 @@ void take_replies(Interview& result, const Way& way, const std::vector<Exchange>
         answer.prompt_tokens.value_or(question.ids.size()) == question.ids.size())
       continue;
     result.miscount =
-        finding_of(way.api->takes == Api::Takes::Chat ? "template-differs" : "tokenizer-differs",
-                   fmt::format("it counts {} tokens in a prompt for which the model has {}",
-                               *answer.prompt_tokens, question.ids.size()));
+        finding_of(fault, fmt::format("it counts {} tokens in a prompt for which the model has {}",
+                                      *answer.prompt_tokens, question.ids.size()));
   }
   if (result.replies.empty())
     throw Error("every reply is empty, or has tokens whose text is not in the model's vocabulary");
   for (const auto& [condition, count] : replies_by_condition) {
     if (count == 0) result.trusted.push_back(condition + ", which gave no token to judge");
   }
-  if (way.api->takes != Api::Takes::Ids)
+  if (way.api->takes != Api::Takes::Ids) {
+    result.fault_of_prompts = fault;
     result.assumed.emplace_back("it takes no ids, so its prompts were taken to have the model's");
+  }
   if (!exchanges.front().answer.had_ids)
     result.assumed.emplace_back("it gives no ids, so its tokens were looked up by their text");
 }

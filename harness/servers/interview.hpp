@@ -23,6 +23,7 @@ struct Interview {
   std::vector<Reply> replies = {};
 
   std::vector<reports::Finding> findings = {};  // in its tokenizer, template and stop ids
+  std::string_view fault_of_prompts = {};       // that would change their ids, if it takes none
   // It counts other tokens in the prompts than were meant, which would explain wrong replies.
   std::optional<reports::Finding> miscount = {};
   std::vector<Probe> probes = {};

@@ -98,7 +98,11 @@ def test_a_stated_temperature_is_applied_and_a_wrong_one_is_named(folder, saved,
     hot = replies_of(folder, temperature=0.7)
     passes(*saved([hot[0] | {"temperature": 0.7}, right[1] | {"temperature": 0}]))
     found = first(*saved([line | {"temperature": 0.7} for line in right]))
-    assert found["diagnosis"]["parameter"] == {"name": "temperature", "value": 1, "model_value": 0.7}
+    assert found["diagnosis"]["parameter"] == {
+        "name": "temperature",
+        "value": 1,
+        "model_value": 0.7,
+    }
 
 
 def test_noise_is_reported_as_the_precision_that_explains_it(folder, saved):
@@ -118,6 +122,27 @@ def test_more_coarsely_quantised_weights_are_named(folder, saved, tmp_path):
     found = first(*saved([model.reply(prompt, 40) for prompt in PROMPTS]))
     assert (found["cause"], found["diagnosis"]["parameter"]["value"]) == ("other-weights", 8)
     assert first(*saved(replies_of(make_model(tmp_path / "other", "--seed", 1))))["cause"] is None
+
+
+def test_a_missing_adapter_is_named(saved, right, tmp_path):
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["o_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    shapes = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{side}.weight": shape
+        for layer in range(4)
+        for side, shape in (("A", [2, 128]), ("B", [128, 2]))
+    }
+    header = json.dumps(
+        {
+            name: {"dtype": "F32", "shape": shape, "data_offsets": [1024 * i, 1024 * (i + 1)]}
+            for i, (name, shape) in enumerate(shapes.items())
+        }
+    ).encode()
+    values = np.random.default_rng(0).normal(0, 0.05, 256 * len(shapes)).astype(np.float32)
+    data = len(header).to_bytes(8, "little") + header + values.tobytes()
+    (tmp_path / "adapter_model.safetensors").write_bytes(data)
+    found = first(*saved(right), "--adapter", tmp_path)
+    assert (found["cause"], found["diagnosis"]["parameter"]["value"]) == ("adapter-scale", 0)
 
 
 def test_a_likely_token_that_is_never_listed_fails(folder, saved, right):
@@ -149,12 +174,16 @@ def test_replies_that_could_show_nothing_do_not_pass(folder, saved):
 
 SAVED = {
     "from Windows": lambda lines: b"\xef\xbb\xbf" + as_bytes(lines).replace(b"\n", b"\r\n"),
-    "blank lines and no last break": lambda lines: b"\n" + as_bytes(lines).replace(b"\n", b"\n \n")[:-3],
+    "blank lines and no last break": lambda lines: (
+        b"\n" + as_bytes(lines).replace(b"\n", b"\n \n")[:-3]
+    ),
     "other keys": lambda lines: [line | {"reward": math.nan, "precision": 3} for line in lines],
     "ids as floats": lambda lines: [
         line | {"prompt_ids": [float(one) for one in line["prompt_ids"]]} for line in lines
     ],
-    "null lists": lambda lines: [line | {"top_logprobs": None, "temperature": None} for line in lines],
+    "null lists": lambda lines: [
+        line | {"top_logprobs": None, "temperature": None} for line in lines
+    ],
     "an empty reply": lambda lines: [*lines, {"prompt_ids": [1], "output_ids": [], "logprobs": []}],
     "four decimals": lambda lines: mapped(lines, lambda value: round(value, 4)),
     "in bf16": lambda lines: mapped(lines, lambda value: to_bf16([value]).item()),

@@ -11,6 +11,7 @@ import pytest
 
 from scripts.server_survey import OLLAMA_TEMPLATE, SERVE, running
 from tests.support import llama_cpp
+from tests.support.mock_api import gateway_to
 from tests.support.program import first, judge, make_model, passes, place
 from tests.support.servers import needs_servers
 
@@ -77,7 +78,7 @@ def test_a_cut_keeps_each_layers_kind(tmp_path):
 
 
 def with_larger_ffn(layer, home):
-    """It serves a copy of the file that it is given, in which that layer's FFN has a larger input."""
+    """It serves a copy of its file, in which that layer's FFN has a larger input."""
     (home / "plant.py").write_text(f"""
 import os, shutil, gguf
 shutil.copy(os.environ["LOCKSTEP_MODEL"], "{home}/planted.gguf")
@@ -104,6 +105,18 @@ def test_ollama(smollm2_quantised, tmp_path):
     with running(wrong, tmp_path / "log", "ollama") as url:
         template, base = judge("verify", model, "--url", url, *BRIEF)["findings"]
     assert (template["cause"], base["cause"]) == ("template-differs", "rope-theta")
+
+
+@needs_servers
+def test_an_api_of_chats_that_gives_only_text(smollm2_quantised, tmp_path):
+    """Ollama's, behind a gateway that hides what it is."""
+    model, template = smollm2_quantised("f16"), f'TEMPLATE """{OLLAMA_TEMPLATE}"""'
+    wrong = gguf_files.rewrite(model, tmp_path / "m.gguf", {"llama.rope.freq_base": 90000.0})
+    with running(model, tmp_path / "log", "ollama", template) as url, gateway_to(url) as front:
+        verdict = passes("verify", model, "--url", front, *BRIEF)
+    assert verdict["run"]["engine"] == "an OpenAI-style API"
+    with running(wrong, tmp_path / "log", "ollama", template) as url, gateway_to(url) as front:
+        assert first("verify", model, "--url", front, *BRIEF)["cause"] == "rope-theta"
 
 
 @needs_servers

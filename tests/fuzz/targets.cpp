@@ -406,8 +406,9 @@ constexpr auto table = std::to_array<Target>({
     {"answer", use_answer, answers},
     {"replies",
      [](std::string_view bytes) {
-       render(
-           check_replies(saved("replies.jsonl", bytes), samples().model, {.names_causes = false}));
+       JudgeOptions options;
+       options.names_causes = false;  // which would take most of the time
+       render(check_replies(saved("replies.jsonl", bytes), samples().model, options));
      },
      []() -> Seeds {
        return {

@@ -1,4 +1,4 @@
-"""`verify --url` and `--serve`, on a mock API. tests/engines/test_served.py has the real servers."""
+"""`verify --url` and `--serve`, on a mock API. tests/engines/test_served.py has real servers."""
 
 import json
 import os
@@ -75,14 +75,16 @@ def test_another_tokenizer_is_named(api, respell):
 def test_an_api_of_chats_alone_is_held_to_the_template(tmp_path):
     pytest.importorskip("transformers")
     model = make_model(tmp_path / "m")
-    template = "<s>{% for turn in messages %}{{ turn.role }}: {{ turn.content }};{% endfor %}"
+    template = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }};{% endfor %}"
     (model / "chat_template.jinja").write_text(template)
     with mock_api(model) as api:
-        api.takes, api.gives_ids, api.template = {"chat"}, False, "<s>{role}: {content};"
+        api.takes, api.gives_ids, api.template = {"chat"}, False, "{role}: {content};"
         usual = api.prompt_in
-        api.prompt_in = lambda body: (ids := usual(body)) and ids[1:]  # the template has the BOS
+        api.prompt_in = lambda body: (
+            (ids := usual(body)) and ids[1:]
+        )  # a chat gets no BOS of its own
         assert "its tokenizer" in passes("verify", model, "--url", api.url)["coverage"]["trusted"]
-        api.template = "<s>{role}> {content};"
+        api.template = "[{role}] says {content};"
         assert first("verify", model, "--url", api.url)["cause"] == "template-differs"
 
 
@@ -174,7 +176,9 @@ def test_the_key_goes_to_the_host_alone_and_into_no_report(api, folder, tmp_path
         results.append(run(*api.verify, "--json", "-"))
     results.append(run("verify", folder, "--url", api.url.replace("//", f"//me:{KEY[:6]}@")))
     assert [one.returncode for one in results] == [0, 2, 2, 2, 2]
-    texts = [one.stdout + one.stderr for one in results] + [(tmp_path / "replies.jsonl").read_text()]
+    texts = [one.stdout + one.stderr for one in results] + [
+        (tmp_path / "replies.jsonl").read_text()
+    ]
     assert not any(KEY[:6] in text for text in texts)
 
 

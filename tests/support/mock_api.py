@@ -7,7 +7,8 @@ import json
 import os
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -53,7 +54,11 @@ class Api(ThreadingHTTPServer):
         name = (lambda token: f"token_id:{token}") if self.gives_ids else self.text_of
         content = [
             {"token": name(token), "logprob": logprob}
-            | {"top_logprobs": [{"token": name(one), "logprob": likeliest[one]} for one in likeliest]}
+            | {
+                "top_logprobs": [
+                    {"token": name(one), "logprob": likeliest[one]} for one in likeliest
+                ]
+            }
             for token, logprob, likeliest in zip(*list(reply.values())[1:], strict=True)
         ]
         choice = {
@@ -94,13 +99,39 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def mock_api(folder, **faults):
-    with Api(Llama(folder, **faults)) as api:
-        threading.Thread(target=api.serve_forever, args=(0.01,), daemon=True).start()
+def _in_background(server):
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield api
+            yield server
         finally:
-            api.shutdown()
+            server.shutdown()
+
+
+def mock_api(folder, **faults):
+    return _in_background(Api(Llama(folder, **faults)))
+
+
+@contextmanager
+def gateway_to(url):
+    """The URL of a gateway that passes on only the list of models and chats."""
+
+    class Gateway(_Handler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0)) or None
+            if self.path not in ("/v1/models", "/v1/chat/completions"):
+                self.send(404)
+                return
+            with closing(HTTPConnection(url.removeprefix("http://"))) as behind:
+                behind.request(self.command, self.path, body, {"Content-Type": "application/json"})
+                answer = behind.getresponse()
+                self.send(answer.status, answer.read())
+
+        def do_GET(self):
+            self.do_POST()
+
+    with _in_background(ThreadingHTTPServer(("127.0.0.1", 0), Gateway)) as server:
+        yield f"http://127.0.0.1:{server.server_port}"
 
 
 if __name__ == "__main__":

@@ -72,7 +72,8 @@ def _speed_up_sampler():
 
     # The best of each block is compared afterwards, so those that are not run must lose.
     gumbel._gumbel_sample_kernel = _InOneBlock(
-        gumbel._gumbel_sample_kernel, lambda _, _stride, best, *_rest: best.fill_(-torch.inf).shape[1]
+        gumbel._gumbel_sample_kernel,
+        lambda _, _stride, best, *_rest: best.fill_(-torch.inf).shape[1],
     )
     logprob._topk_log_softmax_kernel = _InOneBlock(
         logprob._topk_log_softmax_kernel, lambda _, logits, *_rest: logits.shape[1] // 1024 + 1
