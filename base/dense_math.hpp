@@ -1,6 +1,8 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
+#include <cstddef>
 #include <cstdint>
 
 // Compiles a plain loop for wider vectors too. The choice among them needs glibc's loader.
@@ -11,6 +13,19 @@
 #endif
 
 namespace lockstep {
+
+// Passes over a NaN. It is always inlined, and so gets its caller's vectors.
+[[gnu::always_inline]] inline double highest_of(const double* values, size_t count) {
+  double highest = -HUGE_VAL;
+#ifdef _OPENMP
+#pragma omp simd reduction(max : highest)
+#endif
+  for (size_t i = 0; i < count; ++i) {
+    const double value = values[i];
+    highest = value > highest ? value : highest;
+  }
+  return highest;
+}
 
 // exp(x) to within a few units in the last place, in a form that a compiler can vectorise. It gives
 // 0 below -700, and is not meant for more than 700.

@@ -49,23 +49,23 @@ class Setup:
 SETUPS = (
     Setup("mlx", "", 6),
     Setup("sglang", "", 18),
-    Setup("mlx", "float32", 4),
+    Setup("mlx", "float32", 2),
     Setup("vllm", "", 10),
     Setup("mlx", "4-bit", 2),
-    Setup("vllm", "", 4, "--dtype float16"),
-    Setup("vllm", "", 4, "--dtype float32", "--precision f32"),
-    Setup("vllm", "", 4, "--kv-cache-dtype fp8"),
-    Setup("sglang", "", 4, "--dtype float16"),
+    Setup("vllm", "", 3, "--dtype float16"),
+    Setup("vllm", "", 2, "--dtype float32", "--precision f32"),
+    Setup("vllm", "", 2, "--kv-cache-dtype fp8"),
+    Setup("sglang", "", 2, "--dtype float16"),
     Setup("llama-server", "F16", 4),
     Setup("llama-server", "F16", 2, "-fa off"),
-    Setup("llama-server", "BF16", 4),
-    Setup("llama-server", "Q8_0", 14),
-    Setup("llama-server", "Q4_K_M", 14),
-    Setup("llama-server", "Q4_0", 10),
-    Setup("llama-server", "Q8_0", 8, "-ctk q8_0 -ctv q8_0", "--kv q8_0"),
-    Setup("ollama", "F16", 36),
-    Setup("ollama", "Q8_0", 26),
-    Setup("ollama", "Q4_K_M", 26),
+    Setup("llama-server", "BF16", 2),
+    Setup("llama-server", "Q8_0", 10),
+    Setup("llama-server", "Q4_K_M", 10),
+    Setup("llama-server", "Q4_0", 6),
+    Setup("llama-server", "Q8_0", 4, "-ctk q8_0 -ctv q8_0", "--kv q8_0"),
+    Setup("ollama", "F16", 39),
+    Setup("ollama", "Q8_0", 38),
+    Setup("ollama", "Q4_K_M", 38),
 )
 
 
@@ -129,10 +129,11 @@ def verdicts_of(setup: Setup, home: Path, share: float) -> list[dict[str, Any]]:
                     continue
                 command = ["lockstep", "verify", str(model), "--url", url, *setup.options.split()]
                 command += ["--seed", str(first_seed + run), "--out", str(out), "--json", "-"]
-                text = subprocess.run(
-                    [*command, *(SMALLER if run else ())], capture_output=True, check=False
-                ).stdout
-                (out / "verdict.json").write_bytes(text)
+                command += SMALLER if run else ()
+                # The chat template is the same in every run, and slow to render.
+                variables = os.environ | ({"LOCKSTEP_PYTHON": "false"} if run else {})
+                result = subprocess.run(command, capture_output=True, check=False, env=variables)
+                (out / "verdict.json").write_bytes(result.stdout)
     return [json.loads((out / "verdict.json").read_text()) for out in outs]
 
 

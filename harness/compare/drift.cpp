@@ -43,12 +43,7 @@ struct SoftmaxSums {
 
 LOCKSTEP_FOR_EACH_CPU SoftmaxSums softmax_of(Values logits, Values others) {
   const size_t count = logits.size();
-  double highest = -HUGE_VAL;
-#pragma omp simd reduction(max : highest)
-  for (size_t i = 0; i < count; ++i) {
-    const double logit = logits[i];
-    highest = logit > highest ? logit : highest;
-  }
+  const double highest = highest_of(logits.data(), count);
   double total = 0;
   double excess = 0;
 #pragma omp simd reduction(+ : total, excess)

@@ -13,12 +13,7 @@ using reference::Graph;
 constexpr size_t values_at_once = size_t{1} << 24;
 
 LOCKSTEP_FOR_EACH_CPU double log_sum_exp(const double* logits, size_t count, double factor) {
-  double highest = -HUGE_VAL;
-#pragma omp simd reduction(max : highest)
-  for (size_t i = 0; i < count; ++i) {
-    const double logit = logits[i];
-    highest = logit > highest ? logit : highest;
-  }
+  const double highest = highest_of(logits, count);
   double total = 0;
 #pragma omp simd reduction(+ : total)
   for (size_t i = 0; i < count; ++i) total += dense_exp((logits[i] - highest) * factor);
@@ -29,7 +24,8 @@ LOCKSTEP_FOR_EACH_CPU double log_sum_exp(const double* logits, size_t count, dou
 // so it is computed only for the rows that are observed, and a few at a time.
 class Schedule {
  public:
-  explicit Schedule(const Graph& graph)
+  // A hypothesis may read any earlier value of its layer, which `keeps_layer` allows.
+  Schedule(const Graph& graph, bool keeps_layer)
       : graph_(graph), is_needed_(graph.size()), dropped_after_(graph.size()) {
     while (head_ > 0 && reference::kind_of(graph[head_].op) != reference::OpKind::Product) --head_;
     const std::vector<size_t> last_readers = reference::last_readers(graph);
@@ -43,8 +39,8 @@ class Schedule {
       }
       if (!is_needed_[index]) continue;
       for (const size_t input : graph[index].inputs) is_needed_[input] = true;
-      // A hypothesis may read any earlier value of its layer.
-      dropped_after_[std::max(last_readers[index], end_of_layer)].push_back(index);
+      dropped_after_[std::max(last_readers[index], keeps_layer ? end_of_layer : 0)].push_back(
+          index);
       if (index < head_)
         widest_layer = std::max(widest_layer, width += graph[index].type.row().cols());
     }
@@ -246,7 +242,7 @@ class NoisyRuns {
 
 void run_exactly(const Standard& standard, const Batch& batch,
                  std::span<const Hypothesis> hypotheses, const TakeRow& take) {
-  const Schedule schedule(standard.graph);
+  const Schedule schedule(standard.graph, true);
   const size_t at_once =
       std::max<size_t>(1, 2 * values_at_once / (schedule.widest_layer * batch.timeline.size()));
   for (size_t first = 0; first < hypotheses.size(); first += at_once) {
@@ -260,7 +256,7 @@ void run_exactly(const Standard& standard, const Batch& batch,
 void run_with_noise(const Standard& standard, const Batch& batch, const Hypothesis& hypothesis,
                     const TakeRow& take) {
   NoisyRuns runs(standard, batch.timeline, hypothesis);
-  Schedule(standard.graph).run(runs, batch, standard.compute, take);
+  Schedule(standard.graph, !hypothesis.ops.empty()).run(runs, batch, standard.compute, take);
 }
 
 }  // namespace lockstep::replies

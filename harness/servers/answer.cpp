@@ -120,7 +120,12 @@ Spelling::Spelling(const Tokenizer* of_model) : tokenizer(of_model) {
   const TokenizerSpec& spec = tokenizer->spec();
   // Where a piece and a fallback byte have one text, a trained model means the piece, which is
   // later.
-  for (Token id = 0; id < std::ssize(spec.pieces); ++id) ids_[tokenizer->bytes_of(id)] = id;
+  for (Token id = 0; id < std::ssize(spec.pieces); ++id) {
+    const std::string bytes = tokenizer->bytes_of(id);
+    ids_[bytes] = id;
+    if (!is_ascii(bytes) && as_text(bytes).find("\uFFFD") != std::string::npos)
+      parts_of_characters.push_back(id);
+  }
   for (const AddedToken& token : spec.added) ids_[token.text] = token.id;
   // Some servers spell a token as its file does, such as with a mark for a space.
   for (Token id = 0; id < std::ssize(spec.pieces); ++id)

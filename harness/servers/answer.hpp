@@ -18,6 +18,7 @@ class Spelling {
   std::optional<Token> id_of(const std::string& text) const;
 
   const Tokenizer* tokenizer;
+  std::vector<Token> parts_of_characters;  // the tokens that are no UTF-8 by themselves
 
  private:
   std::unordered_map<std::string, Token> ids_;

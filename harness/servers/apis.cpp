@@ -29,20 +29,25 @@ Json for_mlx(const Question& question, size_t top, Json body) {
 
 }  // namespace
 
-const Api llama_server_api{
-    .path = "/completion",
-    .takes = Ids,
-    .longest_top = 20,
-    .body =
-        [](const Question& question, size_t top) {
-          Json body = {{"prompt", question.ids}, {"n_predict", question.tokens},
-                       {"n_probs", top},         {"return_tokens", true},
-                       {"temperature", 1},       {"seed", question.seed}};
-          if (question.forced)
-            body["logit_bias"] = Json::array({Json::array({*question.forced, 100})});
-          return body;
-        },
-    .gives_stop_token = true};
+const Api llama_server_api{.path = "/completion",
+                           .takes = Ids,
+                           .longest_top = 20,
+                           .body =
+                               [](const Question& question, size_t top) {
+                                 Json body = {
+                                     {"prompt", question.ids}, {"n_predict", question.tokens},
+                                     {"n_probs", top},         {"return_tokens", true},
+                                     {"temperature", 1},       {"seed", question.seed}};
+                                 // It fails a reply that is not UTF-8, as a broken model's often
+                                 // is. Its logprobs are taken
+                                 // before any bias.
+                                 for (const Token id : question.parts_of_characters)
+                                   body["logit_bias"].push_back({id, false});
+                                 if (question.forced)
+                                   body["logit_bias"].push_back({*question.forced, 100});
+                                 return body;
+                               },
+                           .gives_stop_token = true};
 
 // A seed takes a kernel that not every build has, and its lack ends the server.
 const Api sglang_api{

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "base/json_file.hpp"
 #include "model/config.hpp"
 
@@ -13,6 +15,7 @@ struct Question {
   size_t tokens = 0;       // to generate
   size_t seed = 0;
   std::optional<Token> forced = {};
+  std::span<const Token> parts_of_characters = {};  // all of the model's
 };
 
 // One way to ask a server for logprobs. Each samples at temperature 1, where it does not matter

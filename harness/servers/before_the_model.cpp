@@ -173,8 +173,7 @@ class Checks {
   bool is_safe_to_force(Token id) const {
     if (id < 0 || std::cmp_greater_equal(id, known_.model.vocab()) || tokenizer_ == nullptr)
       return false;
-    const std::string bytes = tokenizer_->bytes_of(id);
-    return as_text(bytes).find("\uFFFD") == std::string::npos;
+    return std::ranges::count(client_.spelling.parts_of_characters, id) == 0;
   }
 
   void check_stop_ids() {

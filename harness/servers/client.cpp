@@ -16,7 +16,8 @@ bool can_be_asked(const Api& api, const Question& question) {
 
 }  // namespace
 
-HttpReply Client::send(const Way& way, const Question& question) {
+HttpReply Client::send(const Way& way, Question question) {
+  question.parts_of_characters = spelling.parts_of_characters;
   Json body = way.api->body(question, way.top);
   if (!server.model.empty()) body["model"] = server.model;
   return http_.send(way.api->path, body);

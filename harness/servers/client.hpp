@@ -29,7 +29,7 @@ class Client {
   const Spelling spelling;
 
  private:
-  HttpReply send(const Way& way, const Question& question);
+  HttpReply send(const Way& way, Question question);
   Answer read(const HttpReply& reply, const Way& way, const Question& question) const;
 
   Http& http_;

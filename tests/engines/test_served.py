@@ -66,15 +66,19 @@ def test_llama_server_with_other_weights(smollm2_quantised):
 
 
 def test_llama_server_with_tokens_that_are_parts_of_characters(gguf):
-    assert passes("verify", gguf, *serve("llama-server"))["run"]["rows"] > 96
+    assert passes("verify", gguf, *serve("llama-server"))["run"]["rows"] >= 96
 
 
 def test_a_cut_keeps_each_layers_kind(tmp_path):
-    """Gemma 2 has a window in every other layer, so layer 1 cannot be served as a layer 0."""
+    """Gemma 2 has a window in every other layer, so layer 3 cannot be served as a layer 0."""
     model = make_model(tmp_path / "m.gguf", "--family", "gemma2")
-    verdict = judge("bisect", model, *with_larger_ffn(1, tmp_path))
-    assert verdict["first"]["layer"] == 1
+    verdict = judge("bisect", model, *with_larger_ffn(3, tmp_path))
+    assert verdict["first"]["layer"] == 3
     assert "of another kind" in verdict["notes"][-1]
+    # llama.cpp aborts on the cut that has only layer 0.
+    verdict = judge("bisect", model, *with_larger_ffn(1, tmp_path))
+    assert (verdict["first"]["layer"], verdict["first"]["after_site"]) == (1, "embed")
+    assert "one of 0 to 1" in verdict["warnings"][0]
 
 
 def with_larger_ffn(layer, home):

@@ -22,6 +22,10 @@ std::vector<std::string> kind_of_layer(const reference::Graph& graph, size_t lay
   return ops;
 }
 
+reports::Place end_of(size_t layer) {
+  return place_of({SiteKind::LayerOut, static_cast<int>(layer)});
+}
+
 // A cut, with what a server has made of it.
 struct ServedCut {
   ScratchFolder folder;
@@ -44,41 +48,68 @@ class Cutter {
 
   reports::Verdict run() {
     const servers::Interview whole = servers::interview(target_, model_, wishes_, true);
-    const reports::Verdict first = judge_interview(whole, model_, quick_);
-    if (first.sites.front().ratio <= 1 || whole.miscount)
-      return judge_interview(whole, model_, options_);
+    JudgeOptions options = options_;
+    options.names_causes = false;
+    reports::Verdict first = judge_interview(whole, model_, options);
+    if (first.sites.front().ratio <= 1 || whole.miscount) return first;
     cuts_.push_back({0, model_.layers(), first.sites.front().ratio});
 
-    // The first `right` layers pass, and the first `wrong` diverge.
-    size_t right = 0;
-    size_t wrong = model_.layers();
-    std::unique_ptr<ServedCut> shortest;
-    while (wrong - right > 1) {
-      const size_t middle = (right + wrong) / 2;
-      auto cut = make_cut({0, middle});
-      if (!cut)
-        throw Error("a copy of the model's first {} layers has layers of other kinds", middle);
-      const bool fails = diverges(*cut, {0, middle});
-      (fails ? wrong : right) = middle;
-      if (fails) shortest = std::move(cut);
-    }
-    const std::string alone = try_alone(right);
+    const std::unique_ptr<ServedCut> shortest = narrow_down();
+    const size_t layer = wrong_ - 1;
+    const bool is_exact = right_ == layer;
+    if (is_exact) notes_.push_back(try_alone(layer));
 
-    JudgeOptions options = options_;
-    options.faulty_layer = static_cast<int>(right);
+    options = options_;
+    if (is_exact) options.faulty_layer = static_cast<int>(layer);
     reports::Verdict verdict = shortest
                                    ? judge_interview(shortest->interview, *shortest->model, options)
                                    : judge_interview(whole, model_, options);
-    place(verdict.findings.back(), right);
+    place(verdict.findings.back(), layer);
+    if (!is_exact) {
+      verdict.findings.back().after = right_ == 0 ? place_of({sites::embed}) : end_of(right_ - 1);
+      verdict.warnings.push_back(
+          fmt::format("some cuts could not be served, so the first wrong layer is one of {} to {}",
+                      right_, layer));
+    }
     if (shortest)
       verdict.findings.insert(verdict.findings.end(), whole.findings.begin(), whole.findings.end());
     verdict.model = model_.path().string();
     verdict.replies->cuts = cuts_;
-    verdict.notes.push_back(alone);
+    verdict.notes.insert(verdict.notes.end(), notes_.begin(), notes_.end());
     return verdict;
   }
 
  private:
+  // Returns the shortest cut that diverges, or null if that is the whole model. A server may refuse
+  // some, as llama.cpp does one whose layers all have a window, and then their neighbours are
+  // tried.
+  std::unique_ptr<ServedCut> narrow_down() {
+    constexpr size_t most_refused = 6;
+    std::unique_ptr<ServedCut> shortest;
+    std::set<size_t> refused;
+    while (refused.size() < most_refused) {
+      size_t count = (right_ + wrong_) / 2;
+      while (refused.contains(count)) ++count;
+      if (count == wrong_) count = (right_ + wrong_) / 2;
+      while (refused.contains(count)) --count;
+      if (count == right_) break;
+      try {
+        auto cut = make_cut({0, count});
+        if (!cut) throw Error("the first {} layers would be of other kinds by themselves", count);
+        const bool fails = diverges(*cut, {0, count});
+        (fails ? wrong_ : right_) = count;
+        if (fails) shortest = std::move(cut);
+      } catch (const Error& error) {
+        throw_if_interrupted();
+        refused.insert(count);
+        notes_.emplace_back(error.what());
+      }
+    }
+    if (cuts_.size() == 1 && !refused.empty())
+      throw Error("no cut could be served: {}", notes_.front());
+    return shortest;
+  }
+
   // Null if a layer would change its kind, as it does where that follows from its number.
   std::unique_ptr<ServedCut> make_cut(RowRange kept) const {
     constexpr size_t tokens = 16;
@@ -125,8 +156,7 @@ class Cutter {
   static void place(reports::Finding& finding, size_t layer) {
     const bool is_outside = layer == 0 && finding.cause &&
                             fault_named(finding.cause->name).shows_at == sites::logits.text();
-    if (!is_outside)
-      finding.place = {static_cast<int>(layer), std::string(info(SiteKind::LayerOut).name)};
+    if (!is_outside) finding.place = end_of(layer);
   }
 
   const servers::Target& target_;
@@ -136,6 +166,10 @@ class Cutter {
   const JudgeOptions& options_;
   JudgeOptions quick_;
   std::vector<reports::Cut> cuts_;
+  std::vector<std::string> notes_;
+  // So many of the first layers pass, and so many diverge.
+  size_t right_ = 0;
+  size_t wrong_ = model_.layers();
 };
 
 }  // namespace
