@@ -47,12 +47,11 @@ def _lockstep(*words: object) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout
 
 
-def reply_with(fault: str, model: Path, home: Path) -> dict[str, Any] | None:
+def reply_with(fault: str, model: Path, home: Path, *job: object) -> dict[str, Any] | None:
     """None if the model cannot have the fault, or if it changes no bit."""
     trace = home / "trace.h5"
-    job = ["--prompt", " ".join(TEXT.split()), "--steps", f"{PROMPT},1", "--sites", "logits"]
-    precision = ["--precision", "q8", "--kv", "f16"] if model.is_file() else ["--precision", "bf16"]
-    _lockstep("trace", model, *job, *precision, "--backend", "avx", "--inject", fault, "-o", trace)
+    recording = ["--steps", f"{PROMPT},1", "--sites", "logits", "-o", trace]
+    _lockstep("trace", model, *job, *recording, "--backend", "avx", "--inject", fault)
     if not trace.exists():
         return None
     with h5py.File(trace) as file:
@@ -71,7 +70,9 @@ def reply_with(fault: str, model: Path, home: Path) -> dict[str, Any] | None:
 def tokens_needed(fault: str, model: Path) -> dict[str, Any]:
     result: dict[str, Any] = {"detected": None, "named": None, "misnamed": []}
     with tempfile.TemporaryDirectory() as home:
-        reply = reply_with(fault, model, Path(home))
+        numerics = ["q8", "--kv", "f16"] if model.is_file() else ["bf16"]
+        job = "--prompt", " ".join(TEXT.split()), "--precision", *numerics
+        reply = reply_with(fault, model, Path(home), *job)
         if reply is None:
             return result | {"changes_nothing": True}
         for length in LENGTHS:
@@ -86,6 +87,8 @@ def tokens_needed(fault: str, model: Path) -> dict[str, Any]:
                 return result | {"named": length, "fitted": first["diagnosis"]["parameter"]}
             if first["cause"]:
                 result["misnamed"].append(f"`{first['cause']}` at {length}")
+            if length >= 16 * result["detected"]:
+                break  # more tokens only make the search slower
     return result
 
 

@@ -124,7 +124,7 @@ bool is_clearly_better(const Errors& better, const Errors& other) {
 bool explains_much(const Fit& fit, const Residuals& residuals, const std::vector<bool>& was_used) {
   const Pool left = pool_of(fit.errors, was_used);
   const double before = pool_of(residuals.errors, was_used).rms();
-  return left.rms() < before / 2 || (left.rms() < most_left * before && left.rms() < left.limit());
+  return left.rms() < before / 4 || (left.rms() < most_left * before && left.rms() < left.limit());
 }
 
 bool is_a_rival(const Fit& fit, const Fit& best) {

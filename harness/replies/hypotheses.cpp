@@ -150,7 +150,7 @@ Hypotheses Suppositions::windows(int32_t first_wrong_position) const {
   return all;
 }
 
-std::array<Hypotheses, 3> Suppositions::all(const Timeline& timeline, int32_t first_wrong_position,
+std::array<Hypotheses, 4> Suppositions::all(const Timeline& timeline, int32_t first_wrong_position,
                                             std::optional<int> layer) const {
   const auto layer_of = [&](const auto& op) { return graph_[op.first].site.layer; };
   const auto is_elsewhere = [&](const Hypothesis& one) {
@@ -159,8 +159,8 @@ std::array<Hypotheses, 3> Suppositions::all(const Timeline& timeline, int32_t fi
   Hypotheses singles = of_each_op(blind_generators, timeline);
   std::erase_if(singles, is_elsewhere);
 
-  std::array<Hypotheses, 3> tiers{
-      windows(first_wrong_position), gains(), {quantised_weights(8), quantised_weights(4)}};
+  std::array<Hypotheses, 4> tiers{
+      windows(first_wrong_position), gains(), {quantised_weights(8), quantised_weights(4)}, {}};
   tiers[0].push_back(temperature());
   std::erase_if(tiers[1], is_elsewhere);
   for (Hypothesis& gain : tiers[1]) gain.starts = {1};
@@ -175,9 +175,7 @@ std::array<Hypotheses, 3> Suppositions::all(const Timeline& timeline, int32_t fi
     const bool is_everywhere = kinds.emplace(one.fault, one.key).second;
     const bool changes_a_product =
         reference::multiplies_by_weights(graph_[one.ops.rbegin()->first].op);
-    // There are many ways to misread a matrix, so those are tried on all of them or on one layer.
-    if (changes_a_product && !is_everywhere && !layer) continue;
-    tiers[changes_a_product ? 2 : is_everywhere ? 0 : 1].push_back(std::move(one));
+    tiers[(changes_a_product ? 2 : 0) + (is_everywhere ? 0 : 1)].push_back(std::move(one));
   }
   return tiers;
 }

@@ -19,7 +19,7 @@ class Suppositions {
 
   // In tiers, of which the first is the likeliest and the cheapest to try. With `layer`, which a
   // bisection has found, they concern that layer alone.
-  std::array<Hypotheses, 3> all(const Timeline& timeline, int32_t first_wrong_position,
+  std::array<Hypotheses, 4> all(const Timeline& timeline, int32_t first_wrong_position,
                                 std::optional<int> layer) const;
 
   // A factor on the output of each attention and FFN.
