@@ -182,6 +182,7 @@ bool Search::has_a_null_rival(const Proof& proof) {
   const reference::Node& last = tester_.plan().graph[proof.hypothesis.ops.rbegin()->first];
   if (tester_.around().suspects().size() > 1 && !excuses_a_factor(proof, last)) {
     std::vector<size_t> nodes;
+    nodes.reserve(proof.hypothesis.ops.size());
     for (const auto& [node, change] : proof.hypothesis.ops) nodes.push_back(node);
     Hypothesis factor = generators::factor_on(tester_.plan().graph, nodes);
     if (tester_.try_on_worst(factor) && tester_.try_on_screening(factor)) nulls.push_back(factor);

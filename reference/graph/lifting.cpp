@@ -82,7 +82,7 @@ class Lifter {
     return pick_columns(evaluate(fused.op, call), fused.columns);
   }
 
-  bool keep_if_equal(size_t node, Fused fused) {
+  bool keep_if_equal(size_t node, const Fused& fused) {
     Random random({node});
     Values given;
     for (const FusedInput& input : fused.inputs) {
@@ -90,7 +90,7 @@ class Lifter {
         given[*input.node] = input_of(*input.node, [&](size_t) { return 3 * random.uniform(); });
     }
     return std::ranges::equal(run(node, given).values, run(fused, given).values, are_close) &&
-           lifted_.try_emplace(node, std::move(fused)).second;
+           lifted_.try_emplace(node, fused).second;
   }
 
   void lift_embedding(size_t node) {
@@ -203,7 +203,7 @@ class Lifter {
           std::ranges::min_element(all, {}, [&](double x) { return std::abs(x - value); });
       fused.columns.push_back(static_cast<size_t>(nearest - all.begin()));
     }
-    keep_if_equal(node, std::move(fused));
+    keep_if_equal(node, fused);
   }
 
   const Graph& graph_;

@@ -51,7 +51,7 @@ class OpenGraph : public ::testing::Test {
              {norm, reference::RmsNorm{*gain, 1e-5}, {0}, flat},
              {experts, reference::Linear{scaled}, {1}, by_expert},
              {{SiteName("g.shared"), 0}, reference::Linear{*levels}, {1}, by_expert},
-{sum, reference::Add{}, {2, 3}, by_expert}};
+             {sum, reference::Add{}, {2, 3}, by_expert}};
   }
 
   std::vector<std::string> failing(const Trace& trace) const {
