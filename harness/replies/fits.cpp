@@ -21,6 +21,8 @@ std::vector<double> first_values(const Hypothesis& one) {
   std::ranges::sort(starts);
   std::vector<double> values;
   if (one.own) values.push_back(*one.own * 0.85);
+  // A factor that is left out.
+  if (one.own.value_or(1) != 1 && !is_logarithmic(one)) values.push_back(1);
   const size_t stride = (starts.size() + most - 1) / most;
   for (size_t i = stride / 2; i < starts.size(); i += stride) values.push_back(starts[i]);
   return values;

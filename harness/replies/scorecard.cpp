@@ -245,6 +245,12 @@ std::optional<reports::Finding> Scorecard::finding() const {
   finding.limit = worst_row_.limit * finding.noise.value_or(0);
   finding.wrong_rows = wrong_rows_;
   finding.rows = whole_.rows;
+  const std::vector<reports::ReplyTest> all = tests();
+  const auto fails_by_size = [](const auto& test) {
+    return test.by != "direction" && test.ratio() > 1;
+  };
+  if (std::ranges::none_of(all, fails_by_size))
+    finding.candidates = {std::ranges::max(all, {}, &reports::ReplyTest::ratio).name};
   return finding;
 }
 

@@ -40,7 +40,7 @@ class Scorecard {
   std::vector<reports::ReplyTest> tests() const;
   // The worst test's error over its limit.
   double ratio() const;
-  // If it fails.
+  // If it fails. If only a direction does, that fault is its candidate.
   std::optional<reports::Finding> finding() const;
   reports::LogitDrift drift() const;
   double kl_of_noise() const { return kl_of_noise_ / static_cast<double>(whole_.rows); }

@@ -80,6 +80,14 @@ def test_a_fault_is_named_with_its_value(folder, saved, top, fault, cause, value
     assert found["diagnosis"]["parameter"]["value"] == close
 
 
+def test_an_error_below_the_noise_is_found_by_its_direction(folder, saved):
+    command = saved(replies_of(folder, count=100, bf16=True, temperature=0.993))
+    verdict = judge(*command, "--precision", "bf16")
+    failed = [one["name"] for one in verdict["replies"]["tests"] if one["error"] > one["limit"]]
+    assert failed == ["temperature-applied"]
+    assert "temperature-applied" in (verdict["first"]["cause"], *verdict["first"]["candidates"])
+
+
 def test_a_finding_says_from_which_position_it_shows(folder, saved):
     found = first(*saved(replies_of(folder, window=23)))
     assert (found["position"], found["sequence"]) == (23, 1)
