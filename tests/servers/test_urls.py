@@ -211,7 +211,7 @@ def test_a_server_that_was_started_is_stopped(folder, tmp_path):
     assert "status 3 | no GPU" in refusal("verify", folder, "--serve", "echo no GPU; exit 3")
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_it_is_stopped_if_lockstep_is(folder, tmp_path, how):
     command = [PROGRAM, "verify", folder, "--serve", f"echo $$ >{tmp_path}/ids; exec sleep 999"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
