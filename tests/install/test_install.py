@@ -1,6 +1,7 @@
 """The build, installed and packed, as someone outside the checkout gets it."""
 
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -55,7 +56,8 @@ def test_the_deb_and_the_tarball(tmp_path):
     (deb,) = tmp_path.glob("*.deb")
     depends = succeeds("dpkg-deb", "--field", deb, "Depends")
     assert "libhdf5" in depends
-    assert "cu" not in {name[3:5] for name in depends.split(", ")}
+    assert "libcurl" in depends
+    assert not re.search(r"cuda|cublas|nvidia", depends)
     succeeds("dpkg-deb", "--extract", deb, tmp_path / "root")
     assert_works(tmp_path / "root" / "usr")
 
