@@ -76,7 +76,19 @@ Encoding fields_of(Cause& cause) {
   });
 }
 
+Encoding fields_of(AxisPattern& axis) {
+  return object({
+      {"size", plain(axis.size), Needed},
+      {"count", plain(axis.count), Needed},
+      {"range", first_and_last(axis.range), Needed},
+      {"period", plain(axis.period)},
+      {"run", plain(axis.run)},
+      {"stretches", few_stretches(axis.stretches)},
+  });
+}
+
 Encoding fields_of(Pattern& pattern) {
+  const char* axes = "Of a tensor whose rows are no tokens: the wrong places on each of its axes.";
   return object({
       {"positions", few_stretches(pattern.positions)},
       {"columns", few_stretches(pattern.columns)},
@@ -85,6 +97,7 @@ Encoding fields_of(Pattern& pattern) {
       {"values", one_of(text_or_null(pattern.values), {"zero", "nan", "inf", nullptr})},
       {"factor", nullable(pattern.factor)},
       {"sequences", plain(pattern.sequences)},
+      {"axes", described(list(pattern.axes, fields_of), axes), Sparse},
   });
 }
 
@@ -126,6 +139,7 @@ Encoding fields_of(Finding& finding) {
       {"head", or_null(when(finding.head_count > 0, plain(finding.head)))},
       {"head_count", plain(finding.head_count)},
       {"column", plain(finding.column)},
+      {"index", nullable(finding.index), Sparse},
       {"expected", number_or_name(finding.expected), Needed},
       {"actual", number_or_name(finding.actual), Needed},
       {"limit", figure(finding.limit)},

@@ -48,6 +48,20 @@ std::string list_of(const std::vector<Stretch>& stretches, std::string_view noun
   return fmt::format("{}{} {}", noun, count == 1 ? "" : "s", fmt::join(parts, ", "));
 }
 
+std::string describe(const AxisPattern& axis) {
+  const auto [first, last] = axis.range;
+  if (axis.count == axis.size) return fmt::format("all {}", axis.size);
+  if (axis.period > 0)
+    return fmt::format("{} in every {}, from {} to {} (of {})", axis.run, axis.period, first, last,
+                       axis.size);
+  if (axis.count == last + 1 - first && (first == 0 || last + 1 == axis.size) && axis.count > 1)
+    return fmt::format("the {} {} of {} ({}-{})", first == 0 ? "first" : "last", axis.count,
+                       axis.size, first, last);
+  if (axis.stretches.empty() || axis.stretches.size() > most_listed)
+    return fmt::format("{} of {}, from {} to {}", axis.count, axis.size, first, last);
+  return fmt::format("only {} (of {})", list_of(axis.stretches, "place"), axis.size);
+}
+
 std::string describe(const Pattern& pattern) {
   static const std::map<std::string, std::string> phrases = {
       {"prefill", "not in single-token decode"}, {"decode", "only in single-token decode"},
@@ -73,6 +87,10 @@ std::string describe(const Pattern& pattern) {
   } else if (!pattern.columns.empty()) {
     parts.push_back(fmt::format("{} (of {})", list_of(pattern.columns, "column"), pattern.width));
   }
+  for (size_t axis = 0; axis < pattern.axes.size(); ++axis) {
+    if (pattern.axes[axis].size > 1)
+      parts.push_back(fmt::format("axis {}: {}", axis, describe(pattern.axes[axis])));
+  }
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
@@ -80,12 +98,13 @@ void add_cause(std::vector<Line>& lines, const Finding& finding) {
   if (const auto& cause = finding.cause) {
     lines.push_back({"cause", fmt::format("{}: {}", cause->name, cause->summary)});
     lines.push_back({"advice", cause->advice});
-    return;
-  }
-  if (!finding.candidates.empty())
+    if (!finding.index) return;
+  } else if (!finding.candidates.empty()) {
     lines.push_back({"may be", fmt::format("{}", fmt::join(finding.candidates, " or "))});
-  if (finding.pattern && !finding.is_choice)
-    lines.push_back({"pattern", describe(*finding.pattern)});
+  }
+  const std::string pattern =
+      finding.pattern && !finding.is_choice ? describe(*finding.pattern) : "";
+  if (!pattern.empty()) lines.push_back({"pattern", pattern});
 }
 
 void add_places(std::vector<Line>& lines, const FoldedFault& fault) {
@@ -126,12 +145,13 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
   }
   if (first.method == "server") return;  // its cause's evidence says it all
   if (first.method == "replies") return add_logprob(lines, first);
-  lines.push_back(
-      {"token",
-       fmt::format("position {}{} in step {}: id {}{}", first.position,
-                   first.sequence == 0 ? "" : fmt::format(" of sequence {}", first.sequence),
-                   first.step, first.token,
-                   first.token_text ? fmt::format(" \"{}\"", *first.token_text) : "")});
+  if (!first.index)
+    lines.push_back(
+        {"token",
+         fmt::format("position {}{} in step {}: id {}{}", first.position,
+                     first.sequence == 0 ? "" : fmt::format(" of sequence {}", first.sequence),
+                     first.step, first.token,
+                     first.token_text ? fmt::format(" \"{}\"", *first.token_text) : "")});
   const std::string values =
       fmt::format("expected {:.9g}, got {:.9g}", without_sign_of_nan(first.expected),
                   without_sign_of_nan(first.actual));
@@ -139,10 +159,14 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
     return lines.push_back({"value", values});
 
   const std::string head = first.head_count > 0 ? fmt::format("head {}, ", first.head) : "";
+  const std::string place =
+      first.index ? fmt::format("[{}]{}", fmt::join(*first.index, ", "),
+                                first.step > 0 ? fmt::format(" in step {}", first.step) : "")
+                  : fmt::format("{}column {}", head, first.column);
   if (first.is_choice) {
     lines.push_back({"choice", describe_choice(first)});
   } else {
-    lines.push_back({"value", fmt::format("{}column {}: {}", head, first.column, values)});
+    lines.push_back({"value", fmt::format("{}: {}", place, values)});
     lines.push_back({"error", size_of_error(first)});
   }
   if (first.rank)
@@ -150,8 +174,9 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
                                          first.is_partial_sum ? ", in its part of the sum" : "")});
   if (first.tensor) lines.push_back({"tensor", *first.tensor});
   if (first.module) lines.push_back({"module", *first.module});
-  lines.push_back({"extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
-                                         counted(first.rows, "row"))});
+  if (!first.index)
+    lines.push_back({"extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
+                                           counted(first.rows, "row"))});
   if (first.after) {
     lines.push_back(
         {"span", fmt::format("the fault is here, or in a site that was not judged after {}",

@@ -42,12 +42,12 @@ std::vector<Block> describe_faults(const Verdict& verdict) {
 std::string tokens_judged(const Verdict& verdict) {
   const size_t judged = verdict.judged_rows.value_or(verdict.rows);
   return (judged < verdict.rows ? fmt::format("{} of ", judged) : "") +
-         counted(verdict.rows, "token");
+         counted(verdict.rows, verdict.is_of_tokens ? "token" : "row");
 }
 
 // What a pass does not cover, and the numerics that it takes on the engine's word.
 std::string caveats_of(const Verdict& verdict) {
-  std::string text = verdict.reaches_logits ? "" : ", without the logits";
+  std::string text = verdict.reaches_logits || !verdict.is_of_tokens ? "" : ", without the logits";
   if (verdict.shard)
     text = fmt::format(", in shard {} of {} alone", verdict.shard->index, verdict.shard->count);
   if (!verdict.numerics || verdict.method == "exact" || verdict.method == "tolerance") return text;
@@ -83,7 +83,8 @@ Block describe_pass(const Verdict& verdict) {
   if (verdict.sweep || !verdict.invariants.empty()) return block;
   const auto last =
       std::find_if(verdict.sites.rbegin(), verdict.sites.rend(), std::mem_fn(&SiteResult::judged));
-  if (!verdict.reaches_logits && !verdict.shard && last != verdict.sites.rend())
+  if (!verdict.reaches_logits && verdict.is_of_tokens && !verdict.shard &&
+      last != verdict.sites.rend())
     block.lines.push_back({"but",
                            "the logits were not judged, nor anything after " + name_of(last->place),
                            Tone::Doubtful});

@@ -71,6 +71,17 @@ struct Stretch {
   size_t last = 0;
 };
 
+// The places on one axis of a tensor that have a wrong value.
+struct AxisPattern {
+  size_t size = 0;
+  size_t count = 0;
+  Stretch range;
+  // If they repeat: `run` places in a row, once in every `period`.
+  size_t period = 0;
+  size_t run = 0;
+  std::vector<Stretch> stretches;
+};
+
 // What a site's wrong values have in common.
 struct Pattern {
   std::vector<Stretch> positions;
@@ -80,6 +91,7 @@ struct Pattern {
   std::string values;  // "zero", "nan" or "inf", if all of them are
   std::optional<double> factor;
   std::vector<int32_t> sequences;  // that are wrong, if others are right
+  std::vector<AxisPattern> axes;   // if the rows are no tokens
 };
 
 // A site that is wrong, shown by the worst value of its earliest wrong row.
@@ -113,6 +125,8 @@ struct Finding {
   bool is_partial_sum = false;  // it is in that rank's part, before the parts are summed
   std::vector<size_t> experts;  // to blame, or wrongly chosen
   bool is_choice = false;       // the values are the numbers of experts
+  std::optional<std::vector<size_t>>
+      index;  // of its value in the tensor, if the rows are no tokens
 };
 
 enum class SiteStatus {
@@ -329,6 +343,8 @@ struct Verdict {
   std::vector<SiteResult> sites;      // in graph order
   std::optional<size_t> judged_rows;  // at any site past the embedding; older verdicts do not say
   bool reaches_logits = false;
+  bool is_of_tokens =
+      true;  // if not, a step is a call of a module, whose result stands for the logits
   // The smallest relative error in one attention's or FFN's output that would have failed.
   std::optional<double> sees;
   std::vector<std::string> trusted;  // what was not judged, in words

@@ -247,6 +247,7 @@ Encoding coverage_of(Verdict& verdict) {
       {"unjudged", paths_with(verdict, SiteStatus::Unjudged), Promised},
       {"omitted", paths_with(verdict, SiteStatus::Omitted)},
       {"reaches_logits", plain(verdict.reaches_logits), Promised},
+      {"of_tokens", plain(verdict.is_of_tokens)},
       {"sees", nullable(verdict.sees)},
       {"trusted", plain(verdict.trusted)},
   });

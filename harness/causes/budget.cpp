@@ -2,6 +2,7 @@
 
 #include "harness/numerics/ensemble.hpp"
 #include "reference/ops/as_program.hpp"
+#include "reference/tensor/extents.hpp"
 
 namespace lockstep {
 namespace {
@@ -27,6 +28,25 @@ double work_of_steps(const reference::Program& program) {
     const size_t length = std::ranges::max(step.views, {}, &reference::BufferView::length).length;
     work += per_lane +
             static_cast<double>(lanes) * (per_lane + per_lane_value * static_cast<double>(length));
+  }
+  return work;
+}
+
+// Some rows of a formula need their share of the steps that its tiles divide, and all of the
+// others.
+double work_of_formula(const reference::Formula& op, double rows) {
+  const reference::Program& program = *op.bound.program;
+  const double share = rows / static_cast<double>(program.length);
+  const double calls = program.length == 1 ? rows : 1;
+  double work = 0;
+  for (const reference::Buffer& buffer : program.buffers)
+    work += buffer.weight ? calls * per_value / 2 * static_cast<double>(buffer.size) : 0;
+  for (const reference::ProgramStep& step : program.steps) {
+    const auto lanes = static_cast<double>(reference::count_of(step.shape));
+    const auto length = static_cast<double>(step.views.back().length);
+    const double each = step.primitive->name == "dot" ? per_product : 2 * per_lane_value;
+    work += per_call / 4 +
+            (op.tiling->divides(step) ? share : calls) * lanes * (per_lane + each * length);
   }
   return work;
 }
@@ -69,6 +89,8 @@ double work_of(const ReplayPlan& plan, size_t node, RowRange rows, size_t cols) 
     const auto width = static_cast<double>(plan.shape_of(node).width);
     return work + per_lane_value * static_cast<double>(rows.end) * outputs * std::min(width, 128.0);
   }
+  if (const auto* formula = reference::formula_of(own.op))
+    return work + work_of_formula(*formula, count);
   if (!reference::has_steps(own.op)) return work;
   const double runs = kind == OpKind::Sequence
                           ? static_cast<double>(histories_in(plan.timeline_of(node), rows))

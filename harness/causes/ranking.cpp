@@ -61,6 +61,9 @@ std::string scope_in_words(const Proof& proof, const Tester& tester) {
         (one.is_a_phase && !proof.hypothesis.only_in_rows.empty()))
       parts.push_back(one.words);
   }
+  // The pattern tells that part by its axes.
+  if (!parts.empty() && tester.plan().graph[tester.around().suspects().back()].type.whole)
+    return "only in a part of the result";
   return parts.empty() ? "" : fmt::format("only in {}", fmt::join(parts, " of "));
 }
 

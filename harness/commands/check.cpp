@@ -27,6 +27,8 @@ reference::Compute compute_for(const JudgeOptions& options, const AnyModel& mode
   const size_t threads = options.threads;
   if (options.products != nullptr) return {threads, options.products};
   constexpr size_t long_job = 250'000'000;  // multiplications: about a second of scalar replay
+  // A formula may do any amount of work for each weight.
+  if (!model.takes_tokens()) return {threads, &quick_openblas_products};
   if (model.weight_count() <= long_job / rows) return {threads, &reference::scalar_products};
   const bool gpu_is_faster = !options.leaves_gpu_alone && cuda::has_fast_f64() &&
                              cuda::free_memory() >= cublas_products_bytes;

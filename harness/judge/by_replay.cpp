@@ -2,6 +2,7 @@
 
 #include "base/error.hpp"
 #include "harness/causes/explain.hpp"
+#include "harness/findings/by_axis.hpp"
 #include "harness/judge/notes.hpp"
 #include "harness/judge/provenance.hpp"
 #include "harness/replay/rank_nodes.hpp"
@@ -93,6 +94,9 @@ std::vector<SiteJudgement> judge_by_replay(reports::Verdict& verdict, Coverage& 
   }
 
   name_ranks(plan, sites);
+  for (SiteJudgement& site : sites) {
+    if (site.finding) place_by_axes(plan.graph[plan.index_of(site.site)].type, *site.finding);
+  }
   verdict.method = "replay";
   enter_origin_of_graph(verdict, coverage.ledger, trace, graph.origin);
   enter_origin_of_tensors(verdict, coverage.ledger, trace, options.filter, sites);

@@ -121,11 +121,11 @@ void Coverage::settle_tensors(const std::vector<SiteJudgement>& sites) {
 }
 
 // An engine may dump few sites. What lies after them is then taken on trust.
-void Coverage::settle_result(const std::vector<SiteJudgement>& sites) {
+void Coverage::settle_result(const std::vector<SiteJudgement>& sites, reports::Verdict& verdict) {
   const reference::Node& last = graph_.back();
   const auto own = std::ranges::find(sites, last.site, &SiteJudgement::site);
-  if (own == sites.end() || !own->result.judged() ||
-      own->rows.size() < trace_.timeline_of(last.stream).size())
+  verdict.reaches_logits = own != sites.end() && own->result.judged();
+  if (!verdict.reaches_logits || own->rows.size() < trace_.timeline_of(last.stream).size())
     ledger.trust("all or part of " + tensor_name(last.site));
 }
 
@@ -165,7 +165,7 @@ void Coverage::require_what_was_asked_for(const std::vector<SiteJudgement>& site
 
 void Coverage::enter(const std::vector<SiteJudgement>& sites, reports::Verdict& verdict) {
   settle_tensors(sites);
-  stages_ ? stages_->settle(ledger, sites) : settle_result(sites);
+  stages_ ? stages_->settle(ledger, sites) : settle_result(sites, verdict);
   if (!options_.allows_missing_sites) require_what_was_asked_for(sites);
   const bool is_embed_alone = verdict.judged() == 1 && sites.front().result.judged() &&
                               sites.front().site.name == sites::embed;

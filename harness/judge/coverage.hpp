@@ -32,7 +32,7 @@ class Coverage {
   void require_same_sites_in_each_step();
   void require_what_was_asked_for(const std::vector<SiteJudgement>& sites);
   void settle_tensors(const std::vector<SiteJudgement>& sites);
-  void settle_result(const std::vector<SiteJudgement>& sites);
+  void settle_result(const std::vector<SiteJudgement>& sites, reports::Verdict& verdict);
   void settle_files(reports::Verdict& verdict);
 
   const reference::Graph& graph_;

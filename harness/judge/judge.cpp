@@ -33,6 +33,7 @@ class Judge {
 
   reports::Verdict run() && {
     if (!is_of_tokens(graph_)) {
+      verdict_.is_of_tokens = false;
       finish(replay(trace_.all_rows()), {});
     } else if (const auto finding =
                    starts_late() ? std::nullopt : wrong_position(trace_.timeline)) {

@@ -129,6 +129,7 @@ void enter_origin_of_tensors(reports::Verdict& verdict, Ledger& ledger, const Tr
         fmt::format("tensors of the engine that are paired with no site, which `show` lists: {}",
                     map.unpaired.size()));
   }
+  if (!verdict.is_of_tokens) return;
   if (!map.unpaired.empty() && !holds_a_layer(trace))
     ledger.leave_gap("none of the engine's tensors was paired with a site of any layer");
   if (!filter.judges({sites::logits})) return;

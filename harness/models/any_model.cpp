@@ -18,6 +18,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// lockstep.describe writes it beside the weights.
+constexpr const char* graph_of_a_module = "lockstep-graph.json";
+
 std::optional<fs::path> folder_if_any(const fs::path& path) {
   try {
     return find_model_folder(path);
@@ -119,6 +122,14 @@ void AnyModel::open_gguf(const SpecOptions& options) {
 }
 
 void AnyModel::open_folder(const SpecOptions& options) {
+  if (const fs::path own_graph = path_ / graph_of_a_module; fs::exists(own_graph)) {
+    why_not_built_in_ = "it is a described module";
+    described_ = concerning(fmt::format("model '{}'", path_.string()), [&] {
+      return std::make_unique<DescribedFolder>(path_, options.graph.value_or(own_graph), false,
+                                               adapter_.get());
+    });
+    return;
+  }
   const bool wants_description = options.graph || options.spec == Spec::Transformers;
   try {
     open_built_in(options);
@@ -177,8 +188,10 @@ reference::Graph AnyModel::source_graph(size_t tokens) const {
 
 KnownSites AnyModel::sites(size_t tokens) const {
   if (golden_) return golden_->second;
+  const reference::Graph graph = source_graph(tokens);
   KnownSites known;
-  for (const reference::Node& node : source_graph(tokens)) {
+  known.needs_tokens = reference::reads_tokens(graph);
+  for (const reference::Node& node : graph) {
     if (!node.is_site) continue;
     known.shapes[node.site] = node.type.row();
     known.order.push_back(node.site);

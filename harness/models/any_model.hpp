@@ -59,6 +59,8 @@ class AnyModel {
 
   size_t layers() const;
   size_t vocab() const;
+  // If not, it is a described module, whose rows all have the id 0.
+  bool takes_tokens() const { return vocab() != 1; }
   size_t context() const;  // 0 when the model declares none
   size_t weight_count() const;
   QkOrder qk_order() const { return built_in_ ? built_in_->qk_order() : QkOrder::Halves; }

@@ -118,8 +118,7 @@ GraphSource::Sizes DescribedFolder::sizes() const {
 GraphOrigin DescribedFolder::origin() const {
   const reference::Description& any = description(1);
   const bool ran_own_code = any.code && !any.code->empty();
-  GraphOrigin origin{fmt::format("transformers {}{}", any.transformers,
-                                 ran_own_code ? reference::with_own_code : ""),
+  GraphOrigin origin{fmt::format("{}{}", any.maker, ran_own_code ? reference::with_own_code : ""),
                      id_};
   if (!ran_own_code && has_own_code(folder_)) {
     origin.doubt =

@@ -77,12 +77,16 @@ void predict(const reference::Choose& op, const Subject& subject, Matrix& noise)
 void predict(const reference::IndexedLinear& op, const Subject& subject, Matrix& noise);
 void predict(const reference::RowProgram& op, const Subject& subject, Matrix& noise);
 void predict(const reference::SequenceProgram& op, const Subject& subject, Matrix& noise);
+void predict(const reference::Formula& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Convolution& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Recurrence& op, const Subject& subject, Matrix& noise);
 void predict(const reference::Unknown& op, const Subject& subject, Matrix& noise);
 
 // Also fills `y`, which is the subject's.
 bool predict_if_right(const reference::Linear& op, const Subject& subject, const Matrix& actual,
+                      Matrix& y, Matrix& noise);
+// It never gives up. Where `actual` seems wrong, it looks more closely at the noise.
+bool predict_if_right(const reference::Formula& op, const Subject& subject, const Matrix& actual,
                       Matrix& y, Matrix& noise);
 
 }  // namespace lockstep::noise

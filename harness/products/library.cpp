@@ -14,6 +14,7 @@ namespace {
 
 using reference::CodedWeight;
 using reference::Compute;
+using reference::Sheet;
 
 // The tiles are already spread over threads.
 void keep_openblas_on_one_thread() {
@@ -134,6 +135,24 @@ void project_squares_in_f64(const Compute& compute, const Matrix& x, const Coded
   });
 }
 
+// BLAS takes a matrix whose rows or columns lie together, and do not overlap.
+Sheet as_blas_takes(Sheet sheet, std::vector<double>& memory) {
+  if (sheet.cols == 1) sheet.col_stride = 1;
+  if (sheet.rows == 1) sheet.row_stride = sheet.col_stride == 1 ? sheet.cols : 1;
+  const bool suits = sheet.is_by_column() ? sheet.col_stride >= sheet.rows
+                                          : sheet.col_stride == 1 && sheet.row_stride >= sheet.cols;
+  if (suits && std::max(sheet.row_stride, sheet.col_stride) <= INT32_MAX) return sheet;
+  return sheet.alike(memory, [&](size_t row, size_t col) { return sheet.at(row, col); });
+}
+
+struct RowOfSheet {
+  const Sheet& sheet;
+  size_t row;
+
+  size_t size() const { return sheet.cols; }
+  double operator[](size_t col) const { return sheet.at(row, col); }
+};
+
 const LibraryProducts* library_of(const Compute& compute) {
   return dynamic_cast<const LibraryProducts*>(compute.products);
 }
@@ -158,6 +177,33 @@ void LibraryProducts::multiply(const Matrix& x, const Matrix& weights, Matrix& o
       "OpenBLAS", out.rows, weights.rows, [&](size_t row) { return x[row]; },
       [&](size_t output) { return weights[output]; },
       [&](size_t row, size_t output) { return out[row][output]; });
+}
+
+void LibraryProducts::multiply_sheets(Sheet left, Sheet right, Sheet out) const {
+  keep_openblas_on_one_thread();
+  std::array<std::vector<double>, 3> memory;
+  Sheet a = as_blas_takes(left, memory[0]);
+  Sheet b = as_blas_takes(right, memory[1]);
+  const Sheet sums = as_blas_takes(out, memory[2]);
+  if (sums.is_by_column()) std::swap(a, b);
+  const auto lead = [](const Sheet& sheet) {
+    return static_cast<blasint>(sheet.is_by_column() ? sheet.col_stride : sheet.row_stride);
+  };
+  cblas_dgemm(CblasRowMajor, a.is_by_column() ? CblasTrans : CblasNoTrans,
+              b.is_by_column() ? CblasNoTrans : CblasTrans, static_cast<blasint>(a.rows),
+              static_cast<blasint>(b.rows), static_cast<blasint>(a.cols), 1, a.data, lead(a),
+              b.data, lead(b), 0, sums.data, lead(sums));
+  if (sums.data != out.data)
+    out.for_each([&](size_t row, size_t col) { out.at(row, col) = sums.at(row, col); });
+  spot_check(
+      "OpenBLAS", {0, out.rows}, {0, out.cols},
+      [&](size_t row) {
+        return RowOfSheet{left, row};
+      },
+      [&](size_t col) {
+        return RowOfSheet{right, col};
+      },
+      [&](size_t row, size_t col) { return out.at(row, col); });
 }
 
 std::optional<Matrix> LibraryProducts::score(const reference::AttentionShape& shape,

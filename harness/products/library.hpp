@@ -9,6 +9,8 @@ class LibraryProducts : public reference::Products {
  public:
   std::string_view name() const override { return "openblas"; }
   void multiply(const Matrix& x, const Matrix& weights, Matrix& out) const override;
+  void multiply_sheets(reference::Sheet left, reference::Sheet right,
+                       reference::Sheet out) const override;
   std::optional<Matrix> score(const reference::AttentionShape& shape,
                               const reference::Call& call) const override;
   std::optional<Matrix> attend(const reference::AttentionShape& shape,

@@ -71,6 +71,10 @@ double limit_of_values(const ReplayPlan& plan, size_t index) {
 double limit_of_rms(const ReplayPlan& plan, size_t index) {
   constexpr double of_many_rows = 1.1;
   const auto rows = static_cast<double>(plan.rows_to_judge(index).size());
+  if (const reference::Node& node = plan.graph[index];
+      reference::formula_of(node.op) != nullptr && node.type.dtype != reference::Dtype::Integer)
+    return row_rms_limit +
+           noise_limit / std::sqrt(rows * static_cast<double>(plan.shape_of(index).cols()));
   return plan.crosses_layers(index) ? of_many_rows * (1 + row_rms_limit / std::sqrt(rows))
                                     : HUGE_VAL;
 }
@@ -111,7 +115,7 @@ Responses likely_faults(const ReplayPlan& plan, const Recomputer& recomputer, Ro
 
 void judge_pooled(const ReplayPlan& plan, size_t index, const Responses& faults,
                   const SiteErrors& errors, SiteJudgement& judgement) {
-  if (!plan.crosses_layers(index) || judgement.finding || !judgement.largest_rms) return;
+  if (std::isinf(limit_of_rms(plan, index)) || judgement.finding || !judgement.largest_rms) return;
   double ratio = judgement.mean_rms / limit_of_rms(plan, index);
   // A correct engine may round any constant, and the frequencies that follow from it.
   const double least_size = std::max(4 * storage_roundoff(plan.options.numerics), 1e-3);

@@ -18,7 +18,8 @@ auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alterati
   op.with_noise = with_noise_;
   op.noisy_runs = noisy_runs;
   op.inputs_are_recorded = !plan_.has_computed_input(index);
-  op.may_screen = screens_products && reference::kind_of(node.op) == reference::OpKind::Product;
+  op.may_screen = screens_products && (reference::kind_of(node.op) == reference::OpKind::Product ||
+                                       reference::formula_of(node.op) != nullptr);
   op.choice_is_noise = !plan_.follows_open_choice(index);
   std::vector<Held> inputs;
   for (size_t i = 0; i < node.inputs.size(); ++i) {

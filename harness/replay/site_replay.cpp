@@ -32,7 +32,8 @@ void replay_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
   // For other ops a thread takes a few rows at a time, which stay in its cache until judged.
   ChoiceSearch search(plan, index, recomputer);
   const bool is_a_scan = reference::kind_of(node.op) == reference::OpKind::Sequence;
-  const bool is_whole = multiplies_matrices(node) || !search.is_empty() || is_a_scan;
+  const bool is_whole = multiplies_matrices(node) || !search.is_empty() || is_a_scan ||
+                        reference::formula_of(node.op) != nullptr;
   const size_t piece_size = is_whole ? RowSet::large_part : RowSet::small_part;
   // A scan passes through the rows between those that are wanted anyway.
   const RowRange hull = rows.hull();

@@ -35,11 +35,15 @@ class DumpFolder final : public Trace {
     if (fs::exists(meta)) concerning("meta.json", [&] { take_meta(read_json_object(meta)); });
     std::vector<std::pair<StepFiles, RowRange>> steps;
     for (const auto& [number, path] : list_steps(folder))
-      steps.push_back(add_step(static_cast<int32_t>(number), path));
+      steps.push_back(add_step(static_cast<int32_t>(number), path, sites_for));
     read_seal(folder, fs::exists(meta) ? MappedFile(meta).text() : "", *this);
     passed_over = list_passed_over(folder);
     known_ = sites_for(info, timeline.longest());
     known_.add_declared(info.sites);
+    if (!known_.needs_tokens && std::ranges::any_of(timeline.rows(), &RowInfo::token))
+      throw Error(
+          "it has a row for each token, and the model takes whole tensors; give "
+          "lockstep.record the model's folder as `source`");
     const RowSet unrecorded = unrecorded_rows();
     std::erase_if(steps, [&](const auto& step) {
       if (!unrecorded.contains(step.second)) return false;
@@ -89,13 +93,14 @@ class DumpFolder final : public Trace {
   }
 
   // Returns its rows, and the files that are left for its sites.
-  std::pair<StepFiles, RowRange> add_step(int32_t step, const fs::path& path) {
+  std::pair<StepFiles, RowRange> add_step(int32_t step, const fs::path& path,
+                                          const SitesFor& sites_for) {
     StepFiles files = list_arrays(path);
     for (const auto& [array, file] : files) parts.push_back({shown(file), file});
-    const std::vector<int32_t> tokens = take_integers(files, "tokens");
-    if (tokens.empty())
-      throw Error("{} is missing or empty",
-                  (path / "tokens.npy").lexically_relative(folder_).string());
+    std::vector<int32_t> tokens = take_integers(files, "tokens");
+    if (tokens.empty() && sites_for(info, 1).needs_tokens)
+      throw Error("{} is missing or empty", shown(path / "tokens.npy"));
+    if (tokens.empty()) tokens = {0};
     const std::vector<int32_t> positions = take_integers(files, "positions", tokens.size());
     const std::vector<int32_t> sequences = take_integers(files, "sequences", tokens.size());
     const std::vector<int32_t> aged = take_integers(files, "quantize");

@@ -187,6 +187,7 @@ struct KnownSites {
   bool ignores_others = false;  // there is no graph to say which other modules the model has
 
   bool takes_any_name = false;  // as a loose tensor
+  bool needs_tokens = true;     // if not, a step without any is one call, and one row
 
   bool has(std::string_view text) const;
   // Throws unless the text names a built-in site or one of these.

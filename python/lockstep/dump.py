@@ -123,7 +123,8 @@ class Dump:
         if self.rows > 1 and self.rows not in values.shape:
             return
         name = re.sub(r"[^\w.-]+", ".", name).strip(".")[-200:] or "output"
-        name += ".out" if name in (*FILES_OF_A_STEP, "logits") or name.endswith(".rows") else ""
+        if name in FILES_OF_A_STEP or re.fullmatch(r"logits|(in|out)put\d*|.*\.rows", name):
+            name += ".out"
         self._uses[name.lower()] += 1  # some file systems ignore case
         if earlier := self._uses[name.lower()] - 1:
             name += f".call{earlier}"

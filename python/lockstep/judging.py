@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ def _program() -> PathLike:
     return os.environ.get("LOCKSTEP_PROGRAM") or (installed if installed.exists() else "lockstep")
 
 
-def _judge(
-    trace: PathLike, model: PathLike | None, options: tuple[str, ...]
+def run_check(
+    trace: PathLike, model: PathLike | None, options: Sequence[str]
 ) -> tuple[dict[str, Any], str]:
+    """The verdict and its text."""
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "verdict.json")
         command: list[PathLike] = [_program(), "check", trace]
@@ -54,12 +56,12 @@ def _judge(
 
 def check(trace: PathLike, model: PathLike | None = None, *options: str) -> dict[str, Any]:
     """The JSON verdict of `lockstep check`, for a pass or a divergence."""
-    return _judge(trace, model, options)[0]
+    return run_check(trace, model, options)[0]
 
 
 def assert_agrees(trace: PathLike, model: PathLike | None = None, *options: str) -> None:
     """Fails with Lockstep's report unless the trace passes `lockstep check`."""
     __tracebackhide__ = True
-    verdict, text = _judge(trace, model, options)
+    verdict, text = run_check(trace, model, options)
     if verdict["verdict"] != "pass":
         raise AssertionError(text)

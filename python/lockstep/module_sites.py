@@ -21,6 +21,11 @@ _HOLDERS = ("base_layer", "original_module", "_packed_params", "qweight")
 _NOT_TEXT = re.compile("vision|visual|audio|image|speech")
 
 
+def numbered(name: str, index: int) -> str:
+    """The site of one of the inputs or outputs of a module that takes no tokens."""
+    return f"{name}{index or ''}"
+
+
 def _wraps_a_weight(module: Any) -> bool:
     """As an adapter's or a quantised module does. Those inside it are no part of the model."""
     return any(hasattr(module, name) for name in _HOLDERS)

@@ -26,7 +26,7 @@ def record(
     compiled: bool = False,
     **options: Any,
 ) -> Iterator[Path]:
-    """Makes each forward call of a causal language model a step in `folder`, which must be empty.
+    """Makes each forward call of a model a step in `folder`, which must be empty.
 
     The model is a PyTorch or MLX module, an ONNX Runtime session, a vllm.LLM or an sglang.Engine,
     and computes what it would without this. The sites and modules in `skip` are left out. `source`

@@ -73,17 +73,22 @@ Description::Description(std::string_view text)
   model_type = field<std::string>(json, "model_type");
   config = field<std::string>(json, "config");
   settings = field<std::string>(json, "settings", "");
-  transformers = field<std::string>(json, "transformers", "");
+  maker = field(json, "maker", "transformers " + field<std::string>(json, "transformers", ""));
   if (has_field(json, "code")) code = field<std::map<std::string, std::string>>(json, "code");
   layers = index_in(json, "layers", most_layers + 1).value_or(0);
   context = field<size_t>(json, "context");
   length = field<size_t>(json, "length");
   const Json& all = list_in(json, "nodes");
   nodes = all.size();
-  if (nodes == 0 || field<std::string>(all.back(), "site", "") != sites::logits.text() ||
-      has_field(all.back(), "layer") || field<size_t>(all.back(), "heads") != 0)
+  if (nodes == 0) throw Error("it has no nodes");
+  if (has_field(all.back(), "shape")) {
+    vocab = 1;  // it takes no tokens, and each row has the id 0
+  } else if (field<std::string>(all.back(), "site", "") != sites::logits.text() ||
+             has_field(all.back(), "layer") || field<size_t>(all.back(), "heads") != 0) {
     throw Error("its last node must give the logits");
-  vocab = field<size_t>(all.back(), "width");
+  } else {
+    vocab = field<size_t>(all.back(), "width");
+  }
   if (vocab == 0) throw Error("its logits are empty");
   std::set<std::string> unknown;
   for (const Json& node : all) {

@@ -2,6 +2,7 @@
 
 #include "base/named.hpp"
 #include "reference/import/program_reader.hpp"
+#include "reference/ops/as_program.hpp"
 #include "reference/tensor/extents.hpp"
 
 namespace lockstep::reference {
@@ -101,7 +102,7 @@ Op read_program_op(const Draft& draft) {
     draft.require(!weight ||
                   (*weight < bound.weights.size() && bound.weights[*weight]->size() == size));
   }
-  return program.length == 0 ? Op(RowProgram{bound}) : Op(SequenceProgram{bound});
+  return op_of(bound);
 }
 
 struct OpReader {
@@ -112,6 +113,7 @@ struct OpReader {
 
 constexpr auto op_readers = std::to_array<OpReader>({
     {"given", 0, read_given},
+    {"input", 0, [](const Draft&) -> Op { return InputTensor{}; }},
     {"lookup", 1, read_lookup},
     {"linear", 1, read_linear},
     {"indexed_linear", 2, read_indexed_linear},
@@ -132,6 +134,17 @@ std::optional<SiteKind> role_of(const Json& entry, std::string_view op) {
                                                           {"experts_sum", ExpertsSum}});
   const auto* role = find_named(roles, field<std::string>(entry, "role", ""));
   return role != nullptr ? std::optional(role->value) : std::nullopt;
+}
+
+TensorType type_of(const Json& entry, RowShape shape) {
+  TensorType type = TensorType::of(shape, read_dtype(entry));
+  if (!has_field(entry, "shape")) return type;
+  const auto sizes = field<std::vector<size_t>>(entry, "shape");
+  const WholeShape whole{sizes, index_in(entry, "row_axis", sizes.size())};
+  type.whole = whole;
+  if (count_of(whole.sizes) / (whole.row_axis ? whole.sizes[*whole.row_axis] : 1) != shape.cols())
+    throw Error("its shape does not fit its heads and width");
+  return type;
 }
 
 Site site_of(const Json& entry, const NodeSources& sources, size_t index) {
@@ -168,7 +181,7 @@ Node read_node(const Json& entry, const NodeSources& sources, const Graph& earli
   return {.site = site_of(entry, sources, earlier.size()),
           .op = reader.read(draft),
           .inputs = inputs,
-          .type = TensorType::of(draft.shape, read_dtype(entry)),
+          .type = type_of(entry, draft.shape),
           .role = role_of(entry, reader.name),
           .module = field<std::string>(entry, "module", ""),
           .is_site = has_field(entry, "site"),

@@ -40,8 +40,14 @@ ProgramStep read_step(const Json& entry) {
 }  // namespace
 
 Dtype read_dtype(const Json& entry) {
-  constexpr auto dtypes = std::to_array<Choice<Dtype>>(
-      {{"engine", Dtype::OfEngine}, {"f32", Dtype::F32}, {"integer", Dtype::Integer}});
+  constexpr auto dtypes = std::to_array<Choice<Dtype>>({{"engine", Dtype::OfEngine},
+                                                        {"f64", Dtype::F64},
+                                                        {"f32", Dtype::F32},
+                                                        {"f16", Dtype::F16},
+                                                        {"bf16", Dtype::Bf16},
+                                                        {"e4m3", Dtype::E4m3},
+                                                        {"e5m2", Dtype::E5m2},
+                                                        {"integer", Dtype::Integer}});
   return require_named(dtypes, field<std::string>(entry, "dtype"), "dtype").value;
 }
 
@@ -62,7 +68,12 @@ Program read_program(const Json& entry) {
   for (const Json& buffer : list_in(entry, "buffers")) buffers.push_back(read_buffer(buffer));
   std::vector<ProgramStep> steps;
   for (const Json& step : list_in(entry, "steps")) steps.push_back(read_step(step));
-  return {field<size_t>(entry, "length"), std::move(buffers), std::move(steps), entry.dump()};
+  std::optional<TileAxis> tiles;
+  if (has_field(entry, "tiles"))
+    tiles = {field<size_t>(entry["tiles"], "count"), field<size_t>(entry["tiles"], "stride"),
+             field<size_t>(entry["tiles"], "lane")};
+  return {field<size_t>(entry, "length"), std::move(buffers), std::move(steps), entry.dump(),
+          tiles};
 }
 
 }  // namespace lockstep::reference

@@ -90,6 +90,7 @@ std::optional<BoundProgram> as_program(const Op& op, size_t cols) {
 }
 
 Op op_of(BoundProgram bound) {
+  if (bound.program->tile_axis) return Formula(std::move(bound));
   if (bound.program->length == 0) return RowProgram{std::move(bound)};
   return SequenceProgram{std::move(bound)};
 }

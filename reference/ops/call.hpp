@@ -11,7 +11,18 @@
 namespace lockstep::reference {
 
 // The kinds of kernel around which engines round in ways of their own.
-enum class OpKind { Other, Product, Attention, Activation, Experts, Choice, Sequence, Table, Rope };
+enum class OpKind {
+  Other,
+  Product,
+  Attention,
+  Activation,
+  Experts,
+  Choice,
+  Sequence,
+  Table,
+  Rope,
+  Formula
+};
 
 // Which rows of an input one row of the result needs. Only the last may be of another stream: it is
 // all the rows there that have the same sequence number.

@@ -2,6 +2,7 @@
 
 #include "reference/ops/attention.hpp"
 #include "reference/ops/elementwise.hpp"
+#include "reference/ops/formula.hpp"
 #include "reference/ops/indexed.hpp"
 #include "reference/ops/linear.hpp"
 #include "reference/ops/norms.hpp"
@@ -15,7 +16,7 @@ namespace lockstep::reference {
 // harness/numerics/op_noise.hpp does not compile.
 using Op = std::variant<InputTensor, Embed, RmsNorm, Linear, Rope, Scores, Softmax, Attention, Add,
                         GatedActivation, Given, Lookup, Choose, IndexedLinear, RowProgram,
-                        SequenceProgram, Convolution, Recurrence, Unknown>;
+                        SequenceProgram, Formula, Convolution, Recurrence, Unknown>;
 
 // Other code asks these questions, and never which op it has.
 
@@ -60,6 +61,7 @@ inline const Rope* rope_of(const Op& op) { return std::get_if<Rope>(&op); }
 inline Rope* rope_of(Op& op) { return std::get_if<Rope>(&op); }
 inline const RmsNorm* norm_of(const Op& op) { return std::get_if<RmsNorm>(&op); }
 inline RmsNorm* norm_of(Op& op) { return std::get_if<RmsNorm>(&op); }
+inline const Formula* formula_of(const Op& op) { return std::get_if<Formula>(&op); }
 inline const Recurrence* recurrence_of(const Op& op) { return std::get_if<Recurrence>(&op); }
 
 // The weight that has a row for each of the op's outputs, or null.

@@ -19,6 +19,14 @@ void Products::multiply(const Matrix& x, const Matrix& weights, Matrix& out) con
   }
 }
 
+void Products::multiply_sheets(Sheet left, Sheet right, Sheet out) const {
+  out.for_each([&](size_t row, size_t col) {
+    double sum = 0;
+    for (size_t i = 0; i < left.cols; ++i) sum += left.at(row, i) * right.at(col, i);
+    out.at(row, col) = sum;
+  });
+}
+
 void Products::project(const Matrix& x, const CodedWeight& weight, size_t threads,
                        Matrix& out) const {
   Compute{threads}.for_each_tile(weight.rows,

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "reference/codecs/coded_weight.hpp"
+#include "reference/tensor/sheet.hpp"
 
 namespace lockstep::reference {
 
@@ -19,6 +20,8 @@ class Products {
 
   virtual std::string_view name() const { return "scalar"; }
   virtual void multiply(const Matrix& x, const Matrix& weights, Matrix& out) const;
+  // As reference::Multiply.
+  virtual void multiply_sheets(Sheet left, Sheet right, Sheet out) const;
   // Decodes a few rows at a time, and so never holds a whole f64 matrix of weights.
   virtual void project(const Matrix& x, const CodedWeight& weight, size_t threads,
                        Matrix& out) const;

@@ -1,17 +1,21 @@
 #include "reference/programs/program.hpp"
 
+#include <array>
+
 #include "reference/tensor/extents.hpp"
 
 namespace lockstep::reference {
 
 Program::Program(size_t tokens, std::vector<Buffer> all_buffers, std::vector<ProgramStep> all_steps,
-                 std::string as_json)
+                 std::string as_json, std::optional<TileAxis> of_formula)
     : length(tokens),
       buffers(std::move(all_buffers)),
       steps(std::move(all_steps)),
       text(std::move(as_json)),
+      tile_axis(of_formula),
+      is_written_(buffers.size()),
       last_steps_(buffers.size()) {
-  constexpr size_t largest_buffer = size_t{1} << 31;
+  const size_t largest_buffer = size_t{1} << (tile_axis ? 36 : 31);
   if (buffers.empty() || steps.empty()) throw Error("it has no result");
   for (size_t index = 0; index < buffers.size(); ++index) {
     const Buffer& buffer = buffers[index];
@@ -21,13 +25,18 @@ Program::Program(size_t tokens, std::vector<Buffer> all_buffers, std::vector<Pro
     if ((index == 0 || buffer.input) && buffer.size % std::max<size_t>(length, 1) != 0)
       throw Error("buffer {} has no row for each of {} tokens", index, length);
   }
+  if (tile_axis &&
+      (buffers[0].size % count_of(std::array{tile_axis->count, tile_axis->stride}) != 0 ||
+       width_of(0) % count_of({&tile_axis->lane, 1}) != 0))
+    throw Error("its result has no such axes as its tiles");
   const size_t largest = std::ranges::max_element(buffers, {}, &Buffer::size)->size;
   for (size_t index = 0; index < steps.size(); ++index) {
     concerning(fmt::format("step {}", index), [&] { require_valid(steps[index], largest); });
     for (const BufferView& view : steps[index].views) last_steps_[view.buffer] = index;
+    is_written_[steps[index].views[0].buffer] = true;
   }
   last_steps_[0] = steps.size();
-  trim_buffers();
+  if (!tile_axis) trim_buffers();
   find_constants();
 }
 
@@ -55,6 +64,7 @@ void Program::trim_buffers() {
       size_t last = view.offset + (view.length - 1) * view.strides.back();
       for (size_t axis = 0; axis < step.shape.size(); ++axis)
         last += (step.shape[axis] - 1) * view.strides[axis];
+      if (view.tile_stride > 0) last = buffers[view.buffer].size - 1;
       reach[view.buffer] = std::max(reach[view.buffer], last + 1);
     }
   }
@@ -85,15 +95,20 @@ size_t Program::peak_size() const {
 
 // Constants are computed before all else. So one that is read, and then changed, is none.
 void Program::find_constants() {
+  const auto moves = [](const BufferView& view) { return view.tile_stride > 0; };
+  const bool is_a_tile = std::ranges::any_of(
+      steps, [&](const ProgramStep& step) { return std::ranges::any_of(step.views, moves); });
   is_constant_.assign(buffers.size(), true);
   for (size_t index = 0; index < buffers.size(); ++index)
-    is_constant_[index] = index > 0 && length == 0 && !buffers[index].input;
+    is_constant_[index] = index > 0 && length == 0 && (is_a_tile || !buffers[index].input);
   for (bool changed = true; changed;) {
     changed = false;
     std::vector<bool> was_read(buffers.size());
     for (const ProgramStep& step : steps) {
       const size_t out = step.views[0].buffer;
-      const auto is_fixed = [&](const BufferView& view) { return is_constant(view.buffer); };
+      const auto is_fixed = [&](const BufferView& view) {
+        return is_constant(view.buffer) && !moves(view);
+      };
       if (std::ranges::all_of(step.views, is_fixed) && !was_read[out]) continue;
       changed = changed || is_constant_[out];
       is_constant_[out] = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 namespace lockstep::reference {
@@ -23,13 +24,20 @@ struct Axis {
 };
 
 // A model may fix the type of a tensor, as many do for RoPE's angles. Integers must be exact.
-enum class Dtype { OfEngine, F32, F16, Bf16, Integer };
+enum class Dtype { OfEngine, F64, F32, F16, Bf16, E4m3, E5m2, Integer };
+
+// A tensor as its user indexes it. Its rows go along one axis, or else all of it is one row.
+struct WholeShape {
+  std::vector<size_t> sizes;
+  std::optional<size_t> row_axis;
+};
 
 // Whatever its rank, a tensor is held as a Matrix with a row for each row of its stream. The axes
 // are those of one row.
 struct TensorType {
   std::vector<Axis> axes;
   Dtype dtype = Dtype::OfEngine;
+  std::optional<WholeShape> whole = {};  // unless its rows are tokens
 
   static TensorType of(RowShape shape, Dtype dtype = Dtype::OfEngine) {
     if (shape.heads == 0) return {{{AxisMark::None, shape.width}}, dtype};

@@ -14,6 +14,7 @@ void in_positions(Suspect& suspect);
 void in_masks(Suspect& suspect);
 void in_routing(Suspect& suspect);
 void in_precision(Suspect& suspect);
+void in_formula_types(Suspect& suspect);
 void in_schemes(Suspect& suspect);
 void in_settings(Suspect& suspect);
 void in_attention(Suspect& suspect);
@@ -50,6 +51,7 @@ inline constexpr auto all_generators = [] {
                                    {in_masks},
                                    {in_routing},
                                    {in_precision},
+                                   {in_formula_types},
                                    {in_schemes},
                                    {in_settings},
                                    {in_attention},

@@ -122,6 +122,7 @@ void in_precision(Suspect& suspect) {
   const reference::Node& node = suspect.node;
   if (node.type.dtype == reference::Dtype::Integer || reference::is_exact(node.op)) return;
   add_overflows(suspect);
+  if (reference::formula_of(node.op) != nullptr) return;  // which states its types step by step
   for (const NarrowType& type : narrow_types) {
     if (type.roundoff == 0 || type.roundoff > info(suspect.numerics.precision).roundoff)
       add_roundings(suspect, type);

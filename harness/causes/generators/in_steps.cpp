@@ -48,6 +48,7 @@ class StepChanges {
       if (is_arithmetic(program_, step())) {
         add_skips();
         add_functions();
+        add_tails();
         add_ranges();
         for (size_t operand = 1; operand < step().views.size(); ++operand) {
           add_constant(operand);
@@ -155,6 +156,25 @@ class StepChanges {
       if (lost > 0 && lost < length) parts.insert({{0, length - lost}, {lost, length}});
     }
     return parts;
+  }
+
+  // What a kernel's loop over blocks leaves over. A softmax gives those places no weight.
+  void add_tails() {
+    if (!program_.tile_axis || !is_one_of(name(), {"sum", "dot", "softmax"})) return;
+    const size_t length = step().views[1].length;
+    std::set<size_t> tails{1};
+    for (size_t block = 2; block < length && block <= 4096; block *= 2)
+      tails.insert({length % block, length % block == 0 ? block : 0});
+    for (const size_t tail : tails) {
+      if (tail == 0 || 2 * tail > length) continue;
+      const std::string what = fmt::format("the last of the {} terms in a {}", length,
+                                           name() == "dot" ? "product" : name());
+      add("tail-skipped", what, fmt::format("tail {}", tail), usual_odds,
+          [length, tail](ProgramEdit&, ProgramStep& step, double) {
+            for (BufferView& view : step.views) view.length -= view.length == length ? tail : 0;
+          })
+          .with_value(static_cast<double>(tail));
+    }
   }
 
   void add_ranges() {

@@ -37,10 +37,10 @@ Alteration edited(const reference::BoundProgram& bound,
       const reference::Given positions{reference::Given::What::Positions};
       trial.inputs.push_back(trial.keep(positions.formula(trial.call())));
     }
-    trial.op =
-        reference::op_of({std::make_shared<reference::Program>(
-                              program.length, std::move(copy.buffers), std::move(copy.steps), ""),
-                          std::move(copy.weights)});
+    trial.op = reference::op_of(
+        {std::make_shared<reference::Program>(program.length, std::move(copy.buffers),
+                                              std::move(copy.steps), "", program.tile_axis),
+         std::move(copy.weights)});
   };
 }
 

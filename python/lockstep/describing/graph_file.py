@@ -9,6 +9,8 @@ from lockstep import family_sites
 from lockstep.describing.nodes import Node, NodeCutter
 from lockstep.describing.views import CannotDescribe
 
+FORMAT = {"format": "lockstep-graph", "version": 1}
+
 
 def _needed(nodes: list[Node]) -> list[Node]:
     """The sites up to the logits, and all that they are computed from."""

@@ -1,6 +1,7 @@
 """Works out what follows from positions alone, such as masks. None of it reaches a graph as values:
 it only decides the model's branches, and which keys its attention sees."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -35,10 +36,19 @@ def _result(step: Step, inputs: list[Any]) -> Any:
     return getattr(torch, step.op)(*inputs)
 
 
-def evaluate(view: View, time: float, length: int, last_position: int | None = None) -> Any:
+def evaluate(
+    view: View,
+    time: float,
+    length: int,
+    last_position: int | None = None,
+    known: Mapping[Buffer, Any] | None = None,
+) -> Any:
+    """`known` has the tensors of any stored buffers that may go into it."""
+    known = known or {}
     steps = steps_behind([view], time)
     last_readers = {one.buffer: step for step in steps for one in step.inputs}
-    if any(buffer.stored or buffer.node for buffer in [*last_readers, view.buffer]):
+    read = [buffer for buffer in (*last_readers, view.buffer) if buffer not in known]
+    if any(buffer.stored or buffer.node for buffer in read):
         raise NotKnown
     memory: dict[Buffer, Any] = {}
 
@@ -49,6 +59,8 @@ def evaluate(view: View, time: float, length: int, last_position: int | None = N
             memory[buffer] = torch.zeros(buffer.size, dtype=dtype)
             if buffer.values is not None:
                 memory[buffer] = torch.tensor(buffer.values, dtype=dtype)
+            if buffer in known:
+                memory[buffer].copy_(known[buffer].flatten())
         return memory[buffer].as_strided(one.shape, one.strides, one.offset)
 
     for step in steps:

@@ -4,8 +4,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from itertools import count
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -15,17 +13,15 @@ import transformers
 from safetensors import safe_open
 from transformers.core_model_loading import revert_weight_conversion
 
-from lockstep import family_sites
 from lockstep.describing.attention import NOT_CAUSAL
-from lockstep.describing.graph_file import graph_of
+from lockstep.describing.graph_file import FORMAT, graph_of
 from lockstep.describing.mlx_layout import MlxLayout, is_converted_by_mlx
-from lockstep.describing.nodes import NodeCutter, Site
+from lockstep.describing.nodes import NodeCutter
 from lockstep.describing.parameters import parameters_of
 from lockstep.describing.tape import Tape
+from lockstep.describing.token_pass import length_for, trace_pass
 from lockstep.describing.views import Buffer, CannotDescribe
-from lockstep.module_sites import ModuleWatcher
 
-FORMAT_VERSION = 1
 _MOST_LAYERS = 4096
 Checkpoint = dict[str, tuple[tuple[int, ...], Any]]  # by name: shape and dtype
 Layout = Callable[[dict[str, Any]], dict[str, Any]]  # gives what transformers loads
@@ -148,20 +144,6 @@ def _numbers_in(settings: Any) -> Iterator[int]:
             yield from _numbers_in(value)
 
 
-def _length_for(tokens: int, context: int, taken: set[int]) -> int:
-    """A prime that divides no size of the model, so that a token axis shows by its size."""
-
-    def suits(length: int) -> bool:
-        return all(length % n for n in range(2, int(length**0.5) + 1)) and all(
-            size % length for size in taken if size
-        )
-
-    length = next(filter(suits, count(max(tokens, 17))))
-    if tokens <= context < length:  # tables of positions end there
-        return next(filter(suits, range(context, 16, -1)), length)
-    return length
-
-
 def _load(tape: Tape, kind: Any, config: Any, checkpoint: Checkpoint, layout: Layout) -> Any:
     """Runs transformers' own loader on the tape, which so learns where each value goes."""
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # other threads are not taped
@@ -194,26 +176,6 @@ def _load(tape: Tape, kind: Any, config: Any, checkpoint: Checkpoint, layout: La
     return model
 
 
-def _trace(tape: Tape, model: Any, vocab: int) -> int:
-    """Returns the number of layers."""
-
-    def mark(name: str, layer: int | None, module: str | None, tensor: Any) -> Any:
-        marked = torch.empty_like(tensor)
-        if not tensor.is_complex():
-            tape.map("site", tape.view(marked), tape.view(tensor), note=Site(name, layer, module))
-        return tensor if tensor.is_complex() else marked
-
-    with ExitStack() as undo, tape.running():
-        watcher = ModuleWatcher(model, mark)
-        if family_sites.covers(model):
-            family_sites.FamilyWatcher(model, mark, has_scores=False).attach(undo)
-        watcher.attach(undo)
-        ids = torch.empty(1, tape.length, dtype=torch.int64)
-        tape.map("tokens", tape.view(ids), note=vocab // 3)
-        model(input_ids=ids, use_cache=False)
-    return len(watcher.layers)
-
-
 def describe(
     folder: Path, tokens: int, past_context: bool, trusted: bool, quantised: Any = None
 ) -> dict[str, Any]:
@@ -234,7 +196,7 @@ def describe(
     context = max(getattr(text, "max_position_embeddings", None) or 0, 0)
     tokens = tokens if past_context else min(tokens, context or tokens)
     sizes = {size for shape, _ in checkpoint.values() for size in shape}
-    tape = Tape(_length_for(tokens, context, sizes | {*_numbers_in(config.to_dict())}))
+    tape = Tape(length_for(tokens, context, sizes | {*_numbers_in(config.to_dict())}))
     of_mlx = MlxLayout(_without_weights(kind, config)) if is_converted_by_mlx(folder) else None
     layout = of_mlx.restore if of_mlx else _quantised_layout(matrices, kind, config)
     model = _load(tape, kind, config, checkpoint, layout)
@@ -242,7 +204,9 @@ def describe(
     is_an_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if is_an_encoder and getattr(model.config, "is_decoder", True) is False:
         raise CannotDescribe(NOT_CAUSAL)
-    layers = _trace(tape, model, text.vocab_size)
+    layers = trace_pass(
+        tape, model, text.vocab_size // 3, lambda ids: model(input_ids=ids, use_cache=False)
+    )
     if tape.asked_for_length:
         raise CannotDescribe(f"its ops change with the length of a sequence past {context} tokens")
     cutter = NodeCutter(tape.length, tape.steps)
@@ -255,8 +219,7 @@ def describe(
             entry["plus"] = -1
     by_row = not any(program["length"] for program in graph["programs"])
     return {
-        "format": "lockstep-graph",
-        "version": FORMAT_VERSION,
+        **FORMAT,
         "model_type": text.model_type,
         "transformers": transformers.__version__,
         "own_code": runs_own_code,

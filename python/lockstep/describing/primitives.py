@@ -50,7 +50,7 @@ def _copy(tape: Any, result: Any, source: Any) -> None:
     if out.buffer.dtype == "bool" and values.buffer.dtype != "bool":
         tape.map("ne", out, values, scalar(0))
     else:
-        truncates = out.buffer.dtype == "integer" and values.buffer.dtype in ("engine", "f32")
+        truncates = out.buffer.dtype == "integer" and values.buffer.holds_floats()
         tape.map("trunc" if truncates else "copy", out, values)
 
 

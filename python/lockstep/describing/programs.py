@@ -50,7 +50,7 @@ def _with_fewest_axes(views: list[View], is_map: bool) -> list[View]:
     ]
 
 
-class _Writer:
+class ProgramWriter:
     def __init__(self, tokens_dropped: int, weights: Weights) -> None:
         self.tokens_dropped = tokens_dropped
         self.all_weights = weights
@@ -58,7 +58,7 @@ class _Writer:
         self.program = Program({"buffers": [], "steps": []}, [], [])
 
     def index_of(self, buffer: Buffer) -> int:
-        key = buffer if buffer.values is None else buffer.values
+        key = buffer if buffer.values is None else (buffer.values, buffer.dtype)
         if key in self.indices:
             return self.indices[key]
         size = buffer.size // self.tokens_dropped if buffer.token_stride else buffer.size
@@ -108,7 +108,7 @@ def program_for(
             return replace(step, op="unknown", note="a tensor that is never given values")
     rows = [step.for_one_row for step in steps if step.for_one_row]
     by_row = len(rows) == len(steps)
-    writer = _Writer(length if by_row else 1, weights)
+    writer = ProgramWriter(length if by_row else 1, weights)
     writer.index_of(last.out.buffer)
     writer.program.text["length"] = 0 if by_row else length
     for step in rows if by_row else steps:

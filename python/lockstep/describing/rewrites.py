@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad, softplus
 
+from lockstep.describing import windows
 from lockstep.describing.primitives import PRIMITIVES
 
 
@@ -104,6 +105,9 @@ def _pad(x: Any, sizes: list[int], value: float) -> Any:
 
 
 def _convolution(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, *rest: Any) -> Any:
+    _, is_transposed, *_ = rest
+    if x.ndim > 3 or is_transposed:
+        return windows.convolution(x, weight, bias, stride, padding, *rest)
     if not any(padding):
         return NotImplemented
     return torch.convolution(pad(x, (padding[0],) * 2), weight, bias, stride, [0], *rest)
@@ -136,10 +140,18 @@ def _flattened(x: Any, indices: list[Any]) -> tuple[Any, Any, int]:
     return together.flatten(place, place + len(dims) - 1), flat, place
 
 
+def _without_masks(indices: list[Any]) -> list[Any]:
+    def places(index: Any) -> Any:
+        is_mask = index is not None and index.dtype == torch.bool
+        return index.nonzero().unbind(1) if is_mask else [index]
+
+    return [one for index in indices for one in places(index)]
+
+
 def _index(x: Any, indices: list[Any]) -> Any:
     given = [index for index in indices if index is not None]
     if any(index.dtype == torch.bool for index in given):
-        return given[0].nonzero()  # which is refused
+        return torch.ops.aten.index(x, _without_masks(indices))
     if len(given) == 1:
         return NotImplemented
     joined, flat, place = _flattened(x, indices)
@@ -147,10 +159,8 @@ def _index(x: Any, indices: list[Any]) -> Any:
 
 
 def _index_put(x: Any, indices: list[Any], values: Any, accumulates: bool) -> Any:
-    mask = indices[-1]
-    if mask.dtype == torch.bool:
-        if values.numel() > 1 or any(index is not None for index in indices[:-1]):
-            return mask.nonzero()  # which is refused
+    mask, is_alone = indices[-1], all(index is None for index in indices[:-1])
+    if mask.dtype == torch.bool and values.numel() == 1 and is_alone:
         mask = mask[(..., *[None] * (x.ndim - mask.ndim - len(indices) + 1))]
         return torch.where(mask, x + values if accumulates else values, x)
     places = torch.ops.aten.index(torch.arange(x.numel()).view(x.shape), indices)
@@ -243,6 +253,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "argmin": partial(_where_best, False),
     "constant_pad_nd": _pad,
     "convolution": _convolution,
+    **windows.REWRITES,
     "repeat": _repeat,
     "flip": _flip,
     "tril": partial(_keep_triangle, torch.le),
@@ -265,7 +276,11 @@ def rewrite_of(op: Any, name: str, named: dict[str, Any]) -> Callable[[], Any] |
         return partial(_sort, named)
     if name in _REWRITES:
         return partial(_REWRITES[name], *named.values())
-    rule = None if name in PRIMITIVES else _pytorchs_own().get(op)
+    return None if name in PRIMITIVES else decomposed(_pytorchs_own().get(op), op, named)
+
+
+def decomposed(rule: Any, op: Any, named: dict[str, Any]) -> Callable[[], Any] | None:
+    """A call of one of PyTorch's own rules."""
     if rule is None:
         return None
     by_name = {one.name for one in op._schema.arguments if one.kwarg_only}

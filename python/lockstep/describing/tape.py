@@ -1,7 +1,7 @@
 """Runs PyTorch code on tensors without values, and notes each op as steps between views."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,18 +18,13 @@ from lockstep.describing.rewrites import rewrite_of
 from lockstep.describing.views import Buffer, CannotDescribe, Step, View, dense, scalar
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_SHAPED_BY_VALUES = {"nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive"}
+_SHAPED_BY_VALUES = {
+    *("nonzero", "masked_select", "bincount", "repeat_interleave"),
+    *("_unique2", "unique_consecutive"),
+}
 
 
-def _dtype_of(tensor: Any) -> str:
-    if tensor.dtype in (torch.bfloat16, torch.float16):
-        return "engine"
-    if tensor.is_floating_point() or tensor.is_complex():
-        return "f32"
-    return "bool" if tensor.dtype == torch.bool else "integer"
-
-
-def _branches_on_values() -> CannotDescribe:
+def branches_on_values() -> CannotDescribe:
     ours = (Path(__file__).parent, Path(torch.__file__).parent)
     frame = next(
         frame
@@ -53,9 +48,16 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
         self._buffers: dict[int, tuple[Any, Buffer]] = {}  # by storage, which is kept alive
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        with torch.no_grad(), _Literals(self), self:
+    def running(self, with_gradients: bool = False) -> Iterator[None]:
+        with torch.set_grad_enabled(with_gradients), _Literals(self), self:
             yield
+
+    def dtype_of(self, tensor: Any) -> str:
+        if tensor.dtype in (torch.bfloat16, torch.float16):
+            return "engine"
+        if tensor.is_floating_point() or tensor.is_complex():
+            return "f32"
+        return "bool" if tensor.dtype == torch.bool else "integer"
 
     def view(self, tensor: Any) -> View:
         """A complex tensor has one more axis, for its two parts."""
@@ -64,7 +66,7 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
         storage, parts = tensor.untyped_storage(), 2 if tensor.is_complex() else 1
         if storage._cdata not in self._buffers:
             size = storage.nbytes() * parts // tensor.element_size()
-            self._buffers[storage._cdata] = (storage, Buffer(size, _dtype_of(tensor)))
+            self._buffers[storage._cdata] = (storage, Buffer(size, self.dtype_of(tensor)))
         strides = tuple(parts * stride for stride in tensor.stride())
         buffer = self._buffers[storage._cdata][1]
         view = View(buffer, tuple(tensor.shape), strides, parts * tensor.storage_offset())
@@ -85,6 +87,10 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
         self.map("copy", self.view(tensor), dense(source, self.view(tensor).shape))
         return tensor
 
+    def without_values(self, item: Any) -> Any:
+        is_real = isinstance(item, torch.Tensor) and not item.is_meta
+        return self.literal(item, item.dtype) if is_real else item
+
     def literal(self, real: Any, dtype: Any) -> Any:
         with torch._C._DisableTorchDispatch():
             parts = torch.view_as_real(real) if real.is_complex() else real
@@ -101,15 +107,10 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
                 self.asked_for_length |= not torch.equal(values, at_start)
                 return values.tolist()
         except NotKnown:
-            raise _branches_on_values() from None
+            raise branches_on_values() from None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def without_values(item: Any) -> Any:
-            if isinstance(item, torch.Tensor) and not item.is_meta:
-                return self.literal(item, item.dtype)
-            return item
-
-        args, kwargs = tree_map(without_values, (args, dict(kwargs or {})))
+        args, kwargs = tree_map(self.without_values, (args, dict(kwargs or {})))
         if any(one.name == "device" and one.kwarg_only for one in op._schema.arguments):
             kwargs["device"] = torch.device("meta")
         name = op.overloadpacket.__name__
@@ -117,24 +118,42 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
             with torch._C._DisableTorchDispatch():
                 single = args[0].reshape(())
             return self.values_of(single)
-        if name in _SHAPED_BY_VALUES:
-            raise _branches_on_values()
         if torch._C._dispatch_has_kernel_for_dispatch_key(
             op.name(), _COMPOSITE
         ):  # such as `to`, which is a view only some of the time
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
+        if name in _SHAPED_BY_VALUES and kwargs.get("output_size") is None:
+            return self.shaped_by_values(op, args, kwargs)
+        if op is torch.ops.aten.view.dtype and args[0].dtype != args[1]:
+            return self.reinterpreted(*args)
         if op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view":
             return op(*args, **kwargs)
-        return self._note(op, name if name.startswith("__") else name.rstrip("_"), args, kwargs)
+        return self.note(op, name if name.startswith("__") else name.rstrip("_"), args, kwargs)
 
-    def _note(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def shaped_by_values(self, op: Any, args: Any, kwargs: Any) -> Any:
+        raise branches_on_values()
+
+    def reinterpreted(self, tensor: Any, dtype: Any) -> Any:
+        """The same bits as another type."""
+        result = torch.empty_like(tensor.view(dtype))
+        self.add("unknown", self.view(result), self.view(tensor), note="aten.view.dtype")
+        return result
+
+    def rewrite_of(self, op: Any, name: str, named: dict[str, Any]) -> Callable[[], Any] | None:
+        return rewrite_of(op, name, named)
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """One of PyTorch's functions, as the traced code calls it."""
+        return function(*args, **kwargs)
+
+    def note(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
         schema = op._schema.arguments
         named = {one.name: one.default_value for one in schema}
         named |= dict(zip((one.name for one in schema), args, strict=False)) | kwargs
         # Rules are written for the form that returns its result.
         target = named.pop("out", args[0] if op._schema.is_mutable else None)
-        if rewrite := rewrite_of(op, name, named):
+        if rewrite := self.rewrite_of(op, name, named):
             with self:
                 result = rewrite()
                 if result is not NotImplemented:
@@ -145,7 +164,7 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
             inputs = [self.view(x) for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
             for out in tree_leaves(result):
                 if not isinstance(out, torch.Tensor):
-                    raise _branches_on_values()
+                    raise branches_on_values()
                 self.add("unknown", self.view(out), *inputs, note=f"aten.{name}")
         return result
 
@@ -166,7 +185,7 @@ class _Literals(TorchFunctionMode):  # type: ignore[misc]
         if function is torch.Tensor.new_tensor:
             function, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype} | kwargs
         if function not in (torch.tensor, torch.as_tensor) or not args:
-            return function(*args, **kwargs)
+            return self.tape.call(function, args, kwargs)
         if isinstance(args[0], torch.Tensor):
             return args[0].to(kwargs.get("dtype") or args[0].dtype, copy=True)
         with self.tape:

@@ -15,7 +15,7 @@ class CannotDescribe(Exception):
 @dataclass(eq=False)
 class Buffer:
     size: int
-    dtype: str  # "engine", "f32", "integer" or "bool"
+    dtype: str  # "bool", or one that a graph file has
     writes: list[Step] = field(default_factory=list)
     # A buffer with one of these three is never written.
     stored: tuple[str, tuple[int, ...]] | None = None  # a checkpoint's tensor: name and shape
@@ -30,6 +30,9 @@ class Buffer:
         earlier = [step for step in self.writes if step.time < time]
         whole = [i for i, step in enumerate(earlier) if step.out.is_whole() and not step.updates]
         return earlier[max(whole, default=0) :]
+
+    def holds_floats(self) -> bool:
+        return self.dtype not in ("integer", "bool")
 
     def is_blank(self) -> bool:
         return not (self.writes or self.stored or self.values or self.node)

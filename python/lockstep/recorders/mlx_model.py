@@ -1,7 +1,8 @@
-"""Records an MLX language model, such as those of mlx-lm."""
+"""Records an MLX model, such as those of mlx-lm."""
 
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from typing import Any
@@ -15,12 +16,17 @@ from lockstep.batch import Batch
 from lockstep.dump import Dump, coarsest_precision
 from lockstep.recorders.mlx_batches import MlxBatches, batch_cache_in
 from lockstep.recorders.mlx_sampling import SamplingWatcher
+from lockstep.recorders.whole_calls import finish_call, start_call, takes_whole_tensors
 
 _IS_COMPILED = "the model is being compiled; give lockstep.record a module that calls the result"
 
 
 def _as_array(values: Any) -> Any:
     return np.array(values.astype(mx.float32) if values.dtype == mx.bfloat16 else values)
+
+
+def _arrays_among(values: Any) -> list[Any]:
+    return [_as_array(one) for _, one in tree_flatten([values]) if isinstance(one, mx.array)]
 
 
 def _is_module(thing: Any) -> bool:
@@ -49,8 +55,13 @@ class _Recorder:
         tokens: Any = next(iter((*arguments, *named.values())), None)
         cache = named.get("cache", arguments[1] if len(arguments) > 1 else None)
         is_ids = isinstance(tokens, mx.array) and mx.issubdtype(tokens.dtype, mx.integer)
-        if not is_ids or tokens.ndim > 2 or named.get("input_embeddings") is not None:
+        if named.get("input_embeddings") is not None:
             raise ValueError("lockstep.record needs a model whose first input is its ids")
+        if not is_ids or tokens.ndim > 2 or takes_whole_tensors(self.dump):
+            start_call(self.dump, _arrays_among((arguments, named)))
+            result = self.tapped(call, arguments, named, self.dump.keep)
+            finish_call(self.dump, _arrays_among(result))
+            return result
         try:
             ids = np.atleast_2d(np.array(tokens))
         except (ValueError, RuntimeError):
@@ -64,20 +75,25 @@ class _Recorder:
                 cached = 0
             self.batch.start_step(ids, cached := self.batch.switch_to(cache, cached))
             self.sampling.note_step(cached)
+        result = self.tapped(call, arguments, named, self.batch.keep)
+        self.batch.save_logits(_as_array(result[0] if isinstance(result, tuple) else result))
+        if of_batch is not None:
+            self.batches.finish_step(of_batch)
+        self.dump.finish_step()
+        return result
+
+    def tapped(
+        self, call: Any, arguments: Any, named: Any, keep: Callable[[str, Any], None]
+    ) -> Any:
         taken: list[tuple[str, Any]] = []
         self.taken = taken
         try:
             result = call(*arguments, **named)
         finally:
             self.taken = None
-        logits = _as_array(result[0] if isinstance(result, tuple) else result)
         for name, values in taken:
             with suppress(ValueError, RuntimeError):  # inside a compiled function it has no values
-                self.batch.keep(name, _as_array(values))
-        self.batch.save_logits(logits)
-        if of_batch is not None:
-            self.batches.finish_step(of_batch)
-        self.dump.finish_step()
+                keep(name, _as_array(values))
         return result
 
     def take(self, name: str, result: Any) -> None:

@@ -16,7 +16,8 @@ from lockstep.patching import wrapped
 from lockstep.recorders.torch_inputs import CACHES, unmodelled_inputs
 from lockstep.recorders.torch_ranks import PartialSums
 from lockstep.recorders.torch_sampling import SamplingWatcher
-from lockstep.recorders.torch_taps import as_array, tap_modules
+from lockstep.recorders.torch_taps import as_array, tap_modules, tensors_among
+from lockstep.recorders.whole_calls import start_call, takes_whole_tensors
 
 _POSITIONS = ("position_ids", "positions", "input_pos", "start_pos", "pos")
 
@@ -63,6 +64,7 @@ class PlainCalls:
     """The tensors keep their modules' names, and Lockstep pairs them by value."""
 
     headless: frozenset[Any] = frozenset()
+    is_whole = False  # the latest call took no tokens
 
     def __init__(self, model: Any, dump: Dump, undo: ExitStack) -> None:
         self.model, self.dump, self.batch = model, dump, Batch(dump, undo)
@@ -76,12 +78,20 @@ class PlainCalls:
         tap_modules(self.model, keep, undo)
 
     def keep_of_layer(self, name: str, tensor: Any) -> None:
-        self.batch.keep(name, as_array(tensor))
+        (self.dump if self.is_whole else self.batch).keep(name, as_array(tensor))
 
     def start(self, given: dict[str, Any]) -> None:
-        tokens = next((one for one in given.values() if isinstance(one, torch.Tensor)), None)
-        if tokens is None or tokens.is_floating_point() or tokens.ndim > 2:
-            raise ValueError("lockstep.record needs a model whose first input is its ids")
+        tensors = tensors_among(given)
+        self.is_whole = (
+            not tensors
+            or tensors[0].is_floating_point()
+            or tensors[0].is_complex()
+            or tensors[0].ndim > 2
+            or takes_whole_tensors(self.dump)
+        )
+        if self.is_whole:
+            return start_call(self.dump, map(as_array, tensors))
+        tokens = tensors[0]
         ids = as_array(tokens)
         is_column = ids.ndim == 2 and ids.shape[1] == 1 and len(self.batch.keys) != len(ids)
         ids = ids.reshape(1, -1) if ids.ndim < 2 or is_column else ids
@@ -97,6 +107,8 @@ class PlainCalls:
 
 class TransformersCalls:
     """The tensors get the names of the sites: a built-in family's, or else the modules'."""
+
+    is_whole = False
 
     def __init__(self, model: Any, dump: Dump, undo: ExitStack) -> None:
         self.model, self.dump, self.undo = model, dump, undo

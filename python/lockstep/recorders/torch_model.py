@@ -1,4 +1,4 @@
-"""Records any PyTorch language model, as it really runs: eagerly or compiled."""
+"""Records any PyTorch model, as it really runs: eagerly or compiled."""
 
 import threading
 from collections.abc import Callable
@@ -13,7 +13,8 @@ import torch
 from lockstep.dump import Dump
 from lockstep.module_sites import layers_of
 from lockstep.recorders.torch_calls import PlainCalls, TransformersCalls
-from lockstep.recorders.torch_taps import as_array, precision_of, tensors_in
+from lockstep.recorders.torch_taps import as_array, precision_of, tensors_among, tensors_in
+from lockstep.recorders.whole_calls import finish_call
 
 _MORE_COMPILATIONS = 16  # the taps make the compiler start again
 
@@ -63,8 +64,11 @@ class _Steps:
         if self.depth == 1:
             self.dump.meta["precision"] = precision_of(self.model, self.dump.meta["precision"])
             forward = _unwrapped(module).forward
-            names = signature(forward).parameters
-            self.calls.start(dict(zip(names, arguments, strict=False)) | named)
+            names = list(signature(forward).parameters)
+            given = dict(zip([*names, *map(str, range(len(arguments)))], arguments, strict=False))
+            self.calls.start(
+                given | {name: named[name] for name in (*names, *named) if name in named}
+            )
 
     def finish(self, module: Any, _arguments: Any, result: Any) -> None:
         if torch.compiler.is_compiling() or self.depth > 1:
@@ -72,6 +76,8 @@ class _Steps:
         for name, tensor in self.of_layers.items():
             self.calls.keep_of_layer(name, tensor)
         self.of_layers.clear()
+        if self.calls.is_whole:
+            return finish_call(self.dump, map(as_array, tensors_among(result)))
         if module not in self.calls.headless and "logits" not in self.dump.skip:
             logits = getattr(result, "logits", result)
             logits = logits.get("logits", logits) if isinstance(logits, dict) else logits

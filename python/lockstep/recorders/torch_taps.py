@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lockstep.dump import PRECISIONS, coarsest_precision
 from lockstep.module_sites import has_weights
@@ -35,6 +36,11 @@ def tensors_in(name: str, result: Any) -> Iterator[tuple[str, Any]]:
     for index, one in enumerate(items if isinstance(items, tuple | list) else [items]):
         if isinstance(one, torch.Tensor) and one.layout == torch.strided:
             yield f"{name}.out{index}" if index else name, one
+
+
+def tensors_among(values: Any) -> list[Any]:
+    """However they are nested."""
+    return [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
 
 
 def tap_modules(model: Any, keep: Callable[[str, Any], None], undo: ExitStack) -> None:

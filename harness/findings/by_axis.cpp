@@ -1,0 +1,73 @@
+#include "harness/findings/by_axis.hpp"
+
+namespace lockstep {
+namespace {
+
+using reference::WholeShape;
+
+// Calls use(axis, place) for each axis of a row, from the last one on.
+template <typename Use>
+void unravel(const WholeShape& shape, size_t column, const Use& use) {
+  for (size_t axis = shape.sizes.size(); axis-- > 0;) {
+    if (axis == shape.row_axis) continue;
+    use(axis, column % shape.sizes[axis]);
+    column /= shape.sizes[axis];
+  }
+}
+
+reports::AxisPattern pattern_along(const std::vector<bool>& is_wrong) {
+  reports::AxisPattern axis;
+  axis.size = is_wrong.size();
+  std::vector<reports::Stretch>& stretches = axis.stretches;
+  for (size_t place = 0; place < axis.size; ++place) {
+    if (!is_wrong[place]) continue;
+    if (place == 0 || !is_wrong[place - 1]) stretches.push_back({place, place});
+    stretches.back().last = place;
+    ++axis.count;
+  }
+  if (stretches.empty()) return axis;
+  axis.range = {stretches.front().first, stretches.back().last};
+  if (stretches.size() < 3) return axis;
+  const size_t period = stretches[1].first - stretches[0].first;
+  const size_t run = stretches[0].last + 1 - stretches[0].first;
+  for (size_t place = axis.range.first; place <= axis.range.last; ++place) {
+    if (is_wrong[place] != ((place - axis.range.first) % period < run)) return axis;
+  }
+  axis.period = period;
+  axis.run = run;
+  return axis;
+}
+
+}  // namespace
+
+void place_by_axes(const reference::TensorType& type, reports::Finding& finding) {
+  if (!type.whole) return;
+  const WholeShape& shape = *type.whole;
+  const size_t width = type.row().width;
+  std::vector<size_t>& index = finding.index.emplace(shape.sizes.size());
+  unravel(shape, finding.head * width + finding.column,
+          [&](size_t axis, size_t place) { index[axis] = place; });
+  if (shape.row_axis) index[*shape.row_axis] = static_cast<size_t>(finding.position);
+
+  if (auto& pattern = finding.pattern) {
+    std::vector<std::vector<bool>> is_wrong;
+    for (const size_t size : shape.sizes) is_wrong.emplace_back(size);
+    const auto mark = [&](size_t axis, size_t place) { is_wrong[axis].at(place) = true; };
+    for (const size_t head : finding.heads) unravel(shape, head * width + finding.column, mark);
+    for (const auto [first, last] : pattern->columns) {
+      for (size_t column = first; column <= last; ++column)
+        unravel(shape, finding.head * width + column, mark);
+    }
+    for (const auto [first, last] : pattern->positions) {
+      for (size_t row = first; shape.row_axis && row <= last; ++row) mark(*shape.row_axis, row);
+    }
+    for (const std::vector<bool>& places : is_wrong) pattern->axes.push_back(pattern_along(places));
+    pattern->positions.clear();
+    pattern->columns.clear();
+    pattern->phase.clear();
+  }
+  finding.heads.clear();
+  finding.head_count = 0;
+}
+
+}  // namespace lockstep
