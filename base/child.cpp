@@ -22,15 +22,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// `group` is 0 for a new one. Returns errno's value if it fails.
+// In a new process group. Returns errno's value if it fails.
 template <typename SetFiles>
-int spawn(pid_t& id, std::vector<std::string>& words, pid_t group, const SetFiles& set_files) {
+int spawn(pid_t& id, std::vector<std::string>& words, const SetFiles& set_files) {
   std::vector<char*> arguments(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  posix_spawnattr_setpgroup(&attributes, group);
+  posix_spawnattr_setpgroup(&attributes, 0);
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   set_files(&files);
@@ -43,9 +43,16 @@ int spawn(pid_t& id, std::vector<std::string>& words, pid_t group, const SetFile
 
 }  // namespace
 
+std::vector<std::string> in_a_shell(const std::string& command,
+                                    std::vector<std::string> variables) {
+  variables.insert(variables.begin(), "env");
+  variables.insert(variables.end(), {"sh", "-c", command});
+  return variables;
+}
+
 Child::Child(std::vector<std::string> words, const std::filesystem::path& folder,
              const std::filesystem::path& log) {
-  const int failure = spawn(id_, words, 0, [&](posix_spawn_file_actions_t* files) {
+  const int failure = spawn(id_, words, [&](posix_spawn_file_actions_t* files) {
     if (!log.empty())
       posix_spawn_file_actions_addopen(files, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
     posix_spawn_file_actions_addchdir_np(files, folder.c_str());
@@ -62,7 +69,7 @@ Child::Child(std::vector<std::string> words, const std::filesystem::path& folder
   std::vector<std::string> guard{
       "/bin/sh", "-c", R"(read -r _; kill -s TERM -- "$0" && sleep 5 && kill -s KILL -- "$0")",
       std::to_string(-id_)};
-  if (spawn(guard_, guard, 0, [&](posix_spawn_file_actions_t* files) {
+  if (spawn(guard_, guard, [&](posix_spawn_file_actions_t* files) {
         posix_spawn_file_actions_adddup2(files, ends[0], STDIN_FILENO);
         for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
           posix_spawn_file_actions_addopen(files, stream, "/dev/null", O_WRONLY, 0);

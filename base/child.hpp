@@ -10,6 +10,10 @@
 
 namespace lockstep {
 
+// The words that run a user's command with variables such as "NAME=value". Those go in as arguments
+// of env, so no path is ever part of shell text.
+std::vector<std::string> in_a_shell(const std::string& command, std::vector<std::string> variables);
+
 // A program in a process group of its own, none of which outlives this object, even if this process
 // is killed. What it prints goes to `log` or else to standard error, since standard output holds
 // the verdict.

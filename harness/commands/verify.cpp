@@ -36,6 +36,12 @@ reports::Verdict verify(const AnyModel& model, const RunSpec& candidate, const J
   require_runnable(model, candidate, job);
   // Both traces are finished before either replaces an older one, so that they stay a pair.
   const ScratchFolder scratch(out.value_or(std::filesystem::temp_directory_path()));
+  if (!model.takes_tokens()) {
+    reports::Verdict verdict = check(
+        *capture(model, candidate, job, {scratch.path() / candidate_file, {}}), model, options);
+    if (out) std::filesystem::rename(scratch.path() / candidate_file, *out / candidate_file);
+    return verdict;
+  }
 
   const auto shows_drift = [](Site site) {
     return site.name == SiteKind::LayerOut || site.name == SiteKind::Logits;

@@ -4,7 +4,7 @@
 
 #include "base/files.hpp"
 #include "base/json_file.hpp"
-#include "model/gguf_file.hpp"
+#include "model/header_bytes.hpp"
 #include "model/safetensors.hpp"
 #include "model/tokenizer/unicode.hpp"
 
@@ -50,21 +50,6 @@ std::string_view bytes_of(const std::string& name, const StoredTensor& tensor, b
   return {reinterpret_cast<const char*>(tensor.data), size};
 }
 
-template <typename Value>
-void append_raw(std::string& out, Value value) {
-  out.append(reinterpret_cast<const char*>(&value), sizeof value);
-}
-
-void append_name(std::string& out, std::string_view name) {
-  append_raw<uint64_t>(out, name.size());
-  out += name;
-}
-
-std::string padding_for(size_t size) {
-  return std::string(
-      (gguf_default_alignment - size % gguf_default_alignment) % gguf_default_alignment, '\0');
-}
-
 // Returns how many there are.
 uint64_t append_settings(std::string& out, const GgufMetadata& metadata, size_t layers,
                          RowRange kept) {
@@ -83,10 +68,10 @@ uint64_t append_settings(std::string& out, const GgufMetadata& metadata, size_t 
       value = {value.type, true, kept.size(),
                value.bytes.subspan(kept.begin * size, kept.size() * size)};
     }
-    append_name(out, key);
-    if (value.is_array) append_raw(out, GgufType::Array);
-    append_raw(out, value.type);
-    if (value.is_array) append_raw<uint64_t>(out, value.count);
+    append_bytes(out, key);
+    if (value.is_array) append_bytes(out, GgufType::Array);
+    append_bytes(out, value.type);
+    if (value.is_array) append_bytes<uint64_t>(out, value.count);
     out.append(reinterpret_cast<const char*>(value.bytes.data()), value.bytes.size());
     ++written;
   }
@@ -99,26 +84,26 @@ void cut_gguf(const fs::path& source, size_t layers, RowRange kept, const fs::pa
   const KeptTensors tensors = tensors_within(store, kept);
   std::string settings;
   std::string header = "GGUF";
-  append_raw<uint32_t>(header, 3);
-  append_raw<uint64_t>(header, tensors.size());
-  append_raw(header, append_settings(settings, metadata, layers, kept));
+  append_bytes<uint32_t>(header, 3);
+  append_bytes<uint64_t>(header, tensors.size());
+  append_bytes(header, append_settings(settings, metadata, layers, kept));
   header += settings;
   uint64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
     const size_t size = bytes_of(name, *tensor, true).size();
-    append_name(header, name);
-    append_raw(header, static_cast<uint32_t>(tensor->shape.size()));
+    append_bytes(header, name);
+    append_bytes(header, static_cast<uint32_t>(tensor->shape.size()));
     for (size_t axis = tensor->shape.size(); axis-- > 0;)
-      append_raw<uint64_t>(header, tensor->shape[axis]);
-    append_raw(header, tensor->type->gguf_id);
-    append_raw(header, offset);
-    offset += size + padding_for(size).size();
+      append_bytes<uint64_t>(header, tensor->shape[axis]);
+    append_bytes(header, tensor->type->gguf_id);
+    append_bytes(header, offset);
+    offset += size + gguf_padding_after(size).size();
   }
   write_file(target, [&](std::ostream& out) {
-    out << header << padding_for(header.size());
+    out << header << gguf_padding_after(header.size());
     for (const auto& [name, tensor] : tensors) {
       const std::string_view bytes = bytes_of(name, *tensor, true);
-      out << bytes << padding_for(bytes.size());
+      out << bytes << gguf_padding_after(bytes.size());
     }
   });
 }
@@ -158,12 +143,8 @@ void cut_folder(const fs::path& source, size_t layers, RowRange kept, const fs::
         {"dtype", tensor->type_name}, {"shape", tensor->shape}, {"data_offsets", {offset, end}}};
     offset = end;
   }
-  std::string header = entries.dump();
-  header.append((8 - header.size() % 8) % 8, ' ');
   write_file(target / "model.safetensors", [&](std::ostream& out) {
-    std::string start;
-    append_name(start, header);
-    out << start;
+    out << safetensors_header(entries.dump());
     for (const auto& [name, tensor] : tensors) out << bytes_of(name, *tensor, false);
   });
 }

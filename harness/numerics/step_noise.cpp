@@ -19,6 +19,10 @@ bool is_in_gelu(std::string_view primitive) {
   return primitive.starts_with("gelu") || primitive == "tanh" || primitive == "erf";
 }
 
+bool is_addition(const Primitive& primitive) {
+  return primitive.name == "add" || primitive.name == "sub";
+}
+
 // Values of any narrower type are computed with in f32.
 double arithmetic_roundoff(Dtype dtype) { return dtype == Dtype::F64 ? 0x1p-53 : e; }
 
@@ -324,6 +328,18 @@ bool Variances::rounds(const ProgramStep& step) const {
   }
 }
 
+// A kernel may take (a - b) c as a c - b c, or (a + b) + c as a + (b + c). It then rounds values of
+// the size of a and b, however small their sum is.
+Roundoff Variances::roundoff_of_regrouping(const ProgramStep& step) const {
+  const Dtype dtype = dtype_of(step);
+  if (!is_formula_ || dtype == Dtype::Integer) return {};
+  const size_t out = step.views[0].buffer;
+  const ProgramStep& reader =
+      program_.steps[std::min(program_.last_step_using(out), program_.steps.size() - 1)];
+  const bool is_added_to = reader.views[0].buffer != out && is_addition(*reader.primitive);
+  return is_added_to ? roundoff_of(dtype) : Roundoff{arithmetic_roundoff(dtype)};
+}
+
 // If a sum is stored in parts, relative to its squared terms and its own square.
 double Variances::variance_of_parts(size_t terms) const {
   const Numerics& numerics = subject_.numerics;
@@ -359,8 +375,12 @@ void Variances::carry(const ProgramStep& step, Lanes x, Lanes v) const {
       if (primitive.name == "mul") {
         for (size_t i = 0; i < out.size; ++i)
           out[i] = v[1][i] * square(x[2][i]) + v[2][i] * square(x[1][i]);
-      } else if (primitive.name == "add" || primitive.name == "sub") {
-        for (size_t i = 0; i < out.size; ++i) out[i] = v[1][i] + v[2][i];
+      } else if (is_addition(primitive)) {
+        const Roundoff regrouping = roundoff_of_regrouping(step);
+        for (size_t i = 0; i < out.size; ++i)
+          out[i] =
+              v[1][i] + v[2][i] +
+              (is_formula_ ? regrouping.variance_of(x[1][i]) + regrouping.variance_of(x[2][i]) : 0);
       } else {
         const auto of_kernel = is_formula_ ? error_of_kernels(primitive.name) : nullptr;
         for (size_t i = 0; i < out.size; ++i)
@@ -391,8 +411,15 @@ void Variances::carry(const ProgramStep& step, Lanes x, Lanes v) const {
       return through_dot(x, v, summing.of_squared_terms, summing.of_squared_sum);
     }
     case Dependence::Taken: return primitive.apply(std::array{out, v[1], x[2]});
-    case Dependence::Put:
-    case Dependence::PutAdd: return primitive.apply(std::array{out, x[1], v[2]});
+    case Dependence::Put: return primitive.apply(std::array{out, x[1], v[2]});
+    case Dependence::PutAdd: {
+      const size_t place = std::min(place_of(x[1][0], out.size), out.size - 1);
+      const Roundoff roundoff = roundoff_of(dtype_of(step));
+      // Terms that meet in one place may come in any order.
+      if (x[0][place] != 0)
+        out[place] += roundoff.variance_of(x[0][place]) + roundoff.variance_of(x[2][0]);
+      return primitive.apply(std::array{out, x[1], v[2]});
+    }
   }
 }
 

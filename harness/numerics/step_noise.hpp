@@ -55,6 +55,7 @@ class Variances : public reference::Arithmetic {
   }
   bool is_held_exactly(double value, reference::Dtype dtype) const;
   bool rounds(const reference::ProgramStep& step) const;
+  Roundoff roundoff_of_regrouping(const reference::ProgramStep& step) const;
   double variance_of_parts(size_t terms) const;
   Summing summing_of(const reference::ProgramStep& step) const;
   void carry(const reference::ProgramStep& step, reference::Lanes x, reference::Lanes v) const;

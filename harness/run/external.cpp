@@ -12,11 +12,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The variables go in as arguments of env, so no path is ever part of shell text.
-void run_command(const ExternalEngine& engine, std::vector<std::string> words) {
-  words.insert(words.begin(), "env");
-  words.insert(words.end(), {"sh", "-c", engine.command});
-  const auto end = Child(std::move(words), engine.folder).wait(engine.time_limit);
+void run_command(const ExternalEngine& engine, std::vector<std::string> variables) {
+  const auto end = Child(in_a_shell(engine.command, std::move(variables)), engine.folder)
+                       .wait(engine.time_limit);
   if (!end) {
     throw Error("the --run command was stopped after {} s; --timeout gives it longer",
                 engine.time_limit.count());
@@ -89,6 +87,7 @@ std::unique_ptr<Trace> ExternalEngine::run(const AnyModel& model, const Job& job
   });
   trace->name = "the dump of the --run command";
   trace = pair_up(std::move(trace), model, pairing);
+  if (!model.takes_tokens()) return trace;  // the engine has chosen its own inputs
   if (const auto other = find_other_steps(*trace, job); other && must_keep_steps)
     throw Error("{}", *other);
   if (!job.is_plain()) require_batch_as_asked(*trace, job);

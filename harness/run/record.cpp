@@ -56,6 +56,9 @@ void require_room(const std::map<Site, RowShape>& shapes, size_t rows, const Rec
 
 RunResult record_trace(const AnyModel& model, const RunSpec& spec, const Job& job,
                        const Recording& recording) {
+  if (!model.takes_tokens())
+    throw Error(
+        "the model takes no tokens, so only a dump can give it inputs; lockstep.record makes one");
   const size_t longest = job.longest();
   std::map<Site, RowShape> shapes;
   std::vector<Site> order;

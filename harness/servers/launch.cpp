@@ -25,15 +25,13 @@ int free_port() {
   return ntohs(address.sin_port);
 }
 
-// The variables go in as arguments of env, so no path is ever part of shell text.
 std::vector<std::string> words_of(const Target& target, const AnyModel& model, int port) {
-  std::vector<std::string> words{
-      "env", fmt::format("LOCKSTEP_MODEL={}", std::filesystem::absolute(model.path()).string()),
+  std::vector<std::string> variables{
+      fmt::format("LOCKSTEP_MODEL={}", std::filesystem::absolute(model.path()).string()),
       fmt::format("LOCKSTEP_ADAPTER={}", model.adapter_path().string()),
       fmt::format("LOCKSTEP_PORT={}", port)};
-  words.insert(words.end(), target.variables.begin(), target.variables.end());
-  words.insert(words.end(), {"sh", "-c", target.command});
-  return words;
+  variables.insert(variables.end(), target.variables.begin(), target.variables.end());
+  return in_a_shell(target.command, std::move(variables));
 }
 
 }  // namespace

@@ -4,30 +4,17 @@
 #include "harness/synth/vocabulary.hpp"
 #include "model/family.hpp"
 #include "model/gguf_rope.hpp"
+#include "model/header_bytes.hpp"
 
 namespace lockstep {
 namespace {
 
-template <typename Value>
-void put(std::string& out, const Value& value) {
-  if constexpr (std::is_same_v<Value, std::string>) {
-    put<uint64_t>(out, value.size());
-    out += value;
-  } else {
-    out.append(reinterpret_cast<const char*>(&value), sizeof value);
-  }
-}
-
-size_t padding_after(size_t size) {
-  return (gguf_default_alignment - size % gguf_default_alignment) % gguf_default_alignment;
-}
-
 struct Metadata {
   template <typename Value>
   void add(const std::string& key, GgufType type, const Value& value) {
-    put(bytes, key);
-    put(bytes, type);
-    put(bytes, value);
+    append_bytes(bytes, key);
+    append_bytes(bytes, type);
+    append_bytes(bytes, value);
     ++count;
   }
   void add_count(const std::string& key, size_t value) {
@@ -41,8 +28,8 @@ struct Metadata {
   template <typename Value>
   void add_list(const std::string& key, GgufType type, const std::vector<Value>& values) {
     add(key, GgufType::Array, type);
-    put<uint64_t>(bytes, values.size());
-    for (const Value& value : values) put(bytes, value);
+    append_bytes<uint64_t>(bytes, values.size());
+    for (const Value& value : values) append_bytes(bytes, value);
   }
 
   std::string bytes;
@@ -108,21 +95,22 @@ std::string header_of(const ModelRecipe& recipe, const std::vector<FileTensor>& 
   describe_config(metadata, recipe.config);
   describe_tokenizer(metadata, ToyVocabulary(recipe.config.vocab));
   std::string header = "GGUF";
-  put<uint32_t>(header, 3);
-  put<uint64_t>(header, tensors.size());
-  put(header, metadata.count);
+  append_bytes<uint32_t>(header, 3);
+  append_bytes<uint64_t>(header, tensors.size());
+  append_bytes(header, metadata.count);
   header += metadata.bytes;
   uint64_t offset = 0;
   for (const FileTensor& tensor : tensors) {
-    put(header, tensor.name);
-    put(header, static_cast<uint32_t>(tensor.shape.size()));
-    for (size_t axis = tensor.shape.size(); axis-- > 0;) put<uint64_t>(header, tensor.shape[axis]);
-    put(header, info(tensor.type).gguf_id);
-    put(header, offset);
+    append_bytes(header, tensor.name);
+    append_bytes(header, static_cast<uint32_t>(tensor.shape.size()));
+    for (size_t axis = tensor.shape.size(); axis-- > 0;)
+      append_bytes<uint64_t>(header, tensor.shape[axis]);
+    append_bytes(header, info(tensor.type).gguf_id);
+    append_bytes(header, offset);
     offset += tensor.bytes();
-    offset += padding_after(offset);
+    offset += gguf_padding_after(offset).size();
   }
-  return header.append(padding_after(header.size()), '\0');
+  return header += gguf_padding_after(header.size());
 }
 
 }  // namespace
@@ -141,9 +129,10 @@ void write_gguf(const ModelRecipe& recipe, const std::filesystem::path& file) {
       recipe.write_values(out, tensors[i], ModelFormat::Gguf);
       std::string rest;
       if (tensors[i].parts.empty()) {
-        for (const float divisor : llama3_divisors(recipe.config.rope, pairs)) put(rest, divisor);
+        for (const float divisor : llama3_divisors(recipe.config.rope, pairs))
+          append_bytes(rest, divisor);
       }
-      out << rest.append(padding_after(tensors[i].bytes()), '\0');
+      out << rest << gguf_padding_after(tensors[i].bytes());
     }
   });
 }

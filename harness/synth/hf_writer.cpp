@@ -4,6 +4,7 @@
 #include "harness/synth/random_model.hpp"
 #include "harness/synth/vocabulary.hpp"
 #include "model/family.hpp"
+#include "model/header_bytes.hpp"
 
 namespace lockstep {
 namespace {
@@ -114,10 +115,7 @@ std::string shard_header(std::span<const FileTensor> tensors) {
                          {"data_offsets", {offset, end}}};
     offset = end;
   }
-  std::string text = json.dump();
-  text.append((8 - text.size() % 8) % 8, ' ');
-  const uint64_t size = text.size();
-  return std::string(reinterpret_cast<const char*>(&size), sizeof size) + text;
+  return safetensors_header(json.dump());
 }
 
 void write_weights(const ModelRecipe& recipe, const fs::path& folder, size_t shards) {

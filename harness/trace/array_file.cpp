@@ -70,12 +70,12 @@ void ArrayFile::parse_npy() {
 
   const std::string_view type = entry(header, "descr", "'\"", "'\"");
   constexpr auto readable = std::to_array<std::string_view>(
-      {"f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"});
+      {"f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1"});
   if (type.size() != 3 || std::ranges::count(readable, type.substr(1)) == 0) {
     throw Error("its element type '{}' is not supported; save floats or integers", type);
   }
   big_endian_ = type[0] == '>';
-  kind_ = type[1];
+  kind_ = type[1] == 'b' ? 'u' : type[1];  // numpy's truth values are bytes
   element_bytes_ = static_cast<size_t>(type[2] - '0');
   column_major_ = entry(header, "fortran_order", ":", ",}").find("True") != std::string_view::npos;
   for (const std::string_view extent : split(entry(header, "shape", "(", ")"), ", L"))

@@ -37,6 +37,7 @@ DumpedShape interpret_axes(Site site, std::vector<size_t> shape, size_t rows,
       shape[0] == 1 && shape.size() > 2 && (shape.size() > 3 || shape[1] == rows || shape[1] == 1);
   if (has_batch_axis) shape.erase(shape.begin());
   if (shape.size() > 3 || (shape[0] != rows && shape[0] != 1)) {
+    if (!known && rows == 1) return {1, {0, size}};  // a module's call, of any shape
     const bool heads_first = shape.size() == 3 && shape[1] == rows;
     throw Error("its shape {} does not start with the step's {} rows{}", written, rows,
                 heads_first ? "; put rows before heads" : "");

@@ -53,6 +53,7 @@ class Dump:
         self.rows = 0
         self.lengths: dict[Hashable, int] = {}  # by sequence, after this step
         self.ends: list[list[int]] = []  # by step: the last row of each of its sequences
+        self.sites: dict[str, None] = {}  # of a module that takes no tokens: its inputs and outputs
         self._copies: dict[Hashable, tuple[Hashable, int]] = {}  # made since the last step
         self._steps_ended = 0
         self._tensors: dict[str, None] = {}  # of the engine's own names, in order
@@ -132,8 +133,11 @@ class Dump:
         self.save(name, values)
 
     def finish_step(self) -> None:
-        if self._tensors:
-            self.meta |= {"tensors": list(self._tensors), "sites": "logits"}
+        if self._tensors or self.sites:
+            self.meta |= {
+                "tensors": list(self._tensors),
+                "sites": " ".join(self.sites or ["logits"]),
+            }
         self.save_meta()
         self._steps_ended += 1
 

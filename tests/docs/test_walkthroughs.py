@@ -32,6 +32,8 @@ def test_it_prints_what_it_shows(page, tmp_path, request):
     if "gpt2" in page.read_text():
         pytest.importorskip("transformers")
         request.getfixturevalue("gpt2")  # which is then in the cache
+    if "assert_close" in page.read_text():
+        pytest.importorskip("torch")
     build = Path(PROGRAM).parent
     if "cmake --install" in page.read_text() and not (build / "cmake_install.cmake").exists():
         pytest.skip("LOCKSTEP_PROGRAM is not in a build folder")
@@ -39,7 +41,11 @@ def test_it_prints_what_it_shows(page, tmp_path, request):
     for folder in ("examples", "harness/capture"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     path = f"{build}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {
+        "PATH": path,
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": str(ROOT / "python"),
+    }
     del environment["LOCKSTEP_PRODUCTS"]
     commands = list(commands_in(page))
     assert len(commands) > 3

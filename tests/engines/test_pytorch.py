@@ -51,12 +51,6 @@ def test_any_module(source, tmp_path):
 def test_what_it_cannot_take(source, tmp_path):
     with pytest.raises(TypeError, match="not a function"):
         lockstep.record(lambda ids: ids, tmp_path).__enter__()
-    model = torch.nn.Linear(2, 2)
-    with (
-        pytest.raises(ValueError, match="first input is its ids"),
-        lockstep.record(model, tmp_path),
-    ):
-        model(torch.ones(2))
 
 
 def spoiling_compiler(model):

@@ -283,6 +283,22 @@ Seeds graphs() {
  {"op":"unknown","name":"x","inputs":[],"site":"other","dtype":"f32","heads":0,"width":2},
  {"op":"linear","inputs":[6],"site":"logits","cap":5,"dtype":"engine","heads":0,"width":4,
   "weight":{"weight":0,"offset":0,"shape":[4,2],"strides":[2,1]}}]})",
+                      "CONFIG", config),
+          // A formula with rows along its tiles, and one that takes each call as a row.
+          replace_all(R"({"format":"lockstep-graph","version":1,"model_type":"x","config":"CONFIG",
+"layers":1,"context":0,"length":3,"weights":[{"tensor":"model.embed_tokens.weight","shape":[4,2]}],
+"programs":[{"length":3,"tiles":{"count":3,"stride":2,"lane":2},
+  "buffers":[{"size":6,"dtype":"bf16"},{"size":8,"dtype":"f32","weight":0},{"size":12,"dtype":"f16"}],
+  "steps":[{"op":"dot","shape":[3,4],"views":[[2,0,1,4,1,0],[1,0,2,2,0,1],[1,0,2,0,2,1]]},
+   {"op":"softmax","shape":[3],"views":[[2,0,4,4,1],[2,0,4,4,1]]},
+   {"op":"dot","shape":[3,2],"views":[[0,0,1,2,1,0],[2,0,4,4,0,1],[1,0,4,0,1,2]]}]},
+ {"length":1,"tiles":{"count":2,"stride":1,"lane":2},
+  "buffers":[{"size":4,"dtype":"engine"},{"size":2,"dtype":"engine","input":0}],
+  "steps":[{"op":"mul","shape":[2],"views":[[0,0,2,2,1],[1,0,2,0,1],[1,0,2,1,0]]}]}],
+"nodes":[{"op":"program","program":0,"weights":[0],"inputs":[],"site":"embed","dtype":"engine","heads":0,"width":2,
+  "shape":[3,2],"row_axis":0},
+ {"op":"program","program":1,"weights":[],"inputs":[0],"site":"logits","dtype":"engine","heads":0,"width":4,"shape":[2,2]},
+ {"op":"input","inputs":[],"layer":0,"site":"layer_out","dtype":"engine","heads":0,"width":2,"shape":[2]}]})",
                       "CONFIG", config)};
 }
 

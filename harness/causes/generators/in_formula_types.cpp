@@ -53,8 +53,10 @@ constexpr auto narrower_types = std::to_array<Narrower>(
 Hypothesis in_type(const Suspect& suspect, std::string_view type, std::string what,
                    Alteration change) {
   const auto* own = std::ranges::find(narrow_types, type, &NarrowType::name);
-  return suspect.make("precision-lower", std::move(what), std::move(change))
-      .with_value(static_cast<double>(own - narrow_types.data()));
+  Hypothesis made = suspect.make("precision-lower", std::move(what), std::move(change));
+  made.advice =
+      "If that is meant, say so with `precision`, or for sums with split_k in `numerics`.";
+  return made.with_value(static_cast<double>(own - narrow_types.data()));
 }
 
 void round_factors(const Primitive& rounding, ProgramEdit& copy) {

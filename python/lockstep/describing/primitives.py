@@ -173,7 +173,8 @@ def _select(tape: Any, result: Any, x: Any, dim: int, index: Any) -> None:
 
 
 def _index(tape: Any, result: Any, x: Any, indices: list[Any]) -> None:
-    _select(tape, result, x, len(indices) - 1, indices[-1])
+    dim = next(dim for dim, index in enumerate(indices) if index is not None)
+    _select(tape, result, x, dim, indices[dim])
 
 
 def _scatter(

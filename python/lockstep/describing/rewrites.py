@@ -29,7 +29,7 @@ def _mul(a: Any, b: Any) -> Any:
 
 
 def _complex(real: Any, imaginary: Any) -> Any:
-    return torch.view_as_complex(torch.stack([real, imaginary], -1))
+    return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
 
 
 def _div(a: Any, b: Any, mode: str | None = None) -> Any:
@@ -57,6 +57,11 @@ def _var(x: Any, dims: Any, correction: Any, keep: bool) -> Any:
 
 
 def _vector_norm(x: Any, order: float, dims: Any, keep: bool, dtype: Any) -> Any:
+    if abs(order) == torch.inf:
+        extreme = torch.amax if order > 0 else torch.amin
+        return extreme(x.abs(), dims or [], keep).to(dtype or x.dtype)
+    if order == 0:
+        return (x != 0).sum(dims, keep).to(dtype or x.dtype)
     return x.float().abs().pow(order).sum(dims, keep).pow(1 / order).to(dtype or x.dtype)
 
 
@@ -74,7 +79,7 @@ def _group_norm(x: Any, gain: Any, bias: Any, *settings: Any) -> Any:
     batch, channels, _, groups, eps = settings
     grouped = x.reshape(batch, groups, -1)
     y, mean, scale = _layer_norm(grouped.float(), [grouped.shape[-1]], None, None, eps)
-    y = y.view(batch, channels, -1)
+    y, mean, scale = y.view(batch, channels, -1), mean[..., 0], scale[..., 0]
     y = y if gain is None else y * gain[:, None]
     return (y if bias is None else y + bias[:, None]).view(x.shape).to(x.dtype), mean, scale
 
@@ -160,7 +165,7 @@ def _index(x: Any, indices: list[Any]) -> Any:
 
 def _index_put(x: Any, indices: list[Any], values: Any, accumulates: bool) -> Any:
     mask, is_alone = indices[-1], all(index is None for index in indices[:-1])
-    if mask.dtype == torch.bool and values.numel() == 1 and is_alone:
+    if is_alone and mask.dtype == torch.bool and values.numel() == 1:
         mask = mask[(..., *[None] * (x.ndim - mask.ndim - len(indices) + 1))]
         return torch.where(mask, x + values if accumulates else values, x)
     places = torch.ops.aten.index(torch.arange(x.numel()).view(x.shape), indices)
@@ -260,6 +265,8 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "triu": partial(_keep_triangle, torch.ge),
     "index": _index,
     "index_put": _index_put,
+    "_unsafe_index": lambda x, indices: torch.ops.aten.index(x, indices),
+    "_unsafe_index_put": _index_put,
     "linalg_solve_triangular": _solve_triangular,
     "addmm": _added_product,
     "baddbmm": _added_product,

@@ -74,6 +74,8 @@ class WholeGraph:
         for step in steps_behind([view], inf):
             if step.op == "unknown":
                 raise CannotDescribe(f"it uses {step.note}, which the reference lacks")
+            if any(one.buffer.is_blank() and 0 not in one.shape for one in step.inputs):
+                raise CannotDescribe("it reads a tensor that is never given values")
             if not any(0 in one.shape for one in step.inputs):  # a sum of nothing stays 0
                 writer.add(step.op, step.out, *_with_typed_constants(step))
         writer.add("copy", *(one.inserted(len(one.shape), 1) for one in (result, ordered)))

@@ -81,6 +81,16 @@ def _batch_norm(x: Any, gain: Any, bias: Any, mean: Any, variance: Any, *setting
     return (y if bias is None else y + bias).movedim(-1, 1).to(x.dtype).contiguous(), mean, scale
 
 
+def _scatter_reduce(x: Any, dim: int, index: Any, values: Any, how: str, keeps_own: bool) -> Any:
+    if how != "sum" and not (how == "mean" and x.is_floating_point()):
+        return NotImplemented
+    sums = (x if keeps_own else x.scatter(dim, index, 0)).scatter_add(dim, index, values)
+    counts = torch.full_like(x, keeps_own, dtype=torch.int64).scatter_add(
+        dim, index, torch.ones_like(index)
+    )
+    return sums if how == "sum" else sums / counts.clamp(min=1)
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "addmm": _added_product,
     "baddbmm": _added_product,
@@ -91,6 +101,10 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "_scaled_mm": _scaled_product,
     "convolution": windows.convolution,
     "native_batch_norm": _batch_norm,
+    "scatter_reduce": _scatter_reduce,
+    "bucketize": lambda x, bounds, short, right: torch.searchsorted(
+        bounds, x, out_int32=short, right=right
+    ),
     "var_mean": _variance_and_mean,
     "cumprod": partial(_scan, torch.mul),
     "logcumsumexp": partial(_scan, _log_add_exp),

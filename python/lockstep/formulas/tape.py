@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from lockstep.describing.known_values import NotKnown, evaluate
+from lockstep.describing.primitives import PRIMITIVES
+from lockstep.describing.rewrites import decomposed
 from lockstep.describing.tape import Tape, branches_on_values
 from lockstep.describing.views import Buffer, CannotDescribe, Step, scalar, steps_behind
 from lockstep.formulas.rewrites import REWRITES
@@ -24,6 +27,21 @@ FLOATS = {
 # Of floats, these give what any correct kernel gives, to the last bit.
 _EXACT = {*"copy abs neg max min maximum minimum where take eq ne lt le gt ge".split()}
 _MAY_WRAP = {*"add sub rsub mul neg bitwise_not _to_copy copy".split()}
+
+
+def _with_lists_as_tensors(index: Any) -> Any:
+    """PyTorch would make them on the meta device, and so lose their values."""
+    if isinstance(index, tuple):
+        return tuple(
+            _with_lists_as_tensors(list(one) if isinstance(one, tuple) else one) for one in index
+        )
+    is_list = isinstance(index, list | range) and all(
+        isinstance(one, int) for one in tree_leaves(list(index))
+    )
+    if not (is_list or isinstance(index, np.ndarray)):
+        return index
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        return torch.as_tensor(np.array(index), device="cpu")
 
 
 class StoringTape(Tape):
@@ -74,11 +92,15 @@ class StoringTape(Tape):
                 dense = item.detach().permute(order).contiguous().cpu()
                 buffer = self.store(dense, self._names.get(id(item), name))
                 tensor = self.tensor_over(buffer, dense.shape, item.dtype)
-                tensor = tensor.permute([order.index(axis) for axis in range(item.ndim)]).detach()
-                self._stand_ins[id(item)] = (item, tensor.requires_grad_(item.requires_grad))
+                tensor = tensor.permute([order.index(axis) for axis in range(item.ndim)])
+                # Unlike requires_grad_(), this is allowed inside torch.func.vjp.
+                leaf = torch.Tensor._make_subclass(torch.Tensor, tensor, item.requires_grad)
+                self._stand_ins[id(item)] = (item, leaf)
         return self._stand_ins[id(item)][1]
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            args = (args[0], _with_lists_as_tensors(args[1]), *args[2:])
         # Some functions refuse tensors on different devices before any op is reached.
         args, kwargs = tree_map(self.without_values, (args, kwargs))
         return function(*args, **kwargs)
@@ -129,7 +151,9 @@ class FormulaTape(StoringTape):
     def rewrite_of(self, op: Any, name: str, named: dict[str, Any]) -> Callable[[], Any] | None:
         if name in REWRITES:
             return partial(REWRITES[name], *named.values())
-        return super().rewrite_of(op, name, named)
+        if (own := super().rewrite_of(op, name, named)) or name in PRIMITIVES:
+            return own
+        return decomposed(torch._decomp.decomposition_table.get(op), op, named)
 
     @contextmanager
     def _as_one_op(self, results: list[Any]) -> Iterator[None]:
@@ -162,6 +186,8 @@ class FormulaTape(StoringTape):
                 result = super().note(op, name, args, kwargs)
             except NotImplementedError:  # PyTorch cannot tell its result's shape
                 raise CannotDescribe(f"it uses aten.{name}, which the reference lacks") from None
+            except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+                raise CannotDescribe(f"aten.{name} cannot be followed here: {error}") from error
             results += tree_leaves(result)
         named = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
         for step in self.steps[first:]:

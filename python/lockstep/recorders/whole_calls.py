@@ -24,11 +24,10 @@ def takes_whole_tensors(dump: Dump) -> bool:
 
 def _save_each(dump: Dump, name: str, arrays: Iterable[Any]) -> None:
     for index, values in enumerate(arrays):
+        dump.sites[numbered(name, index)] = None
         if values.dtype.kind == "c":
             values = np.stack([values.real, values.imag], -1)
-        dump.save(
-            numbered(name, index), values if values.dtype.kind == "f" else values.astype(float)
-        )
+        dump.save(numbered(name, index), values)
 
 
 def start_call(dump: Dump, inputs: Iterable[Any]) -> None:
