@@ -6,10 +6,11 @@
 namespace lockstep::reference {
 namespace {
 
+constexpr size_t fewest_values = size_t{1} << 18;  // in a tile, or else threads are not worth it
+
 // A small tile stays in the cache. But each tile reads all that the tiles share, so it should be
 // about as large as that.
 size_t widest_tile(const Tiling& tiling) {
-  constexpr size_t fewest_values = size_t{1} << 18;
   constexpr size_t most_values = size_t{1} << 24;
   const size_t values = std::clamp(tiling.shared_values(), fewest_values, most_values);
   return std::max<size_t>(1, values / tiling.values_by_place());
@@ -24,7 +25,7 @@ void run_tiles(const Formula& op, RowRange places, const Machine::Fill& fill,
   const size_t stride = op.bound.program->tile_axis.value().stride;
   const bool divides = op.tiling->divides_result();
   size_t tiles = divides ? parts_of(places.size(), widest_tile(*op.tiling)) : 1;
-  if (tiles > 1)
+  if (places.size() * op.tiling->values_by_place() >= fewest_values)
     tiles = std::min(parts_of(tiles, compute.threads) * compute.threads, places.size());
   const size_t width = divides ? parts_of(places.size(), tiles) : count;
   const BoundProgram tile{std::make_shared<Program>(op.tiling->tile(width)), op.bound.weights};

@@ -12,7 +12,7 @@ import pytest
 from scripts.server_survey import OLLAMA_TEMPLATE, SERVE, running
 from tests.support import llama_cpp
 from tests.support.mock_api import gateway_to
-from tests.support.program import first, judge, make_model, passes, place
+from tests.support.program import first, judge, make_model, passes, place, run
 from tests.support.servers import needs_servers
 
 gguf_files = pytest.importorskip("tests.support.gguf_files")
@@ -63,6 +63,36 @@ def test_llama_server_with_other_weights(smollm2_quantised):
     found = first("verify", smollm2_quantised("f16"), *other, *BRIEF)
     assert found["cause"] == "other-weights"
     assert value_of(found) in (4, 5, 6)
+
+
+def test_llama_server_in_a_gate_under_git_and_behind_a_gateway(smollm2_quantised, tmp_path):
+    model = smollm2_quantised("f16")
+    right, wrong = serve("llama-server")[1], serve("llama-server", "--rope-freq-base", 50000)[1]
+    statuses = [
+        run("bisect", model, "--git", "--serve", one, *BRIEF).returncode for one in (right, wrong)
+    ]
+    assert statuses == [0, 1]
+    with (
+        running(model, tmp_path / "log", "llama-server") as url,
+        gateway_to(url, "/v1/completions") as front,
+    ):
+        (tmp_path / "gate.toml").write_text(f"""
+            models.smol = "{model}"
+            inputs.brief = {{ prompt = "{BRIEF[1]}", generate = 16 }}
+            engines.running = {{ url = "{front}" }}
+            engines.started = {{ serve = {json.dumps(wrong)} }}
+            [[cases]]
+            models = "smol"
+            inputs = "brief"
+            backends = ["running", "started"]
+            precisions = "f16"
+            caches = "f16"
+        """)
+        passed, failed = (
+            case["result"] for case in judge("gate", tmp_path / "gate.toml")["gate"]["cases"]
+        )
+    assert passed["verdict"] == "pass"
+    assert failed["first"]["cause"] == "rope-theta"
 
 
 def test_llama_server_with_tokens_that_are_parts_of_characters(gguf):

@@ -113,13 +113,13 @@ def mock_api(folder, **faults):
 
 
 @contextmanager
-def gateway_to(url):
-    """The URL of a gateway that passes on only the list of models and chats."""
+def gateway_to(url, path="/v1/chat/completions"):
+    """The URL of a gateway that passes on only the list of models, and requests to that path."""
 
     class Gateway(_Handler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"] or 0)) or None
-            if self.path not in ("/v1/models", "/v1/chat/completions"):
+            if self.path not in ("/v1/models", path):
                 self.send(404)
                 return
             with closing(HTTPConnection(url.removeprefix("http://"))) as behind:
