@@ -218,7 +218,7 @@ Block describe_coverage(const Verdict& verdict) {
   if (!verdict.engine.empty()) lines.push_back({"engine", verdict.engine});
   for (const std::string& fault : verdict.injected) lines.push_back({"planted", fault});
   if (!verdict.replies)
-    lines.push_back({"input", fmt::format("{} in steps of {}", counted(verdict.rows, "token"),
+    lines.push_back({"input", fmt::format("{} in steps of {}", counted(verdict.rows, verdict.is_of_tokens ? "token" : "row"),
                                           step_sizes(verdict.steps))});
   if (!verdict.method.empty()) lines.push_back({"method", describe_method(verdict)});
   if (const auto& numerics = verdict.numerics) {
@@ -234,7 +234,7 @@ Block describe_coverage(const Verdict& verdict) {
   if (verdict.replies) {
     for (const std::string& words : verdict.replies->assumed) lines.push_back({"assumed", words});
   } else {
-    lines.push_back({"sites", fmt::format("{} judged; the logits {} among them", verdict.judged(),
+    lines.push_back({"sites", fmt::format("{} judged; the {} {} among them", verdict.judged(), verdict.is_of_tokens ? "logits" : "outputs",
                                           verdict.reaches_logits ? "are" : "are NOT")});
   }
   for (const auto& [status, label] :

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -24,8 +23,8 @@ def _in_onnx_runtime(formula: Kernel, *inputs: Any) -> Any:
     module, file = torch.nn.Module(), io.BytesIO()
     module.forward = lambda *given: formula(*given)
     names = [f"input{index}" for index in range(len(inputs))]
-    with redirect_stdout(io.StringIO()):  # it prints a graph that it cannot export
-        torch.onnx.export(module, inputs, file, input_names=names, dynamo=False)
+    torch._C._jit_set_onnx_log_output_stream("stderr")  # for a graph that it cannot export
+    torch.onnx.export(module, inputs, file, input_names=names, dynamo=False)
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(4)
     session = onnxruntime.InferenceSession(file.getvalue(), providers=["CPUExecutionProvider"])
