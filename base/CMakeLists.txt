@@ -1,6 +1,7 @@
 # The Python that the program runs becomes strings in it.
 set(package ${PROJECT_SOURCE_DIR}/python/lockstep)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${package} ${package}/describing/*.py ${package}/*_sites.py
+  ${package}/calls/*.py ${package}/formulas/*.py
   ${package}/patching.py ${package}/chat_templates.py ${package}/dump.py ${package}/replies.py
   ${package}/serving/*.py ${package}/recorders/sglang_dump.py ${package}/recorders/torch_taps.py)
 foreach(source ${sources})

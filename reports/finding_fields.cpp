@@ -140,6 +140,7 @@ Encoding fields_of(Finding& finding) {
       {"head_count", plain(finding.head_count)},
       {"column", plain(finding.column)},
       {"index", nullable(finding.index), Sparse},
+      {"axes", plain(finding.axes), Sparse},
       {"expected", number_or_name(finding.expected), Needed},
       {"actual", number_or_name(finding.actual), Needed},
       {"limit", figure(finding.limit)},

@@ -62,7 +62,21 @@ std::string describe(const AxisPattern& axis) {
   return fmt::format("only {} (of {})", list_of(axis.stretches, "place"), axis.size);
 }
 
-std::string describe(const Pattern& pattern) {
+std::string name_of_axis(const Finding& finding, size_t axis) {
+  return axis < finding.axes.size() ? finding.axes[axis] : fmt::format("axis {}", axis);
+}
+
+// "[0, 17, 5]", or "image 0, patch 17, column 5".
+std::string describe_index(const Finding& finding, const std::vector<size_t>& index) {
+  const std::string step = finding.step > 0 ? fmt::format(" in step {}", finding.step) : "";
+  if (finding.axes.empty()) return fmt::format("[{}]{}", fmt::join(index, ", "), step);
+  std::vector<std::string> parts;
+  for (size_t axis = 0; axis < index.size(); ++axis)
+    parts.push_back(fmt::format("{} {}", name_of_axis(finding, axis), index[axis]));
+  return fmt::format("{}{}", fmt::join(parts, ", "), step);
+}
+
+std::string describe(const Pattern& pattern, const Finding& finding) {
   static const std::map<std::string, std::string> phrases = {
       {"prefill", "not in single-token decode"}, {"decode", "only in single-token decode"},
       {"cached", "only after the first step"},   {"zero", "the wrong values are all 0"},
@@ -89,7 +103,8 @@ std::string describe(const Pattern& pattern) {
   }
   for (size_t axis = 0; axis < pattern.axes.size(); ++axis) {
     if (pattern.axes[axis].size > 1)
-      parts.push_back(fmt::format("axis {}: {}", axis, describe(pattern.axes[axis])));
+      parts.push_back(
+          fmt::format("{}: {}", name_of_axis(finding, axis), describe(pattern.axes[axis])));
   }
   return fmt::format("{}", fmt::join(parts, "; "));
 }
@@ -103,7 +118,7 @@ void add_cause(std::vector<Line>& lines, const Finding& finding) {
     lines.push_back({"may be", fmt::format("{}", fmt::join(finding.candidates, " or "))});
   }
   const std::string pattern =
-      finding.pattern && !finding.is_choice ? describe(*finding.pattern) : "";
+      finding.pattern && !finding.is_choice ? describe(*finding.pattern, finding) : "";
   if (!pattern.empty()) lines.push_back({"pattern", pattern});
 }
 
@@ -143,7 +158,8 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
     return lines.push_back({"limit", fmt::format("{} is {:.3g}, and the logits give {:.3g}",
                                                  first.method, first.limit, first.actual)});
   }
-  if (first.method == "server") return;  // its cause's evidence says it all
+  if (first.method == "server" || first.method == "processor")
+    return;  // its cause's evidence says it all
   if (first.method == "replies") return add_logprob(lines, first);
   if (!first.index)
     lines.push_back(
@@ -159,10 +175,8 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
     return lines.push_back({"value", values});
 
   const std::string head = first.head_count > 0 ? fmt::format("head {}, ", first.head) : "";
-  const std::string place =
-      first.index ? fmt::format("[{}]{}", fmt::join(*first.index, ", "),
-                                first.step > 0 ? fmt::format(" in step {}", first.step) : "")
-                  : fmt::format("{}column {}", head, first.column);
+  const std::string place = first.index ? describe_index(first, *first.index)
+                                        : fmt::format("{}column {}", head, first.column);
   if (first.is_choice) {
     lines.push_back({"choice", describe_choice(first)});
   } else {

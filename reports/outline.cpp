@@ -42,7 +42,7 @@ std::vector<Block> describe_faults(const Verdict& verdict) {
 std::string tokens_judged(const Verdict& verdict) {
   const size_t judged = verdict.judged_rows.value_or(verdict.rows);
   return (judged < verdict.rows ? fmt::format("{} of ", judged) : "") +
-         counted(verdict.rows, verdict.is_of_tokens ? "token" : "row");
+         counted(verdict.rows, "token");
 }
 
 // What a pass does not cover, and the numerics that it takes on the engine's word.
@@ -71,8 +71,9 @@ std::string what_agrees(const Verdict& verdict) {
   if (!verdict.invariants.empty())
     return fmt::format("all {} invariants hold on {}", verdict.invariants.size(),
                        tokens_judged(verdict));
-  return fmt::format("{} agree{} on {}", counted(verdict.judged(), "site"),
-                     verdict.judged() == 1 ? "s" : "", tokens_judged(verdict));
+  return fmt::format("{} agree{}{}", counted(verdict.judged(), "site"),
+                     verdict.judged() == 1 ? "s" : "",
+                     verdict.is_of_tokens ? " on " + tokens_judged(verdict) : "");
 }
 
 Block describe_pass(const Verdict& verdict) {
@@ -217,8 +218,8 @@ Block describe_coverage(const Verdict& verdict) {
   lines.push_back({"candidate", verdict.candidate});
   if (!verdict.engine.empty()) lines.push_back({"engine", verdict.engine});
   for (const std::string& fault : verdict.injected) lines.push_back({"planted", fault});
-  if (!verdict.replies)
-    lines.push_back({"input", fmt::format("{} in steps of {}", counted(verdict.rows, verdict.is_of_tokens ? "token" : "row"),
+  if (!verdict.replies && verdict.is_of_tokens)
+    lines.push_back({"input", fmt::format("{} in steps of {}", counted(verdict.rows, "token"),
                                           step_sizes(verdict.steps))});
   if (!verdict.method.empty()) lines.push_back({"method", describe_method(verdict)});
   if (const auto& numerics = verdict.numerics) {
@@ -234,7 +235,8 @@ Block describe_coverage(const Verdict& verdict) {
   if (verdict.replies) {
     for (const std::string& words : verdict.replies->assumed) lines.push_back({"assumed", words});
   } else {
-    lines.push_back({"sites", fmt::format("{} judged; the {} {} among them", verdict.judged(), verdict.is_of_tokens ? "logits" : "outputs",
+    lines.push_back({"sites", fmt::format("{} judged; the {} {} among them", verdict.judged(),
+                                          verdict.is_of_tokens ? "logits" : "outputs",
                                           verdict.reaches_logits ? "are" : "are NOT")});
   }
   for (const auto& [status, label] :

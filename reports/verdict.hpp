@@ -126,7 +126,8 @@ struct Finding {
   std::vector<size_t> experts;  // to blame, or wrongly chosen
   bool is_choice = false;       // the values are the numbers of experts
   std::optional<std::vector<size_t>>
-      index;  // of its value in the tensor, if the rows are no tokens
+      index;                      // of its value in the tensor, if the rows are no tokens
+  std::vector<std::string> axes;  // what the numbers of that index count, if that is known
 };
 
 enum class SiteStatus {

@@ -43,7 +43,7 @@ _SIZES = [
     (2, "eos_token_id"),
     (True, "is_decoder"),
 ]
-_SMALL = {name: value for value, names in _SIZES for name in names.split()}
+SMALL = {name: value for value, names in _SIZES for name in names.split()}
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8}
 _CONVOLVING = {"layer_types": ["conv", "full_attention"] * 2}
 _LONGROPE = {
@@ -109,7 +109,7 @@ def config_of(kind: str, **changes: Any) -> Any:
     if usual.get_text_config() is not usual and usual.sub_configs:
         raise ValueError("it is no text model")
     known = usual.to_dict()
-    sizes = _SMALL | (_LATENT if "kv_lora_rank" in known else {})
+    sizes = SMALL | (_LATENT if "kv_lora_rank" in known else {})
     settings = {name: value for name, value in sizes.items() if name in known}
     return make(**settings | _SETTINGS.get(kind, {}) | changes)
 

@@ -3,6 +3,7 @@
 #include "base/error.hpp"
 #include "harness/cli/resolve.hpp"
 #include "harness/models/listed_gguf.hpp"
+#include "harness/run/dump_of_calls.hpp"
 #include "harness/run/open_trace.hpp"
 
 namespace lockstep::cli {
@@ -11,6 +12,12 @@ TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Argument
   namespace fs = std::filesystem;
   SpecOptions spec = arguments.model_options;
   if (fs::is_regular_file(path / ggml_graph_file)) spec.engines_graph = path / ggml_graph_file;
+  const std::optional<DumpOfCalls> calls = as_dump_of_calls(path, arguments.model, spec);
+  if (calls) {
+    spec.graph = calls->graph();
+    spec.is_of_calls = true;
+    model.emplace(calls->model, spec);
+  }
   const auto find_model = [&](const TraceInfo& info) {
     if (model || (!arguments.model && !fs::exists(info.model))) return model.has_value();
     if (info.backend == "llama.cpp" && fs::is_regular_file(info.model))
@@ -34,12 +41,16 @@ TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Argument
     return true;
   };
   const PairingOptions pairing = pairing_of(arguments);
-  trace = open_trace(path, [&](const TraceInfo& info, size_t tokens) {
+  trace = open_trace(calls ? calls->joined() : path, [&](const TraceInfo& info, size_t tokens) {
     if (find_model(info)) return pairing.sites_of(*model, tokens);
     KnownSites none;
     none.takes_any_name = pairing.is_asked_for();
     return none;
   });
+  if (calls) {
+    trace->name = path.string();
+    trace->scratch = calls->scratch;
+  }
   if (!find_model(trace->info))
     throw Error("trace '{}' records no model that is still in place; give --model", trace->name);
   // The engine has the order of the file that it ran, which need not be that of the source.

@@ -1,5 +1,7 @@
 #include "harness/findings/by_axis.hpp"
 
+#include <set>
+
 namespace lockstep {
 namespace {
 
@@ -48,6 +50,8 @@ void place_by_axes(const reference::TensorType& type, reports::Finding& finding)
   unravel(shape, finding.head * width + finding.column,
           [&](size_t axis, size_t place) { index[axis] = place; });
   if (shape.row_axis) index[*shape.row_axis] = static_cast<size_t>(finding.position);
+  finding.axes = shape.names;
+  std::set<size_t> heads{index.back() / std::max<size_t>(shape.head_width, 1)};
 
   if (auto& pattern = finding.pattern) {
     std::vector<std::vector<bool>> is_wrong;
@@ -62,12 +66,19 @@ void place_by_axes(const reference::TensorType& type, reports::Finding& finding)
       for (size_t row = first; shape.row_axis && row <= last; ++row) mark(*shape.row_axis, row);
     }
     for (const std::vector<bool>& places : is_wrong) pattern->axes.push_back(pattern_along(places));
+    for (size_t column = 0; shape.head_width > 0 && column < shape.sizes.back(); ++column) {
+      if (is_wrong.back()[column]) heads.insert(column / shape.head_width);
+    }
     pattern->positions.clear();
     pattern->columns.clear();
     pattern->phase.clear();
   }
   finding.heads.clear();
   finding.head_count = 0;
+  if (shape.head_width == 0) return;
+  finding.heads.assign(heads.begin(), heads.end());
+  finding.head_count = shape.sizes.back() / shape.head_width;
+  finding.head = index.back() / shape.head_width;
 }
 
 }  // namespace lockstep

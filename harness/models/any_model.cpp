@@ -46,6 +46,8 @@ fs::path find_model_folder(const fs::path& path) {
   return found;
 }
 
+bool is_a_described_module(const fs::path& path) { return fs::exists(path / graph_of_a_module); }
+
 AnyModel::AnyModel(const fs::path& path, const SpecOptions& options) : path_(path) {
   open(options);
 }
@@ -122,11 +124,11 @@ void AnyModel::open_gguf(const SpecOptions& options) {
 }
 
 void AnyModel::open_folder(const SpecOptions& options) {
-  if (const fs::path own_graph = path_ / graph_of_a_module; fs::exists(own_graph)) {
-    why_not_built_in_ = "it is a described module";
+  if (options.is_of_calls || is_a_described_module(path_)) {
+    why_not_built_in_ = "it is described by its modules";
     described_ = concerning(fmt::format("model '{}'", path_.string()), [&] {
-      return std::make_unique<DescribedFolder>(path_, options.graph.value_or(own_graph), false,
-                                               adapter_.get());
+      return std::make_unique<DescribedFolder>(
+          path_, options.graph.value_or(path_ / graph_of_a_module), false, adapter_.get());
     });
     return;
   }

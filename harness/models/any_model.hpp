@@ -20,6 +20,7 @@ struct SpecOptions {
   bool trusts_remote_code = false;
   std::optional<std::filesystem::path> adapter = {};
   std::string overrides = {};  // JSON: settings in place of those of config.json
+  bool is_of_calls = false;    // that graph is of one dump's calls, and takes whole tensors
   // From a dump of llama.cpp: its graph, and the GGUF file that it ran.
   std::optional<std::filesystem::path> engines_graph = {};
   std::optional<std::filesystem::path> conversion = {};
@@ -27,6 +28,9 @@ struct SpecOptions {
 
 // A folder, or the id of one in the Hugging Face cache. Throws on anything else.
 std::filesystem::path find_model_folder(const std::filesystem::path& path);
+
+// Whether lockstep.describe wrote it.
+bool is_a_described_module(const std::filesystem::path& path);
 
 // What is judged: a model of a built-in family, or one with a graph from elsewhere.
 class AnyModel {

@@ -119,7 +119,7 @@ GraphOrigin DescribedFolder::origin() const {
   const reference::Description& any = description(1);
   const bool ran_own_code = any.code && !any.code->empty();
   GraphOrigin origin{fmt::format("{}{}", any.maker, ran_own_code ? reference::with_own_code : ""),
-                     id_};
+                     id_, any.doubt};
   if (!ran_own_code && has_own_code(folder_)) {
     origin.doubt =
         any.code

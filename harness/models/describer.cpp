@@ -19,24 +19,42 @@ std::string list_quantised(const reference::Checkpoint* checkpoint) {
   return list.dump();
 }
 
+std::string tied_to_its_code(std::string_view text, const std::filesystem::path& folder) {
+  Json graph = parse_json_object(text);
+  graph["code"] =
+      field(graph, "own_code", false) ? Json(checksums_of_code(folder)) : Json::object();
+  graph.erase("own_code");
+  return graph.dump() + "\n";
+}
+
 }  // namespace
 
 std::string describe_with_transformers(const DescribeRequest& request) {
-  const std::string text = run_python(
-      {.module = "describing.command",
-       .arguments = {std::filesystem::absolute(request.folder), std::to_string(request.tokens),
-                     request.may_pass_context ? "past" : "within",
-                     request.trusts_remote_code ? "trusted" : "untrusted"},
-       .input = list_quantised(request.checkpoint),
-       .result = "graph",
-       .packages = "torch transformers",
-       .limit = std::chrono::hours(24)});
-  // This ties the graph to the code that it was made from.
-  Json graph = parse_json_object(text);
-  graph["code"] =
-      field(graph, "own_code", false) ? Json(checksums_of_code(request.folder)) : Json::object();
-  graph.erase("own_code");
-  return graph.dump() + "\n";
+  return tied_to_its_code(
+      run_python(
+          {.module = "describing.command",
+           .arguments = {std::filesystem::absolute(request.folder), std::to_string(request.tokens),
+                         request.may_pass_context ? "past" : "within",
+                         request.trusts_remote_code ? "trusted" : "untrusted"},
+           .input = list_quantised(request.checkpoint),
+           .result = "graph",
+           .packages = "torch transformers",
+           .limit = std::chrono::hours(24)}),
+      request.folder);
+}
+
+std::string describe_calls(const DescribeRequest& request, const std::filesystem::path& dump,
+                           const std::filesystem::path& joined) {
+  return tied_to_its_code(
+      run_python(
+          {.module = "calls.command",
+           .arguments = {std::filesystem::absolute(request.folder), std::filesystem::absolute(dump),
+                         joined, request.trusts_remote_code ? "trusted" : "untrusted"},
+           .input = list_quantised(request.checkpoint),
+           .result = "graph",
+           .packages = "torch transformers",
+           .limit = std::chrono::hours(24)}),
+      request.folder);
 }
 
 }  // namespace lockstep

@@ -46,7 +46,9 @@ void vary_rounding_errors(Ensemble& rounded, const Matrix& unrounded, uint64_t s
                           const reference::Compute& compute);
 
 // Logits mean the same whatever is added to a whole row.
-inline bool may_shift(const reference::Node& node) { return node.site.name == sites::logits; }
+inline bool may_shift(const reference::Node& node) {
+  return node.site.name == sites::logits && !node.type.whole;
+}
 // That shift is most of their error across a span, and as one random number it is known too badly
 // from a few runs. This gives the exact values the engine's shift, within a wide limit, and takes
 // it out of the noise.

@@ -196,6 +196,18 @@ const SmallFloat* small_float_of(Dtype dtype) {
   }
 }
 
+Variances::Variances(const Program& program, const Subject& subject)
+    : program_(program), subject_(subject), terms_(is_formula_ ? program.buffers.size() : 0, 1) {
+  for (size_t index = 0; is_formula_ && index < program.steps.size(); ++index) {
+    const ProgramStep& step = program.steps[index];
+    const Dependence dependence = step.primitive->dependence;
+    size_t& terms = terms_[step.views[0].buffer];
+    if (dependence == Dependence::Dot || dependence == Dependence::Sum)
+      terms = step.views[1].length;
+    if (dependence == Dependence::Copied) terms = std::max(terms, terms_[step.views[1].buffer]);
+  }
+}
+
 Roundoff Variances::roundoff_of(Dtype dtype) const {
   if (dtype == Dtype::Integer) return {};
   if (dtype == Dtype::OfEngine) return {subject_.u, subject_.t};
@@ -329,7 +341,7 @@ bool Variances::rounds(const ProgramStep& step) const {
 }
 
 // A kernel may take (a - b) c as a c - b c, or (a + b) + c as a + (b + c). It then rounds values of
-// the size of a and b, however small their sum is.
+// the size of a and b, however small their sum is. And it may start a long sum from its bias.
 Roundoff Variances::roundoff_of_regrouping(const ProgramStep& step) const {
   const Dtype dtype = dtype_of(step);
   if (!is_formula_ || dtype == Dtype::Integer) return {};
@@ -337,7 +349,10 @@ Roundoff Variances::roundoff_of_regrouping(const ProgramStep& step) const {
   const ProgramStep& reader =
       program_.steps[std::min(program_.last_step_using(out), program_.steps.size() - 1)];
   const bool is_added_to = reader.views[0].buffer != out && is_addition(*reader.primitive);
-  return is_added_to ? roundoff_of(dtype) : Roundoff{arithmetic_roundoff(dtype)};
+  const size_t terms = std::max(terms_[step.views[1].buffer], terms_[step.views[2].buffer]);
+  Roundoff roundoff = is_added_to ? roundoff_of(dtype) : Roundoff{};
+  roundoff.relative = std::max(roundoff.relative, arithmetic_roundoff(dtype) * std::sqrt(terms));
+  return roundoff;
 }
 
 // If a sum is stored in parts, relative to its squared terms and its own square.

@@ -26,8 +26,7 @@ const reference::SmallFloat* small_float_of(reference::Dtype dtype);
 // the few steps of a norm or an activation.
 class Variances : public reference::Arithmetic {
  public:
-  Variances(const reference::Program& program, const Subject& subject)
-      : program_(program), subject_(subject) {}
+  Variances(const reference::Program& program, const Subject& subject);
 
   size_t planes() const override { return 2; }
   bool is_exact(const reference::Buffer& buffer) const override;
@@ -64,6 +63,7 @@ class Variances : public reference::Arithmetic {
   const Subject& subject_;
   // A formula stands for any kernel, and a model's program for the usual ones.
   bool is_formula_ = program_.tile_axis.has_value();
+  std::vector<size_t> terms_;  // by buffer of a formula: of the longest sum that it is a copy of
 };
 
 // Moves each value by a random share of its variance as soon as it has one. Over the long chains of

@@ -27,6 +27,14 @@ def coarsest_precision(dtypes: Collection[Any]) -> str:
     return _PRECISIONS[max(names, key=list(_PRECISIONS).index)]
 
 
+def checksums_in(folder: Path) -> dict[str, str]:
+    files = (*folder.glob("step*/*.npy"), *folder.glob("step*/call.json"))
+    return {
+        file.relative_to(folder).as_posix(): xxhash.xxh3_64_hexdigest(file.read_bytes())
+        for file in files
+    }
+
+
 @dataclass
 class Request:
     """One sequence's share of a forward call."""
@@ -49,6 +57,7 @@ class Dump:
         if source and Path(source).exists():
             self.meta["model"] = str(Path(source).resolve())
         self.skip = skip
+        self.is_of_calls = False  # with named inputs, in place of tokens
         self.step = -1
         self.rows = 0
         self.lengths: dict[Hashable, int] = {}  # by sequence, after this step
@@ -61,12 +70,17 @@ class Dump:
 
     def open_step(self, tokens: Any) -> None:
         """For a caller that saves the step's sequences, forks and rewinds itself."""
+        self.open_call()
+        self.rows = len(tokens)
+        self.save("tokens", tokens)
+
+    def open_call(self) -> None:
+        """A step that has no tokens, but a model's inputs by their names."""
         (self.folder / "UNFINISHED").touch()
         self.step += 1
-        self.rows = len(tokens)
+        self.rows = 1
         self._uses.clear()
-        self.file_of("tokens").parent.mkdir()
-        self.save("tokens", tokens)
+        self.file_of("").parent.mkdir()
 
     def start_step(self, tokens: Any, requests: Sequence[Request], positions: Any = None) -> None:
         lengths = dict(self.lengths)
@@ -148,10 +162,7 @@ class Dump:
             return
         self.meta["sealed"] = True
         self.save_meta()
-        files = {
-            file.relative_to(self.folder).as_posix(): xxhash.xxh3_64_hexdigest(file.read_bytes())
-            for file in self.folder.glob("step*/*.npy")
-        }
+        files = checksums_in(self.folder)
         (self.folder / "seal.json").write_text(json.dumps({"meta": self.meta, "files": files}))
         (self.folder / "UNFINISHED").unlink(missing_ok=True)
 

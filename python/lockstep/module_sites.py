@@ -26,13 +26,13 @@ def numbered(name: str, index: int) -> str:
     return f"{name}{index or ''}"
 
 
-def _wraps_a_weight(module: Any) -> bool:
+def wraps_a_weight(module: Any) -> bool:
     """As an adapter's or a quantised module does. Those inside it are no part of the model."""
     return any(hasattr(module, name) for name in _HOLDERS)
 
 
 def has_weights(module: Any) -> bool:
-    return next(module.parameters(recurse=False), None) is not None or _wraps_a_weight(module)
+    return next(module.parameters(recurse=False), None) is not None or wraps_a_weight(module)
 
 
 def layers_of(model: Any) -> tuple[str, list[Any]]:
@@ -71,7 +71,7 @@ class ModuleWatcher:
         closed = tuple(
             f"{path}."
             for path, one in self.model.named_modules()
-            if hasattr(one, "_apply_gate") or _wraps_a_weight(one)
+            if hasattr(one, "_apply_gate") or wraps_a_weight(one)
         )
         for path, module in self.model.named_modules() if every_module else ():
             is_outer = f"{self.decoder_path}.".startswith(f"{path}.") or not path

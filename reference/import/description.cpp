@@ -74,6 +74,7 @@ Description::Description(std::string_view text)
   config = field<std::string>(json, "config");
   settings = field<std::string>(json, "settings", "");
   maker = field(json, "maker", "transformers " + field<std::string>(json, "transformers", ""));
+  doubt = field<std::string>(json, "doubt", "");
   if (has_field(json, "code")) code = field<std::map<std::string, std::string>>(json, "code");
   layers = index_in(json, "layers", most_layers + 1).value_or(0);
   context = field<size_t>(json, "context");

@@ -36,6 +36,7 @@ class Description {
   std::string model_type;
   std::string config;    // the text of the config.json that it was made from
   std::string settings;  // the same as transformers reads it, with its defaults
+  std::string doubt;     // what it takes on trust
   std::string maker;     // a library and its version
   // Checksums of the folder's own code, by file, if it was made from that. None if it does not say.
   std::optional<std::map<std::string, std::string>> code;

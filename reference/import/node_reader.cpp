@@ -96,7 +96,7 @@ Op read_program_op(const Draft& draft) {
   const Program& program = *bound.program;
   draft.require(program.width_of(0) == draft.shape.cols());
   for (size_t i = 0; i < program.buffers.size(); ++i) {
-    const auto& [size, dtype, values, input, weight] = program.buffers[i];
+    const auto& [size, dtype, values, input, weight, tile_stride] = program.buffers[i];
     draft.require(!input ||
                   (*input < draft.widths.size() && draft.widths[*input] == program.width_of(i)));
     draft.require(!weight ||
@@ -140,10 +140,15 @@ TensorType type_of(const Json& entry, RowShape shape) {
   TensorType type = TensorType::of(shape, read_dtype(entry));
   if (!has_field(entry, "shape")) return type;
   const auto sizes = field<std::vector<size_t>>(entry, "shape");
-  const WholeShape whole{sizes, index_in(entry, "row_axis", sizes.size())};
+  const WholeShape whole{sizes, index_in(entry, "row_axis", sizes.size()),
+                         field(entry, "axes", std::vector<std::string>()),
+                         field<size_t>(entry, "head_width", 0)};
   type.whole = whole;
   if (count_of(whole.sizes) / (whole.row_axis ? whole.sizes[*whole.row_axis] : 1) != shape.cols())
     throw Error("its shape does not fit its heads and width");
+  if (sizes.empty() || (!whole.names.empty() && whole.names.size() != sizes.size()) ||
+      sizes.back() % std::max<size_t>(whole.head_width, 1) != 0)
+    throw Error("its shape does not fit its axes or its head_width");
   return type;
 }
 

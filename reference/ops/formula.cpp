@@ -86,8 +86,8 @@ std::vector<Matrix> Formula::run(const Call& call, const Arithmetic& arithmetic)
     return planes;
   }
   for (size_t row = call.rows.begin; row < call.rows.end; ++row) {
-    const auto fill = [&](size_t input, std::span<double> values) {
-      std::ranges::copy(call.input(input)[row], values.begin());
+    const auto fill = [&](size_t input, size_t first, std::span<double> values) {
+      std::ranges::copy(call.input(input)[row].subspan(first, values.size()), values.begin());
     };
     run_tiles(*this, {0, program.tile_axis.value().count}, fill, arithmetic, call.compute,
               from_row(row));

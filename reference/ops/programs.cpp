@@ -18,7 +18,7 @@ Matrix RowProgram::run(const Call& call, const Arithmetic& arithmetic) const {
   const Machine machine(bound, arithmetic);
   const size_t cols = bound.program->width_of(0) * arithmetic.planes();
   return call.by_row(cols, [&](size_t row, std::span<double> y) {
-    const auto fill = [&](size_t input, std::span<double> values) {
+    const auto fill = [&](size_t input, size_t, std::span<double> values) {
       std::ranges::copy(call.input(input)[row], values.begin());
     };
     std::ranges::copy(machine.run(fill), y.begin());
@@ -32,12 +32,13 @@ Matrix SequenceProgram::run(const Call& call, const Arithmetic& arithmetic) cons
   call.for_each_history([&](std::span<const size_t> history) {
     if (history.size() > length)
       throw Error("the graph is for {} tokens, and a sequence has {}", length, history.size());
-    const std::vector<double> result = machine.run([&](size_t input, std::span<double> values) {
-      const Matrix& rows = call.input(input);
-      for (size_t depth = 0; depth < length; ++depth)
-        std::ranges::copy(rows[history[std::min(depth, history.size() - 1)]],
-                          &values[depth * rows.cols]);
-    });
+    const std::vector<double> result =
+        machine.run([&](size_t input, size_t, std::span<double> values) {
+          const Matrix& rows = call.input(input);
+          for (size_t depth = 0; depth < length; ++depth)
+            std::ranges::copy(rows[history[std::min(depth, history.size() - 1)]],
+                              &values[depth * rows.cols]);
+        });
     for (size_t depth = 0; depth < history.size(); ++depth) {
       if (history[depth] < call.rows.begin) continue;
       std::copy_n(&result[depth * y.cols], y.cols, y[history[depth]].begin());

@@ -111,13 +111,14 @@ size_t Machine::planes_of(size_t buffer) const {
   return is_exact ? 1 : arithmetic_.planes();
 }
 
-std::vector<double> Machine::first_values(size_t index, const Fill& fill) const {
+std::vector<double> Machine::first_values(size_t index, const Fill& fill, size_t tile_place) const {
   const Buffer& buffer = program_.buffers[index];
   std::vector<double> planes(buffer.size * planes_of(index));
   const std::span values(planes.data(), buffer.size);
   std::ranges::copy(buffer.values, values.begin());
-  if (buffer.weight) bound_.weights[*buffer.weight]->read(0, 1, values);
-  if (buffer.input) fill(*buffer.input, values);
+  const size_t first = tile_place * buffer.tile_stride;
+  if (buffer.weight) bound_.weights[*buffer.weight]->read(first, 1, values);
+  if (buffer.input) fill(*buffer.input, first, values);
   if ((buffer.weight || buffer.input || !buffer.values.empty()) && planes.size() > buffer.size)
     arithmetic_.start(buffer, planes);
   return planes;
@@ -133,7 +134,7 @@ void Machine::run_step(const ProgramStep& step, const Fill& fill, size_t tile_pl
     const BufferView& view = step.views[i % views];
     std::vector<double>& held =
         (program_.is_constant(view.buffer) ? constants_ : memory)[view.buffer];
-    if (held.empty()) held = first_values(view.buffer, fill);
+    if (held.empty()) held = first_values(view.buffer, fill, tile_place);
     const size_t plane = i / views * program_.buffers[view.buffer].size;
     lanes[i] = {&no_error, 0, view.length};
     if (plane == held.size()) continue;

@@ -38,8 +38,8 @@ class Arithmetic {
 // Runs a program on inputs that are given buffer by buffer.
 class Machine {
  public:
-  // fill(input, values) gives an input's values.
-  using Fill = std::function<void(size_t input, std::span<double> values)>;
+  // fill(input, first, values) gives an input's values from `first` on, which is 0 but in a tile.
+  using Fill = std::function<void(size_t input, size_t first, std::span<double> values)>;
 
   // Computes the constants, among which are a tile's inputs. Without `multiply`, products are
   // computed a lane at a time.
@@ -56,7 +56,7 @@ class Machine {
 
   double bytes_for_a_run() const;
   size_t planes_of(size_t buffer) const;
-  std::vector<double> first_values(size_t buffer, const Fill& fill) const;
+  std::vector<double> first_values(size_t buffer, const Fill& fill, size_t tile_place = 0) const;
   void run_step(const ProgramStep& step, const Fill& fill, size_t tile_place, Memory& memory) const;
 
   const BoundProgram& bound_;

@@ -95,12 +95,15 @@ size_t Program::peak_size() const {
 
 // Constants are computed before all else. So one that is read, and then changed, is none.
 void Program::find_constants() {
-  const auto moves = [](const BufferView& view) { return view.tile_stride > 0; };
+  const auto moves = [&](const BufferView& view) {
+    return view.tile_stride + buffers[view.buffer].tile_stride > 0;
+  };
   const bool is_a_tile = std::ranges::any_of(
       steps, [&](const ProgramStep& step) { return std::ranges::any_of(step.views, moves); });
   is_constant_.assign(buffers.size(), true);
   for (size_t index = 0; index < buffers.size(); ++index)
-    is_constant_[index] = index > 0 && length == 0 && (is_a_tile || !buffers[index].input);
+    is_constant_[index] = index > 0 && length == 0 && buffers[index].tile_stride == 0 &&
+                          (is_a_tile || !buffers[index].input);
   for (bool changed = true; changed;) {
     changed = false;
     std::vector<bool> was_read(buffers.size());

@@ -18,6 +18,7 @@ struct Buffer {
   std::vector<double> values = {};
   std::optional<size_t> input = {};
   std::optional<size_t> weight = {};
+  size_t tile_stride = 0;  // in a tile that has only its part of those: how far that moves
 };
 
 struct BufferView {

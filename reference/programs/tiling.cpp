@@ -78,10 +78,13 @@ bool Tiling::pass_back(const ProgramStep& step) {
   bool changed = false;
   for (const BufferView& view : step.views) {
     const Buffer& buffer = formula_->buffers[view.buffer];
-    const bool is_given = buffer.input || buffer.weight || !buffer.values.empty();
-    const size_t needed = split && !is_given && keeps_to_its_place(step, view, *split)
-                              ? view.strides[split->axis] * split->inner
-                              : whole;
+    size_t needed = split && keeps_to_its_place(step, view, *split)
+                        ? view.strides[split->axis] * split->inner
+                        : whole;
+    // Of an input or a weight, a tile can read only one stretch.
+    if (!buffer.values.empty() ||
+        ((buffer.input || buffer.weight) && needed * count_ != buffer.size))
+      needed = whole;
     size_t& stride = strides_[view.buffer];
     const size_t agreed = stride == unread || stride == needed ? needed : whole;
     changed |= std::exchange(stride, agreed) != agreed;
@@ -150,7 +153,10 @@ ProgramStep Tiling::narrowed(const ProgramStep& step, size_t width) const {
 Program Tiling::tile(size_t width) const {
   std::vector<Buffer> buffers = formula_->buffers;
   for (size_t buffer = 0; buffer < buffers.size(); ++buffer) {
-    if (is_cut(buffer)) buffers[buffer].size = buffers[buffer].size / count_ * width;
+    if (!is_cut(buffer)) continue;
+    Buffer& own = buffers[buffer];
+    own.size = own.size / count_ * width;
+    own.tile_stride = own.input || own.weight ? strides_[buffer] : 0;
   }
   std::vector<ProgramStep> steps;
   for (const ProgramStep& step : formula_->steps) {

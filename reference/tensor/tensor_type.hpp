@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace lockstep::reference {
@@ -30,6 +31,8 @@ enum class Dtype { OfEngine, F64, F32, F16, Bf16, E4m3, E5m2, Integer };
 struct WholeShape {
   std::vector<size_t> sizes;
   std::optional<size_t> row_axis;
+  std::vector<std::string> names = {};  // of its axes, such as "patch", if they are known
+  size_t head_width = 0;                // if the last axis is attention's heads, side by side
 };
 
 // Whatever its rank, a tensor is held as a Matrix with a row for each row of its stream. The axes

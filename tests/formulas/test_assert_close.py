@@ -110,6 +110,14 @@ def test_additions_may_be_regrouped():
     assert_close(a + (b + c / 64), lambda a, b, c: a + b + c / 64, a, b, c)
 
 
+def test_a_sum_may_start_from_its_bias():
+    x, w, total = torch.randn(20, 4000) / 1000, torch.randn(4000, 30), torch.full((30,), 900.0)
+    bias = total.clone()
+    for column, row in zip(x.T, w, strict=True):
+        total = total + column[:, None] * row
+    assert_close(total, torch.addmm, bias, x, w)
+
+
 def test_a_rounded_value_that_is_used_again_and_again_is_no_fault():
     def grow(x, rate):
         factor = rate.sigmoid() + 0.5

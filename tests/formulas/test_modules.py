@@ -147,7 +147,7 @@ def test_other_commands_take_it(vision, tmp_path):
     output("export", right, "-o", tmp_path / "right.h5")
     passes("check", tmp_path / "right.h5")
     assert first("diff", tmp_path / "right.h5", wrong, "--model", model)["layer"] == 1
-    assert "layers/1/norm" in output("show", tmp_path / "right.h5")
+    assert "layers/1/blocks.norm" in output("show", tmp_path / "right.h5")
     output("repro", wrong, "-o", tmp_path / "case")
     assert (
         run("check", wrong, "--json", tmp_path / "v.json", "--html", tmp_path / "v.html").returncode

@@ -50,13 +50,16 @@ constexpr auto narrower_types = std::to_array<Narrower>(
     {{"f16", Precision::F16, Dtype::F16, sum_in<reference::half_float>},
      {"bf16", Precision::Bf16, Dtype::Bf16, sum_in<reference::brain_float>}});
 
+const NarrowType& narrow_type_named(std::string_view name) {
+  return *std::ranges::find(narrow_types, name, &NarrowType::name);
+}
+
 Hypothesis in_type(const Suspect& suspect, std::string_view type, std::string what,
                    Alteration change) {
-  const auto* own = std::ranges::find(narrow_types, type, &NarrowType::name);
   Hypothesis made = suspect.make("precision-lower", std::move(what), std::move(change));
   made.advice =
       "If that is meant, say so with `precision`, or for sums with split_k in `numerics`.";
-  return made.with_value(static_cast<double>(own - narrow_types.data()));
+  return made.with_value(static_cast<double>(&narrow_type_named(type) - narrow_types.data()));
 }
 
 void round_factors(const Primitive& rounding, ProgramEdit& copy) {
@@ -84,7 +87,7 @@ std::optional<double> size_as_noise(const Suspect& suspect, const Alteration& ch
   const Matrix noise = predict_noise(trial.op, trial.call(), suspect.exact, trial.numerics);
   std::vector<double> sizes;
   double sum = 0;
-  double along_values = 0;
+  std::vector<double> along_values(noise.cols);
   for (size_t i = 0; i < noise.values.size(); ++i) {
     const double exact = suspect.exact.values[i];
     const double error = (suspect.actual.values[i] - exact) / noise.values[i];
@@ -92,7 +95,7 @@ std::optional<double> size_as_noise(const Suspect& suspect, const Alteration& ch
     if (!std::isfinite(error)) return std::nullopt;
     sizes.push_back(std::abs(error));
     sum += error;
-    along_values += exact > 0 ? error : -error;
+    along_values[i % noise.cols] += exact > 0 ? error : -error;
   }
   constexpr size_t fewest_values = 16;
   if (sizes.size() < fewest_values) return std::nullopt;
@@ -101,7 +104,12 @@ std::optional<double> size_as_noise(const Suspect& suspect, const Alteration& ch
   std::ranges::sort(sizes);
   // Of normal errors, the lowest quarter reaches 0.32 of the RMS.
   const bool is_everywhere = sizes[sizes.size() / 4] > 0.1 * rms;
-  const bool leans = std::max(std::abs(sum), std::abs(along_values)) > 0.5 * rms * count;
+  // With enough rows, a wrong scale for each column shows too.
+  constexpr size_t many_rows = 12;
+  double along = 0;
+  for (const double one : along_values)
+    along += noise.rows.size() < many_rows ? one : std::abs(one);
+  const bool leans = std::max(std::abs(sum), std::abs(along)) > 0.5 * rms * count;
   return is_everywhere && !leans ? std::optional(rms) : std::nullopt;
 }
 
@@ -189,7 +197,11 @@ void in_formula_types(Suspect& suspect) {
                           }
                         })));
   }
-  // Noise tells only its size, so just the first story that fits is offered.
+  // Any small fault is as large as some type's noise, so the values must be of that type too. Noise
+  // tells only its size, so just the first story that fits is offered.
+  std::erase_if(types, [&](const Narrower* type) {
+    return narrow_type_named(type->name).round(suspect.actual).values != suspect.actual.values;
+  });
   for (const Narrower* type : types) {
     if (add_narrow_values(suspect, bound, *type)) return;
   }

@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,9 +49,8 @@ def _cache_file(folder: Path, trusted: bool, settings: list[str]) -> Path:
     return own / "graphs" / f"{digest.hexdigest()[:32]}.json"
 
 
-def _describe(
-    folder: Path, tokens: int, past: bool, trusted: bool, quantised: str
-) -> dict[str, Any]:
+def start_transformers() -> Path:
+    """Quietly and offline. Returns the folder that the program has put this package in."""
     warnings.simplefilter("ignore")
     # transformers copies a folder's own code, and must not run an older copy.
     scratch = Path(__file__).parents[2]
@@ -60,6 +60,13 @@ def _describe(
 
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
+    return scratch
+
+
+def _describe(
+    folder: Path, tokens: int, past: bool, trusted: bool, quantised: str
+) -> dict[str, Any]:
+    scratch = start_transformers()
     from lockstep.describing.model import describe
 
     graph = describe(folder, tokens, past, trusted, json.loads(quantised))
@@ -99,12 +106,20 @@ def _explain(error: Exception) -> str:
     return text if is_ours else f"transformers failed with {type(error).__name__}: {text}"
 
 
-def main() -> None:
-    folder, tokens, reach, trust, quantised, output = sys.argv[1:]
+def answer(output: str, work: Callable[[], Any]) -> None:
+    """Writes the work's result as JSON, or else why it failed."""
     try:
-        listed = Path(quantised).read_text(encoding="utf-8")
-        graph = graph_for(Path(folder), int(tokens), reach == "past", trust == "trusted", listed)
+        result = work()
     except Exception as error:
         Path(output).write_text(_explain(error), encoding="utf-8")
         sys.exit(2)
-    Path(output).write_text(json.dumps(graph, separators=(",", ":")) + "\n", encoding="utf-8")
+    Path(output).write_text(json.dumps(result, separators=(",", ":")) + "\n", encoding="utf-8")
+
+
+def main() -> None:
+    folder, tokens, reach, trust, quantised, output = sys.argv[1:]
+    listed = Path(quantised).read_text(encoding="utf-8")
+    answer(
+        output,
+        lambda: graph_for(Path(folder), int(tokens), reach == "past", trust == "trusted", listed),
+    )

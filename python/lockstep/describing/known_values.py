@@ -27,11 +27,17 @@ def _result(step: Step, inputs: list[Any]) -> Any:
         return inputs[0].cumsum(-1)
     if step.op == "take":
         return inputs[0].gather(-1, inputs[1].long().remainder(inputs[0].shape[-1]))
+    if step.op == "top":
+        return inputs[0].sort(descending=True, stable=True).indices[..., : step.out.shape[-1]]
+    if step.op in ("count_below", "count_up_to"):
+        return (torch.lt if step.op == "count_below" else torch.le)(*inputs).sum(-1, True)
     if step.op == "where":
         return torch.where(inputs[0] != 0, *inputs[1:])
     if step.op == "sub":
         return inputs[0] + inputs[1] * -1
-    if step.op == "dot" or not hasattr(torch, step.op):
+    if step.op == "dot":
+        return (inputs[0] * inputs[1]).sum(-1, True) + sum(inputs[2:])
+    if step.op == "softmax" or not hasattr(torch, step.op):
         raise NotKnown
     return getattr(torch, step.op)(*inputs)
 
@@ -67,6 +73,12 @@ def evaluate(
         out = tensor_of(step.out)
         if step.op == "tokens":  # some models look for padding or images among the ids
             out.fill_(step.note)
+        elif step.updates:
+            ids, values = map(tensor_of, step.inputs)
+            flat, lanes = memory[step.out.buffer], step.out
+            places = torch.arange(len(flat)).as_strided(lanes.shape, lanes.strides, lanes.offset)
+            places = places.gather(-1, ids.long().remainder(lanes.shape[-1]))
+            flat.index_put_((places,), values.to(flat.dtype), step.op == "put_add")
         elif step.op == "last_position":
             out.fill_(length - 1 if last_position is None else last_position)
         else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import isfinite
 from typing import Any
 
-from lockstep.describing.views import Buffer, Step, View, fresh
+from lockstep.describing.views import Buffer, Step, View, fresh, steps_behind
 from lockstep.describing.weights import Weights
 
 
@@ -14,18 +14,6 @@ class Program:
     text: dict[str, Any]
     inputs: list[Any]  # nodes
     weights: list[int]
-
-
-def _steps_for(last: Step, weights: Weights) -> list[Step]:
-    found, pending = {last}, [last]
-    while pending:
-        reader = pending.pop()
-        for view in reader.inputs:
-            if not weights.holds(view.buffer):
-                new = set(view.buffer.writes_before(reader.time)) - found
-                found |= new
-                pending += new
-    return sorted(found, key=lambda step: step.time)
 
 
 def _with_fewest_axes(views: list[View], is_map: bool) -> list[View]:
@@ -100,7 +88,7 @@ def program_for(
     last: Step, length: int, weights: Weights, given: Callable[[str], Buffer]
 ) -> Program | Step:
     """The program whose result `last` writes, or an unknown step that it would need."""
-    steps = _steps_for(last, weights)
+    steps = [*steps_behind(last.inputs, last.time, weights.holds), last]
     if unknown := next((step for step in steps if step.op == "unknown"), None):
         return unknown
     for step in steps:

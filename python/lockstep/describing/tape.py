@@ -25,7 +25,7 @@ _SHAPED_BY_VALUES = {
 
 
 def branches_on_values() -> CannotDescribe:
-    ours = (Path(__file__).parent, Path(torch.__file__).parent)
+    ours = (Path(__file__).parents[1], Path(torch.__file__).parent)
     frame = next(
         frame
         for frame in reversed(traceback.extract_stack())

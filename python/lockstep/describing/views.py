@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf, prod
 from typing import Any
@@ -167,13 +167,15 @@ def origin(view: View, time: float, may_round: bool = True) -> tuple[View, float
     return view, time
 
 
-def steps_behind(views: Iterable[View], time: float) -> list[Step]:
-    """The steps that give these views their values at `time`, in order."""
+def steps_behind(
+    views: Iterable[View], time: float, is_given: Callable[[Buffer], bool] = lambda _: False
+) -> list[Step]:
+    """The steps that give these views their values at `time`, in order, from the given buffers."""
     found: set[Step] = set()
     pending = [(view.buffer, time) for view in views]
     while pending:
         buffer, before = pending.pop()
-        for step in set(buffer.writes_before(before)) - found:
+        for step in () if is_given(buffer) else set(buffer.writes_before(before)) - found:
             found.add(step)
             pending += [(view.buffer, step.time) for view in step.inputs]
     return sorted(found, key=lambda step: step.time)

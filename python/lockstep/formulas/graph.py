@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from lockstep.describing.graph_file import FORMAT
+from lockstep.describing.primitives import Product
 from lockstep.describing.programs import ProgramWriter
 from lockstep.describing.views import Buffer, CannotDescribe, Step, View, fresh, steps_behind
 from lockstep.describing.weights import Weights
@@ -48,6 +49,22 @@ def _with_typed_constants(step: Step) -> list[View]:
     ]
 
 
+def _head_width(view: View, steps: list[Step]) -> int | None:
+    """If the steps end with attention, whose heads then lie side by side."""
+    computing = [step for step in steps if step.op != "copy"]
+    last = computing[-1].note if computing else None
+    if not isinstance(last, Product) or all(step.op != "softmax" for step in steps):
+        return None
+    is_rearranged = prod(last.out.shape) == prod(view.shape) and last.out.shape[0] > 1
+    return (
+        last.out.shape[-1]
+        if is_rearranged
+        and view.shape[-1] > last.out.shape[-1]
+        and view.shape[-1] % last.out.shape[-1] == 0
+        else None
+    )
+
+
 def longest_outer_axis(shape: tuple[int, ...]) -> int:
     """Not the last, unless no other has more than one place."""
     outer = [axis for axis, size in enumerate(shape[:-1]) if size > 1] or [len(shape) - 1]
@@ -57,8 +74,8 @@ def longest_outer_axis(shape: tuple[int, ...]) -> int:
 class WholeGraph:
     """Its nodes are entries of the graph file, and a buffer's `node` is the index of one plus 1."""
 
-    def __init__(self) -> None:
-        self.weights = _StoredOnly()
+    def __init__(self, weights: Weights | None = None) -> None:
+        self.weights = weights or _StoredOnly()
         self.nodes: list[dict[str, Any]] = []
         self._programs: dict[str, int] = {}  # layers share them
 
@@ -71,7 +88,10 @@ class WholeGraph:
         result = fresh(ordered.shape, view.buffer.dtype)
         writer = ProgramWriter(1, self.weights)
         writer.index_of(result.buffer)
-        for step in steps_behind([view], inf):
+        steps = steps_behind([view], inf, lambda one: not one.stored and self.weights.holds(one))
+        for step in steps:
+            if isinstance(step.note, CannotDescribe):
+                raise step.note
             if step.op == "unknown":
                 raise CannotDescribe(f"it uses {step.note}, which the reference lacks")
             if any(one.buffer.is_blank() and 0 not in one.shape for one in step.inputs):
@@ -79,7 +99,7 @@ class WholeGraph:
             if not any(0 in one.shape for one in step.inputs):  # a sum of nothing stays 0
                 writer.add(step.op, step.out, *_with_typed_constants(step))
         writer.add("copy", *(one.inserted(len(one.shape), 1) for one in (result, ordered)))
-        axis = longest_outer_axis(view.shape) if row_axis is None else 0
+        axis = self._tile_axis(view, steps) if row_axis is None else 0
         tiles = {
             "count": result.shape[axis],
             "stride": result.strides[axis],
@@ -93,7 +113,18 @@ class WholeGraph:
             "program": self._programs.setdefault(json.dumps(text), len(self._programs)),
             "weights": writer.program.weights,
         }
+        if row_axis is None:
+            entry["head_width"] = _head_width(view, steps)
         self._add(site | entry, view, row_axis)
+
+    def _tile_axis(self, view: View, steps: list[Step]) -> int:
+        """A tile of a product has some of its outputs if its weights outweigh its input."""
+        for step in steps:
+            if isinstance(step.note, Product) and self.weights.holds(step.note.right.buffer):
+                _, rows, outputs = step.note.out.shape
+                if outputs == view.shape[-1] > rows:
+                    return len(view.shape) - 1
+        return longest_outer_axis(view.shape)
 
     def _add(self, entry: dict[str, Any], view: View, row_axis: int | None) -> None:
         entry |= {
@@ -111,9 +142,9 @@ class WholeGraph:
             }
         self.nodes.append({key: value for key, value in entry.items() if value is not None})
 
-    def content(self, layers: int = 0) -> dict[str, Any]:
+    def content(self) -> dict[str, Any]:
         return {
-            "layers": layers,
+            "layers": 1 + max(node.get("layer", -1) for node in self.nodes),
             "length": _MOST_ROWS,
             "weights": self.weights.entries,
             "programs": [json.loads(text) for text in self._programs],

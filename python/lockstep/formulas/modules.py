@@ -1,6 +1,5 @@
 """Writes any PyTorch module as a model's folder."""
 
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,12 +11,14 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from lockstep.describing.graph_file import graph_of
 from lockstep.describing.nodes import NodeCutter
 from lockstep.describing.token_pass import length_for, trace_pass
-from lockstep.describing.views import Buffer, CannotDescribe, View
+from lockstep.describing.views import Buffer, CannotDescribe
 from lockstep.describing.weights import Weights
+from lockstep.formulas.cutting import Cutter
 from lockstep.formulas.frameworks import as_tensor
 from lockstep.formulas.graph import WholeGraph, write_graph, write_weights
 from lockstep.formulas.tape import FormulaTape, StoringTape
-from lockstep.module_sites import ModuleWatcher, layers_of, numbered
+from lockstep.module_sites import numbered
+from lockstep.path_sites import PathWatcher, Tapped
 from lockstep.recorders.torch_taps import tensors_among
 
 
@@ -81,58 +82,34 @@ def _by_tokens(module: Any, ids: Any) -> tuple[dict[str, Any], StoringTape, Weig
     return graph | {"layers": layers, "length": tape.length}, tape, cutter.weights
 
 
-def _site_named(name: str, layer: int | None, module: str | None) -> dict[str, Any]:
-    """Some names mean something else in a trace, and a leading number means a layer."""
-    name = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
-    name = {"embed": "layers_in", "final_norm": module or name}.get(name, name)
-    of_layers = r"(attn|ffn|experts?|shared_expert)_\w+|[qkvo]_(proj|norm|rope)|layers|rows|events"
-    if layer is None and re.fullmatch(rf"{of_layers}|(in|out)put\d*", name):
-        name += ".out"
-    if re.match(r"(layers\.)?\d+\.", name):
-        name = f"module.{name}"
-    return {"site": name, "layer": layer, "module": module}
-
-
 def _by_calls(module: Any, inputs: Sequence[Any]) -> tuple[dict[str, Any], StoringTape, Weights]:
     """Each call is one row, with the shapes of the example."""
     tape, graph = FormulaTape(), WholeGraph()
     tape.name_tensors_of(module)
     precision = _PrecisionOfPort(tape, module, tensors_among(inputs))
 
-    def view_of(tensor: Any) -> View:
-        return tape.view(tensor) if tensor.ndim else tape.view(tensor).inserted(0, 1)
-
-    def latest_node(like: Any, dtype: str) -> Any:
-        buffer = Buffer(like.numel() * (1 + like.is_complex()), dtype, node=len(graph.nodes))
-        return tape.tensor_over(buffer, like.shape, like.dtype)
+    cutter = Cutter(tape, graph)
 
     def take_input(real: Any) -> Any:
-        dtype = "engine" if real.is_floating_point() or real.is_complex() else tape.dtype_of(real)
-        tensor = latest_node(real, dtype)
-        graph.add_input({"site": numbered("input", len(graph.nodes))}, view_of(tensor))
-        tape.view(tensor).buffer.node = len(graph.nodes)
-        return tensor
+        return watcher.note_seen(
+            cutter.take_input({"site": numbered("input", len(graph.nodes))}, real)
+        )
 
-    def cut(site: dict[str, Any], tensor: Any) -> Any:
-        tensor = tape.without_values(tensor)
+    def tap(tapped: Tapped) -> Any:
         precision.mark()
-        graph.add(site, view_of(tensor))
-        return latest_node(tensor, tape.view(tensor).buffer.dtype)
+        is_site = tapped.is_new or not tapped.is_input
+        return cutter.cut(watcher.site_of(tapped), tapped.tensor) if is_site else tapped.tensor
 
-    def tap(name: str, layer: int | None, path: str | None, tensor: Any) -> Any:
-        # Of choices that tie a port may make any, so integers are no sites.
-        if name == "logits" or not tensor.is_floating_point() or tensor.numel() == 0:
-            return tensor
-        return cut(_site_named(name, layer, path), tensor)
-
+    watcher = PathWatcher(module, tap)
     with ExitStack() as undo, tape.running():
-        ModuleWatcher(module, tap).attach(undo)
+        watcher.attach(undo)
         results = tensors_among(module(*tree_map_only(torch.Tensor, take_input, inputs)))
         if not results:
             raise CannotDescribe("it returns no tensor")
+        precision.mark()
         for index, tensor in enumerate(results):
-            cut({"site": numbered("output", index)}, tensor)
-    return graph.content(len(layers_of(module)[1])), tape, graph.weights
+            cutter.cut({"site": numbered("output", index)}, tensor)
+    return graph.content(), tape, graph.weights
 
 
 def write_module(module: Any, folder: Path, inputs: Sequence[Any]) -> None:

@@ -91,6 +91,22 @@ def _scatter_reduce(x: Any, dim: int, index: Any, values: Any, how: str, keeps_o
     return sums if how == "sum" else sums / counts.clamp(min=1)
 
 
+def _masked_scatter(x: Any, mask: Any, values: Any) -> Any:
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
+    return (
+        torch.where(mask, values.flatten()[places].view(x.shape), x)
+        if values.numel()
+        else x.clone()
+    )
+
+
+def _weight_norm(direction: Any, length: Any, dim: int) -> Any:
+    others = [axis for axis in range(direction.ndim) if axis != dim]
+    norms = torch.linalg.vector_norm(direction, 2, others, True)
+    return direction * (length / norms), norms
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "addmm": _added_product,
     "baddbmm": _added_product,
@@ -105,6 +121,13 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "bucketize": lambda x, bounds, short, right: torch.searchsorted(
         bounds, x, out_int32=short, right=right
     ),
+    "_is_all_true": torch.all,
+    "_is_any_true": torch.any,
+    "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
+    "masked_scatter": _masked_scatter,
+    "fmax": lambda a, b: torch.where(b.isnan() | (a > b), a, b),
+    "fmin": lambda a, b: torch.where(b.isnan() | (a < b), a, b),
+    "_weight_norm_interface": _weight_norm,
     "var_mean": _variance_and_mean,
     "cumprod": partial(_scan, torch.mul),
     "logcumsumexp": partial(_scan, _log_add_exp),

@@ -25,7 +25,7 @@ FLOATS = {
     **dict.fromkeys((torch.float8_e5m2, torch.float8_e5m2fnuz), "e5m2"),
 }
 # Of floats, these give what any correct kernel gives, to the last bit.
-_EXACT = {*"copy abs neg max min maximum minimum where take eq ne lt le gt ge".split()}
+_EXACT = {*"copy logical_not abs neg max min maximum minimum where take eq ne lt le gt ge".split()}
 _MAY_WRAP = {*"add sub rsub mul neg bitwise_not _to_copy copy".split()}
 
 
@@ -54,7 +54,7 @@ class StoringTape(Tape):
         self._stand_ins: dict[int, tuple[Any, Any]] = {}  # by the real one, which is kept alive
 
     def dtype_of(self, tensor: Any) -> str:
-        dtype = tensor.dtype.to_real()
+        dtype = tensor.dtype.toreal_of()
         if dtype.is_floating_point:
             return FLOATS.get(dtype, "f32")
         return super().dtype_of(tensor)
@@ -67,7 +67,7 @@ class StoringTape(Tape):
         """`real` must be contiguous."""
         if any(buffer.stored and buffer.stored[0] == name for buffer in self.stored):
             name = f"{name} {len(self.stored)}"
-        values = torch.view_as_real(real.resolve_conj()) if real.is_complex() else real
+        values = torch.view_asreal_of(real.resolve_conj()) if real.is_complex() else real
         buffer = Buffer(values.numel(), self.dtype_of(real), stored=(name, tuple(values.shape)))
         self.stored[buffer] = values
         return buffer
@@ -102,7 +102,8 @@ class StoringTape(Tape):
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (args[0], _with_lists_as_tensors(args[1]), *args[2:])
         # Some functions refuse tensors on different devices before any op is reached.
-        args, kwargs = tree_map(self.without_values, (args, kwargs))
+        if getattr(function, "__name__", "") != "__get__":
+            args, kwargs = tree_map(self.without_values, (args, kwargs))
         return function(*args, **kwargs)
 
 
@@ -111,11 +112,12 @@ class FormulaTape(StoringTape):
 
     def __init__(self) -> None:
         super().__init__()
+        self.known = self.stored  # the tensors of the buffers that it may branch on
         self.orders: dict[Step, str] = {}  # of choices: "any", or "stable", if not just by value
 
-    def _real(self, tensor: Any) -> Any:
+    def real_of(self, tensor: Any) -> Any:
         view, now = self.view(tensor), len(self.steps)
-        of_floats = {buffer for buffer in self.stored if buffer.holds_floats()}
+        of_floats = {buffer for buffer in self.known if buffer.holds_floats()}
         for step in steps_behind([view], now):
             if any(one.buffer in of_floats for one in step.inputs):
                 narrows = step.op == "copy" and step.out.buffer.dtype not in (
@@ -126,27 +128,27 @@ class FormulaTape(StoringTape):
                 of_floats |= {step.out.buffer} if step.out.buffer.holds_floats() else set()
         try:
             with torch._C._DisableTorchDispatch(), torch.device("cpu"):
-                return evaluate(view, now, 0, known=self.stored).to(tensor.dtype, copy=True)
+                return evaluate(view, now, 0, known=self.known).to(tensor.dtype, copy=True)
         except NotKnown:
             raise branches_on_values() from None
 
     def values_of(self, tensor: Any) -> Any:
         with torch._C._DisableTorchDispatch():
-            return self._real(tensor).tolist()
+            return self.real_of(tensor).tolist()
 
     def shaped_by_values(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is torch.ops.aten.masked_select.default:
             with self:
                 values, mask = torch.broadcast_tensors(*args)
                 return values[mask]
-        args = tree_map_only(torch.Tensor, self._real, args)
+        args = tree_map_only(torch.Tensor, self.real_of, args)
         return tree_map(self.without_values, op(*args, **kwargs))
 
     def reinterpreted(self, tensor: Any, dtype: Any) -> Any:
         buffer = self.view(tensor).buffer
         if buffer.writes or buffer not in self.stored:
             return super().reinterpreted(tensor, dtype)
-        return self.without_values(self._real(tensor).view(dtype))
+        return self.without_values(self.real_of(tensor).view(dtype))
 
     def rewrite_of(self, op: Any, name: str, named: dict[str, Any]) -> Callable[[], Any] | None:
         if name in REWRITES:
@@ -165,7 +167,7 @@ class FormulaTape(StoringTape):
             one for one in results if isinstance(one, torch.Tensor) and one.is_floating_point()
         )
         dtype = next((self.dtype_of(one) for one in floats), "")
-        for step in self.steps[first:] if dtype in ("f16", "bf16", "f64") else ():
+        for step in self.steps[first:] if dtype in ("engine", "f16", "bf16", "f64") else ():
             buffer = step.out.buffer
             if buffer.dtype == "f32" and buffer.writes[0].time >= first and not buffer.stored:
                 buffer.dtype = dtype

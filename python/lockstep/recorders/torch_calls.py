@@ -52,12 +52,18 @@ def _is_unused(cache: Any) -> bool:
         return _tokens_in(cache) == 0
 
 
-def _engine_of(model: Any) -> str:
-    """In the words that name the maker of a graph, so that Lockstep sees if they are the same."""
+def about_transformers(model: Any) -> dict[str, Any]:
+    """The engine is named as a graph's maker is, so that Lockstep sees if they are the same."""
     import transformers
 
     is_own = type(model).__module__.startswith("transformers_modules")
-    return f"transformers {transformers.__version__}" + ", with the folder's own code" * is_own
+    is_eager = model.config.get_text_config()._attn_implementation == "eager"
+    return {
+        "backend": "transformers",
+        "engine": f"transformers {transformers.__version__}"
+        + ", with the folder's own code" * is_own,
+        "numerics": {"attention": "eager" if is_eager else "fused"},
+    }
 
 
 class PlainCalls:
@@ -127,12 +133,6 @@ class TransformersCalls:
         # Of the sites that every step so far has had, and of this step's.
         self.widths: dict[str, int] = {}
         self.step_widths: dict[str, int] = {}
-        eager = model.config.get_text_config()._attn_implementation == "eager"
-        dump.meta |= {
-            "backend": "transformers",
-            "engine": _engine_of(model),
-            "numerics": {"attention": "eager" if eager else "fused"},
-        }
 
     def tap_every_module(self, undo: ExitStack, is_in_step: Callable[[], bool]) -> None:
         self.is_in_step = is_in_step
@@ -183,7 +183,9 @@ class TransformersCalls:
 
     def start(self, given: dict[str, Any]) -> None:
         if given.get("pixel_values") is not None or given.get("mm_encoder_outputs"):
-            raise ValueError("lockstep.record takes only text, not images")
+            raise ValueError(
+                "lockstep.record began with text alone; record calls with images apart"
+            )
         ids, cache = self._ids_in(given), _named_in(given, CACHES)
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         has_padding_mask = getattr(mask, "ndim", 0) == 2

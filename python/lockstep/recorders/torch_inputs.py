@@ -33,6 +33,11 @@ def unmodelled_inputs(model: Any, given: dict[str, Any], cached: int) -> Iterato
     positions = given.get("position_ids")
     if positions is not None and positions.ndim > 2 and (positions != positions[0]).any():
         yield "positions with several axes"
+    yield from other_tensors(model, given)
+
+
+def other_tensors(model: Any, given: dict[str, Any]) -> Iterator[str]:
+    """The inputs beside text, such as an image."""
     for name in given.keys() & signature(model.forward).parameters.keys():
         if name in (*_MODELLED, *_HARMLESS) or not isinstance(given[name], torch.Tensor):
             continue

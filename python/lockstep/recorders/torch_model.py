@@ -12,7 +12,7 @@ import torch
 
 from lockstep.dump import Dump
 from lockstep.module_sites import layers_of
-from lockstep.recorders.torch_calls import PlainCalls, TransformersCalls
+from lockstep.recorders.torch_calls import PlainCalls, TransformersCalls, about_transformers
 from lockstep.recorders.torch_taps import as_array, precision_of, tensors_among, tensors_in
 from lockstep.recorders.whole_calls import finish_call
 
@@ -51,11 +51,19 @@ class _Steps:
         self.turn = threading.Lock()  # threads that call the same model make one step each
         self.thread: int | None = None
         self.of_layers: dict[str, Any] = {}
+        self.rival: Any = None  # the recorder that takes over if the first call has more than text
 
     def enter(self, module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         if torch.compiler.is_compiling():
             if self.depth == 0:
                 _refuse_to_run_eagerly()
+            return
+        names = list(signature(_unwrapped(module).forward).parameters)
+        given = dict(zip([*names, *map(str, range(len(arguments)))], arguments, strict=False))
+        given |= {name: named[name] for name in (*names, *named) if name in named}
+        if self.rival and not self.dump.is_of_calls and self.rival.wants(given):
+            self.rival.begin()
+        if self.dump.is_of_calls:
             return
         if self.thread != threading.get_ident():
             self.turn.acquire()
@@ -63,15 +71,10 @@ class _Steps:
         self.depth += 1
         if self.depth == 1:
             self.dump.meta["precision"] = precision_of(self.model, self.dump.meta["precision"])
-            forward = _unwrapped(module).forward
-            names = list(signature(forward).parameters)
-            given = dict(zip([*names, *map(str, range(len(arguments)))], arguments, strict=False))
-            self.calls.start(
-                given | {name: named[name] for name in (*names, *named) if name in named}
-            )
+            self.calls.start(given)
 
     def finish(self, module: Any, _arguments: Any, result: Any) -> None:
-        if torch.compiler.is_compiling() or self.depth > 1:
+        if torch.compiler.is_compiling() or self.depth != 1:
             return
         for name, tensor in self.of_layers.items():
             self.calls.keep_of_layer(name, tensor)
@@ -142,7 +145,29 @@ def attach(given: Any, dump: Dump, undo: ExitStack, compiled: bool) -> None:
     dump.meta |= {"device": f"{device}, compiled" if is_compiled else str(device)}
     dump.meta["precision"] = precision_of(model)
     is_transformers = hasattr(model, "config") and hasattr(model, "get_output_embeddings")
-    calls = (TransformersCalls if is_transformers else PlainCalls)(model, dump, undo)
+    if not is_transformers:
+        _attach_steps(given, dump, undo, PlainCalls(model, dump, undo), is_compiled)
+        return
+    from lockstep.recorders.transformers_calls import CallRecorder, is_a_causal_decoder
+
+    dump.meta |= about_transformers(model)
+    if not is_a_causal_decoder(model):
+        if is_compiled:
+            raise ValueError(
+                "lockstep.record takes a compiled model only if it is a decoder of text"
+            )
+        return CallRecorder(model, dump, undo).attach(None)
+    of_tokens = undo.enter_context(ExitStack())
+    steps = _attach_steps(
+        given, dump, of_tokens, TransformersCalls(model, dump, of_tokens), is_compiled
+    )
+    if not is_compiled:
+        steps.rival = CallRecorder(model, dump, undo)
+        steps.rival.attach(of_tokens.close)
+
+
+def _attach_steps(given: Any, dump: Dump, undo: ExitStack, calls: Any, is_compiled: bool) -> _Steps:
+    model = _unwrapped(given)
     steps = _Steps(model, dump, calls)
     undo.callback(steps.end_turn)  # which an interrupt skips
     keep = undo.enter_context
@@ -173,3 +198,4 @@ def attach(given: Any, dump: Dump, undo: ExitStack, compiled: bool) -> None:
             return steps.around(compile_call(*arguments, **named))
 
         keep(patch.object(model, "get_compiled_call", compile_and_record))
+    return steps

@@ -140,6 +140,8 @@ class SamplingWatcher:
 
         def ask(own: Any, ids: Any, *rest: Any, **named: Any) -> Any:
             has_ended = kind.__call__(own, ids, *rest, **named)
+            if self.batch.dump.is_of_calls:
+                return has_ended
             if not generation.replies:
                 generation.replies = [self.replies.start(generation.settings) for _ in ids]
             generation.take(as_array(ids), as_array(has_ended), self.own.step)
