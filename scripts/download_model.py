@@ -1,11 +1,14 @@
 """Puts a model in the Hugging Face cache and prints its folder. Usage: OWNER/NAME"""
 
 import sys
+from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-print(
-    snapshot_download(
-        sys.argv[1], allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns="*/*"
-    )
+name = sys.argv[1]
+folder = snapshot_download(
+    name, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns="*/*"
 )
+if not any(Path(folder).glob("*.safetensors")):
+    snapshot_download(name, allow_patterns="onnx/model.onnx")
+print(folder)

@@ -44,7 +44,8 @@ ONLY_NAMED = (
     "scale-dropped scale-inverted scale-wrong-axis zero-point-wrong packing-order "
     "group-index-ignored adapter-scale quantised partial-sum sampled-impossible token-not-fed "
     "wrong-constant wrong-function op-skipped wrong-weight wrong-input wrong-keys permuted "
-    "not-written tokenizer-differs template-differs stop-differs temperature-applied other-weights"
+    "not-written tokenizer-differs template-differs stop-differs temperature-applied other-weights "
+    "preprocessing-differs"
 ).split()
 
 # By fault: the sites at which it may first show, and its model. Each has its default VALUE.

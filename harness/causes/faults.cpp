@@ -200,6 +200,9 @@ std::vector<Fault> list_faults() {
     {"other-weights", "runs other weights than the model's",
      "Give the very file or folder that it serves, and any adapter. If that is so already, "
      "`bisect --serve` finds the layer.", "logits", {}, {{"bits", Count}}},
+    // Before a tower.
+    {"preprocessing-differs", "turns a file into other pixels or features than the model's processor does",
+     "Compare each step with the model's preprocessor_config.json.", "pixel_values or input_features"},
     // Range and precision.
     {"fp16-overflow", "stores a value above 65504 in f16",
      "Keep this value in f32 or bf16, or scale it down first.", "any site", anywhere},

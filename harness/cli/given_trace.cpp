@@ -3,7 +3,6 @@
 #include "base/error.hpp"
 #include "harness/cli/resolve.hpp"
 #include "harness/models/listed_gguf.hpp"
-#include "harness/run/dump_of_calls.hpp"
 #include "harness/run/open_trace.hpp"
 
 namespace lockstep::cli {
@@ -12,7 +11,7 @@ TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Argument
   namespace fs = std::filesystem;
   SpecOptions spec = arguments.model_options;
   if (fs::is_regular_file(path / ggml_graph_file)) spec.engines_graph = path / ggml_graph_file;
-  const std::optional<DumpOfCalls> calls = as_dump_of_calls(path, arguments.model, spec);
+  calls = as_dump_of_calls(path, arguments.model, spec);
   if (calls) {
     spec.graph = calls->graph();
     spec.is_of_calls = true;
@@ -62,7 +61,8 @@ TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Argument
 
 std::unique_ptr<Trace> open_paired(const std::filesystem::path& path, const Arguments& arguments,
                                    const std::function<std::unique_ptr<Trace>()>& open) {
-  if (!pairing_of(arguments).is_asked_for() && !std::filesystem::exists(path / ggml_graph_file)) {
+  if (!pairing_of(arguments).is_asked_for() && !std::filesystem::exists(path / ggml_graph_file) &&
+      !holds_calls(path)) {
     if (auto trace = open(); trace->loose.empty()) return trace;
   }
   return TraceWithModel(path, arguments).trace;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/options/arguments.hpp"
+#include "harness/run/dump_of_calls.hpp"
 
 namespace lockstep::cli {
 
@@ -8,6 +9,7 @@ namespace lockstep::cli {
 struct TraceWithModel {
   TraceWithModel(const std::filesystem::path& path, const Arguments& arguments);
 
+  std::optional<DumpOfCalls> calls;
   std::optional<AnyModel> model;
   std::unique_ptr<Trace> trace;
 };

@@ -12,6 +12,7 @@
 #include "harness/commands/check.hpp"
 #include "harness/commands/diff.hpp"
 #include "harness/commands/invariants.hpp"
+#include "harness/commands/preprocessing.hpp"
 #include "harness/commands/repro.hpp"
 #include "harness/commands/verify.hpp"
 #include "harness/conversion/diff_models.hpp"
@@ -154,8 +155,16 @@ int check_command(const Arguments& arguments) {
     given.trace = one_after_the_other(TraceWithModel(*arguments.earlier_trace, of_earlier).trace,
                                       std::move(given.trace));
   }
-  const reports::Verdict verdict =
+  if (!given.calls && !(arguments.images.empty() && arguments.audio.empty()))
+    throw Error(
+        "trace '{}' has no pixels or features that --image or --audio could be the source of",
+        given.trace->name);
+  reports::Verdict verdict =
       check(*given.trace, *given.model, options, input_of(arguments, *given.model));
+  if (given.calls) {
+    judge_preprocessing(*given.calls, *given.trace, {arguments.images, arguments.audio},
+                        arguments.model_options.trusts_remote_code, verdict);
+  }
   warn_past_context(given.model->context(), given.trace->timeline.longest());
   return publish(arguments, verdict);
 }

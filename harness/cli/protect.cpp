@@ -31,13 +31,15 @@ bool is_part_of_model_folder(const fs::path& target) {
 bool is_part_of_dump(const fs::path& target, const fs::path& dump) {
   const fs::path folder = fs::canonical(target).parent_path();
   return is_same(target, dump / "meta.json") || is_same(target, dump / ggml_graph_file) ||
-         (ArrayFile::has_known_extension(target) &&
+         ((ArrayFile::has_known_extension(target) || target.filename() == "call.json") &&
           (is_same(folder, dump) || is_same(folder.parent_path(), dump)));
 }
 
 bool is_input(const Arguments& a, const fs::path& target) {
   std::vector<fs::path> inputs(a.verdicts.begin(), a.verdicts.end());
   if (a.model_options.graph) inputs.push_back(*a.model_options.graph);
+  for (const auto& files : {a.images, a.audio})
+    inputs.insert(inputs.end(), files.begin(), files.end());
   if (a.pairing.map) inputs.push_back(*a.pairing.map);
   if (a.manifest) std::ranges::copy(gate::input_files(*a.manifest), std::back_inserter(inputs));
   for (const auto& input : {a.model, a.source_model, a.trace, a.earlier_trace, a.expected,

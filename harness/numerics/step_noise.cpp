@@ -373,8 +373,10 @@ Variances::Summing Variances::summing_of(const ProgramStep& step) const {
   if (!is_formula_) return {square(f) * count + of_factors, 0};
   const double truncating = numerics.truncating_accumulator ? count / 16 : 0;
   const double of_sums = square(f * (std::sqrt(count) + truncating)) + variance_of_parts(terms);
-  // Terms of one sign may all be cut off the same way.
-  return {of_sums + of_factors, of_sums + of_factors};
+  // Under a filter, a smooth image gives long runs of terms of one sign, which cancel only later.
+  const double of_runs = square(f * std::min(count, 2048.0) / 16);
+  // Terms of one sign may all be cut off the same way, so the sum itself counts too.
+  return {of_sums + of_runs + of_factors, of_sums + of_factors};
 }
 
 // From the inputs' variances to the result's, before the step overwrites any input.

@@ -54,6 +54,7 @@ struct Arguments {
   std::optional<size_t> sampled_rows, seed;
 
   std::optional<std::string> prompt, prompt_file, tokens, tokens_file, prompts_file;
+  std::vector<std::string> images, audio;
   std::optional<size_t> generated;
   std::string steps;
   std::optional<size_t> max_tokens;

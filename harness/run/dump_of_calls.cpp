@@ -8,11 +8,9 @@
 #include "reference/formats/checkpoint.hpp"
 
 namespace lockstep {
-namespace {
 
 namespace fs = std::filesystem;
 
-// Its first step has one of a model's inputs, by the name that transformers gives it.
 bool holds_calls(const fs::path& dump) {
   constexpr auto inputs = std::to_array(
       {"input_ids", "inputs_embeds", "pixel_values", "input_features", "input_values"});
@@ -21,8 +19,6 @@ bool holds_calls(const fs::path& dump) {
   return fs::exists(step / "call.json") ||
          (std::ranges::any_of(inputs, has) && !list_arrays(step).contains("tokens"));
 }
-
-}  // namespace
 
 std::optional<DumpOfCalls> as_dump_of_calls(const fs::path& dump,
                                             const std::optional<std::string>& model,

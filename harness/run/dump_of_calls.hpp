@@ -20,6 +20,9 @@ struct DumpOfCalls {
   std::filesystem::path joined() const { return scratch->path() / "dump"; }
 };
 
+// Whether its first step has one of a model's inputs, by the name that transformers gives it.
+bool holds_calls(const std::filesystem::path& dump);
+
 // None for any other trace. `model` is the one that the user gave, if any.
 std::optional<DumpOfCalls> as_dump_of_calls(const std::filesystem::path& dump,
                                             const std::optional<std::string>& model,

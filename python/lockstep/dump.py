@@ -125,6 +125,9 @@ class Dump:
     def save(self, name: str, values: Any) -> None:
         np.save(self.file_of(name), values)
 
+    def save_call(self, call: dict[str, Any]) -> None:
+        self.file_of("call").with_suffix(".json").write_text(json.dumps(call))
+
     def save_logits(self, values: Any, rows: Any = None) -> None:
         """By default they are of the step's last rows."""
         values = values.reshape(-1, values.shape[-1])

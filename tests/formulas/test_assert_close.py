@@ -118,6 +118,12 @@ def test_a_sum_may_start_from_its_bias():
     assert_close(total, torch.addmm, bias, x, w)
 
 
+def test_terms_may_come_in_long_runs_of_one_sign():
+    flat, edges = 0.5 + torch.rand(200, 1).expand(200, 768), torch.rand(384, 300) / 10 + 1
+    edges = torch.cat([edges, -edges.flip(0)])
+    assert_close(in_parts(flat, edges + 0.01, 1, torch.float32), torch.mm, flat, edges + 0.01)
+
+
 def test_a_rounded_value_that_is_used_again_and_again_is_no_fault():
     def grow(x, rate):
         factor = rate.sigmoid() + 0.5

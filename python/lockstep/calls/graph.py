@@ -88,6 +88,9 @@ class _Call:
         )
 
     def run(self) -> None:
+        steps = self.request.decoding_steps()
+        if len({"logits" in step.files for step in steps}) > 1:
+            raise CannotDescribe("a step lacks the logits, which other steps hold")
         entry = self._entry()
         parameters = inspect.signature(getattr(entry, "forward", entry)).parameters
         listed = [name for step in self.request.steps for name in step.call.get("inputs", ())]

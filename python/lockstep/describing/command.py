@@ -7,6 +7,7 @@ says why, and the exit status is 2.
 
 import hashlib
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -52,6 +53,7 @@ def _cache_file(folder: Path, trusted: bool, settings: list[str]) -> Path:
 def start_transformers() -> Path:
     """Quietly and offline. Returns the folder that the program has put this package in."""
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)  # of the libraries that it imports
     # transformers copies a folder's own code, and must not run an older copy.
     scratch = Path(__file__).parents[2]
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
@@ -101,6 +103,8 @@ def graph_for(folder: Path, tokens: int, past: bool, trusted: bool, quantised: s
 def _explain(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "transformers"):
         return f"{sys.executable} lacks {error.name}; run: pip install torch transformers"
+    if isinstance(error, ModuleNotFoundError) and error.name in ("PIL", "soundfile", "soxr"):
+        return f"{sys.executable} lacks {error.name}; run: pip install pillow soundfile soxr"
     text = " ".join(str(error).split())[:300]
     is_ours = type(error).__name__ == "CannotDescribe"
     return text if is_ours else f"transformers failed with {type(error).__name__}: {text}"

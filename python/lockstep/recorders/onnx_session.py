@@ -1,5 +1,6 @@
 """Records an ONNX Runtime session, by running a twin whose graph gives every value as an output."""
 
+import re
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -60,6 +61,29 @@ def _start_step(batch: Batch, feeds: dict[str, Any]) -> None:
     )
 
 
+def _is_more_than_a_decoder(feeds: dict[str, Any], outputs: list[str]) -> bool:
+    """By the names that transformers' exporters give."""
+    others = {
+        "token_type_ids",
+        "pixel_values",
+        "input_features",
+        "input_values",
+        "decoder_input_ids",
+    }
+    return "last_hidden_state" in outputs or not others.isdisjoint(feeds)
+
+
+def _save_call(
+    dump: Dump, feeds: dict[str, Any], values: dict[str, Any], results: dict[str, Any]
+) -> None:
+    for name, one in values.items():
+        if name not in results and one.dtype.kind == "f":
+            dump.keep(f"onnx.{name}", one)
+    for name, one in (feeds | results).items():
+        dump.save(re.sub(r"\W", "_", name), one)
+    dump.save_call({"inputs": [re.sub(r"\W", "_", name) for name in feeds]})
+
+
 def attach(session: Any, dump: Dump, undo: ExitStack) -> None:
     scratch = Path(undo.enter_context(tempfile.TemporaryDirectory()))
     twin, names = _twin_of(session, scratch)
@@ -70,15 +94,23 @@ def attach(session: Any, dump: Dump, undo: ExitStack) -> None:
     run_unobserved, batch = session.run, Batch(dump, undo)
 
     def run(wanted: Any, feeds: dict[str, Any], *rest: Any, **named: Any) -> Any:
-        _start_step(batch, feeds)
+        is_of_calls = _is_more_than_a_decoder(feeds, outputs)
+        if is_of_calls:
+            dump.open_call()
+        else:
+            _start_step(batch, feeds)
         results = dict(zip(outputs, run_unobserved(outputs, feeds, *rest, **named), strict=True))
         values = dict(zip(names, twin.run(names, feeds), strict=True))
         arrays = {name: one for name, one in values.items() if isinstance(one, np.ndarray)}
-        for name, one in arrays.items():
-            if name != of_logits:
-                batch.keep(name, one)
-        # Those of the session itself, so that a pass speaks for it and not only for its twin.
-        batch.save_logits(results[of_logits])
+        # The results are those of the session itself, so that a pass speaks for it and not only
+        # for its twin.
+        if is_of_calls:
+            _save_call(dump, feeds, arrays, results)
+        else:
+            for name, one in arrays.items():
+                if name != of_logits:
+                    batch.keep(name, one)
+            batch.save_logits(results[of_logits])
         floats = {one.dtype for one in arrays.values() if one.dtype.kind == "f"}
         dump.meta["precision"] = coarsest_precision(floats)
         dump.finish_step()

@@ -1,6 +1,5 @@
 """Records a model of transformers that is more than a causal decoder of text, call by call."""
 
-import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -174,7 +173,7 @@ class CallRecorder:
             ):
                 self._follow(cache)
         call["calls"] = dict(self.watcher.calls)
-        self.dump.file_of("call").with_suffix(".json").write_text(json.dumps(call))
+        self.dump.save_call(call)
         self.dump.finish_step()
 
     def _follow(self, cache: Any) -> None:
