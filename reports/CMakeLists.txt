@@ -2,7 +2,7 @@
 file(READ html/page.css PAGE_CSS)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/page.css)
 # They are joined into one script, which page.js starts.
-foreach(part elements levels axes site_map heat_maps breakdowns keys depth page)
+foreach(part elements levels axes site_map heat_maps breakdowns keys patches depth page)
   file(READ html/${part}.js text)
   string(APPEND PAGE_JS "${text}")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/${part}.js)

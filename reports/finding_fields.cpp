@@ -141,6 +141,7 @@ Encoding fields_of(Finding& finding) {
       {"column", plain(finding.column)},
       {"index", nullable(finding.index), Sparse},
       {"axes", plain(finding.axes), Sparse},
+      {"levels", text_or_null(finding.levels), Sparse},
       {"expected", number_or_name(finding.expected), Needed},
       {"actual", number_or_name(finding.actual), Needed},
       {"limit", figure(finding.limit)},

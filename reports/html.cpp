@@ -33,15 +33,19 @@ void halve(SiteDetail& detail) {
   detail.levels = std::move(levels);
 }
 
-// Of these findings the script needs only the place, the rank and the keys.
-std::vector<Finding> findings_with_keys(const Verdict& verdict) {
+// Of these findings the script needs only the place, the rank, and what it draws.
+std::vector<Finding> findings_to_draw(const Verdict& verdict) {
   std::vector<Finding> findings;
   for (const Finding& finding : verdict.findings) {
-    if (!finding.cause || finding.cause->keys.empty() || findings.size() == sites_in_full) continue;
+    const bool has_keys = finding.cause && !finding.cause->keys.empty();
+    if ((!has_keys && finding.levels.empty()) || findings.size() == sites_in_full) continue;
     Finding& bare = findings.emplace_back();
     bare.place = finding.place;
     bare.rank = finding.rank;
-    bare.cause.emplace().keys = finding.cause->keys;
+    if (has_keys) bare.cause.emplace().keys = finding.cause->keys;
+    bare.index = finding.index;
+    bare.axes = finding.axes;
+    bare.levels = finding.levels;
   }
   return findings;
 }
@@ -50,8 +54,9 @@ std::vector<Finding> findings_with_keys(const Verdict& verdict) {
 std::string data_of(const Verdict& verdict, size_t cells) {
   Verdict data;
   data.sites = verdict.sites;
-  data.findings = findings_with_keys(verdict);
+  data.findings = findings_to_draw(verdict);
   data.rows = verdict.rows;
+  data.is_of_tokens = verdict.is_of_tokens;
   data.tokens = verdict.tokens;
   data.layer_drift = verdict.layer_drift;
   for (TokenLabel& label : data.tokens) {

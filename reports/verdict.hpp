@@ -128,6 +128,8 @@ struct Finding {
   std::optional<std::vector<size_t>>
       index;                      // of its value in the tensor, if the rows are no tokens
   std::vector<std::string> axes;  // what the numbers of that index count, if that is known
+  // Of patches or frames: the worst ratio of each, in the image or clip of that index, as levels.
+  std::string levels;
 };
 
 enum class SiteStatus {

@@ -9,6 +9,7 @@ name = sys.argv[1]
 folder = snapshot_download(
     name, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns="*/*"
 )
+snapshot_download(name, allow_patterns="*_Pooling/config.json")
 if not any(Path(folder).glob("*.safetensors")):
     snapshot_download(name, allow_patterns="onnx/model.onnx")
 print(folder)

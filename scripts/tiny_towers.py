@@ -55,6 +55,8 @@ def _shrunk(config: Any) -> dict[str, Any]:
     known = config.to_dict()
     sizes = _SMALL | (_OF_A_TOWER if "patch_size" in known else {})
     sizes |= {"head_dim": 8} if "kv_lora_rank" in known else {}
+    if known.get("sliding_window") is None:  # a cache would heed it, though the model has no window
+        sizes.pop("sliding_window")
     settings = {
         name: value
         for name, value in sizes.items()
@@ -67,6 +69,8 @@ def _shrunk(config: Any) -> dict[str, Any]:
     for name in config.sub_configs:
         if isinstance(part := getattr(config, name, None), transformers.PretrainedConfig):
             settings[name] = _shrunk(part) | {"model_type": part.model_type}
+            if name == "decoder" and config.is_encoder_decoder:
+                settings[name] |= {"is_decoder": True, "add_cross_attention": True}
     return settings | _SETTINGS.get(config.model_type, {})
 
 
@@ -96,7 +100,8 @@ def _image_inputs(model: Any, wanted: Any) -> dict[str, Any]:
     sides = [size] * 2 if isinstance(size, int) else list(size)
     pixels = torch.randn(1, getattr(vision, "num_channels", 3), *(min(one, 224) for one in sides))
     inputs = {"pixel_values": pixels[None] if "pixel_attention_mask" in wanted else pixels}
-    return inputs | ({"image_sizes": torch.tensor([sides])} if "image_sizes" in wanted else {})
+    needs_sizes = "image_sizes" in wanted and model.config.model_type != "llava"
+    return inputs | ({"image_sizes": torch.tensor([sides])} if needs_sizes else {})
 
 
 def _ids_with_images(model: Any, images: dict[str, Any], wanted: Any) -> dict[str, Any]:

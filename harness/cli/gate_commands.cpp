@@ -7,7 +7,7 @@
 #include "harness/cli/resolve.hpp"
 #include "harness/cli/shard_choice.hpp"
 #include "harness/commands/gate/gate.hpp"
-#include "harness/commands/golden.hpp"
+#include "harness/commands/golden_of_calls.hpp"
 #include "harness/run/open_trace.hpp"
 #include "reports/gate.hpp"
 #include "reports/json.hpp"
@@ -23,13 +23,18 @@ int golden_command(const Arguments& arguments) {
   if (fs::is_directory(output)) throw Error("'{}' is a folder; name a file", output.string());
   const AnyModel model(arguments.model.value(), arguments.model_options);
   const JudgeOptions options = judge_options_of(arguments);
-  const Job job = job_of(arguments, model, {});
-  warn_past_context(model.context(), job.rows());
-  write_golden(model, job, {options.filter, arguments.last_logits, arguments.compressed}, options,
-               output);
+  const GoldenRecipe recipe{options.filter, arguments.last_logits, arguments.compressed};
+  std::string input = "one call";
+  if (const auto inputs = call_inputs_of(arguments, model)) {
+    write_golden_of_calls(model, arguments.model_options, *inputs, recipe, options.threads, output);
+  } else {
+    const Job job = job_of(arguments, model, {});
+    warn_past_context(model.context(), job.rows());
+    write_golden(model, job, recipe, options, output);
+    input = reports::counted(job.rows(), "token");
+  }
   fmt::print("Wrote {}: {} of {}, {:.0f} kB\n", reports::printable(output.string()),
-             reports::counted(open_trace(output)->sites.size(), "site"),
-             reports::counted(job.rows(), "token"),
+             reports::counted(open_trace(output)->sites.size(), "site"), input,
              static_cast<double>(fs::file_size(output)) / 1000);
   return 0;
 }

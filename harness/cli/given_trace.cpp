@@ -12,11 +12,7 @@ TraceWithModel::TraceWithModel(const std::filesystem::path& path, const Argument
   SpecOptions spec = arguments.model_options;
   if (fs::is_regular_file(path / ggml_graph_file)) spec.engines_graph = path / ggml_graph_file;
   calls = as_dump_of_calls(path, arguments.model, spec);
-  if (calls) {
-    spec.graph = calls->graph();
-    spec.is_of_calls = true;
-    model.emplace(calls->model, spec);
-  }
+  if (calls) model.emplace(calls->model, calls->with_graph(spec));
   const auto find_model = [&](const TraceInfo& info) {
     if (model || (!arguments.model && !fs::exists(info.model))) return model.has_value();
     if (info.backend == "llama.cpp" && fs::is_regular_file(info.model))

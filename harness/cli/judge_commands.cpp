@@ -12,9 +12,9 @@
 #include "harness/commands/check.hpp"
 #include "harness/commands/diff.hpp"
 #include "harness/commands/invariants.hpp"
-#include "harness/commands/preprocessing.hpp"
 #include "harness/commands/repro.hpp"
 #include "harness/commands/verify.hpp"
+#include "harness/commands/verify_calls.hpp"
 #include "harness/conversion/diff_models.hpp"
 #include "harness/run/open_trace.hpp"
 #include "harness/synth/random_model.hpp"
@@ -43,7 +43,7 @@ RunSpec candidate_of(const Arguments& arguments, const AnyModel& model) {
 
 // Judges a run of the model that was named, or of the built-in one.
 template <typename Judge>
-int judge_run(const Arguments& arguments, const Judge& judge,
+int judge_run(const Arguments& arguments, const Judge& judge, bool takes_calls = false,
               decltype(session_limits) limits_of = session_limits) {
   const JudgeOptions options = judge_options_of(arguments);
   const ScratchFolder scratch;
@@ -52,6 +52,11 @@ int judge_run(const Arguments& arguments, const Judge& judge,
                            : write_builtin_model(arguments.output.value_or(scratch.path())),
                        arguments.model_options);
   RunSpec spec = candidate_of(arguments, model);
+  if (const auto inputs =
+          takes_calls && spec.external ? call_inputs_of(arguments, model) : std::nullopt) {
+    if (arguments.output) throw Error("--out is only for a decoder of text");
+    return publish(arguments, verify_calls(model, arguments.model_options, spec, *inputs, options));
+  }
   const Job job = job_of(arguments, model, spec);
   const auto note =
       settle_backend(spec, arguments, model,
@@ -95,19 +100,24 @@ int verify_command(const Arguments& arguments) {
       throw Error("--out '{}' is not a folder", out->string());
     fs::create_directories(*out);
   }
+  if (!SourceFiles{arguments.images, arguments.audio}.empty() &&
+      !(arguments.model && arguments.command))
+    throw Error("--image and --audio need a MODEL and --run");
   if (const auto target = target_of(arguments)) return judge_server(arguments, *target, false);
-  return judge_run(arguments, [&](const auto&... run) { return verify(run..., out); });
+  return judge_run(
+      arguments, [&](const auto&... run) { return verify(run..., out); }, true);
 }
 
 int bisect_command(const Arguments& arguments) {
   if (const auto target = target_of(arguments))
     return judge_server(arguments, *target, !arguments.for_git);
   if (!arguments.for_git) return judge_run(arguments, bisect);
-  return judge_run(arguments, [](const auto&... run) { return verify(run..., {}); });
+  return judge_run(
+      arguments, [](const auto&... run) { return verify(run..., {}); }, true);
 }
 
 int invariants_command(const Arguments& arguments) {
-  return judge_run(arguments, check_invariants, invariant_limits);
+  return judge_run(arguments, check_invariants, false, invariant_limits);
 }
 
 int sweep_command(const Arguments& arguments) {
@@ -155,7 +165,7 @@ int check_command(const Arguments& arguments) {
     given.trace = one_after_the_other(TraceWithModel(*arguments.earlier_trace, of_earlier).trace,
                                       std::move(given.trace));
   }
-  if (!given.calls && !(arguments.images.empty() && arguments.audio.empty()))
+  if (!given.calls && !SourceFiles{arguments.images, arguments.audio}.empty())
     throw Error(
         "trace '{}' has no pixels or features that --image or --audio could be the source of",
         given.trace->name);
@@ -191,6 +201,19 @@ int diff_command(const Arguments& arguments) {
   if (arguments.rtol || arguments.atol) {
     options.judge.limits = {Limits::Kind::Tolerance, arguments.rtol.value_or(0),
                             arguments.atol.value_or(0)};
+  }
+  if (holds_calls(arguments.trace.value())) {
+    const auto expected = open_trace(arguments.expected.value());
+    options.is_of_calls = true;
+    // A recorder names its files by the model's modules. Any other dump has the golden's names.
+    if (fs::exists(fs::path(*arguments.trace) / "step0" / "call.json"))
+      return publish(arguments,
+                     diff(*expected, *TraceWithModel(*arguments.trace, arguments).trace, options));
+    KnownSites known = sites_of(*expected);
+    known.needs_tokens = false;
+    const auto actual =
+        open_trace(*arguments.trace, [&](const TraceInfo&, size_t) { return known; });
+    return publish(arguments, diff(*expected, *actual, options));
   }
   std::optional<AnyModel> model;
   if (arguments.model) options.model = &model.emplace(*arguments.model, arguments.model_options);

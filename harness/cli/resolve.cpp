@@ -55,6 +55,14 @@ std::vector<Token> input_of(const Arguments& a, const AnyModel& model) {
   return tokens;
 }
 
+std::optional<CallInputs> call_inputs_of(const Arguments& arguments, const AnyModel& model) {
+  const SourceFiles files{arguments.images, arguments.audio};
+  if (files.empty() && !model.needs_calls()) return std::nullopt;
+  if (arguments.prompt_file || arguments.tokens_file)
+    throw Error("--prompt-file and --tokens-file are only for a decoder of text");
+  return CallInputs{files, arguments.prompt, parse_tokens(arguments.tokens.value_or(""))};
+}
+
 Job job_of(const Arguments& arguments, const AnyModel& model, const RunSpec& spec) {
   std::vector<Token> tokens = input_of(arguments, model);
   // A mixed cache needs enough tokens to quantise several groups.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/commands/verify_calls.hpp"
 #include "harness/judge/options.hpp"
 #include "harness/models/any_model.hpp"
 #include "harness/options/arguments.hpp"
@@ -17,6 +18,9 @@ std::vector<Token> input_of(const Arguments& arguments, const AnyModel& model);
 
 // With the built-in input if none was given.
 Job job_of(const Arguments& arguments, const AnyModel& model, const RunSpec& spec);
+
+// None for a causal decoder that is given only text.
+std::optional<CallInputs> call_inputs_of(const Arguments& arguments, const AnyModel& model);
 
 // With the --kv-* options, if it is mixed.
 CacheSpec cache_of(const Arguments& arguments, std::string_view name);

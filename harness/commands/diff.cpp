@@ -101,7 +101,7 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
   if (options.model == nullptr) options.judge.filter.require_names_among(expected.sites_in_order());
   std::string why_no_model;
   const auto recorded =
-      options.model == nullptr
+      options.model == nullptr && !options.is_of_calls
           ? find_recorded_model(expected, actual, options.recorded_model, why_no_model)
           : nullptr;
   const AnyModel* model = options.model != nullptr ? options.model : recorded.get();
@@ -122,6 +122,7 @@ reports::Verdict diff(const Trace& expected, const Trace& actual, const DiffOpti
   const bool may_replay = how.replays && !how.limits && !other_weights;
   if (model == nullptr) {
     reports::Verdict verdict = judge({}, actual, how);
+    verdict.is_of_tokens = !options.is_of_calls;
     if (may_replay && !why_no_model.empty()) verdict.notes.push_back("no replay: " + why_no_model);
     return verdict;
   }

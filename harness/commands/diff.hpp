@@ -10,6 +10,7 @@ struct DiffOptions {
   const AnyModel* model = nullptr;
   bool allow_different_weights = false;
   SpecOptions recorded_model = {};
+  bool is_of_calls = false;  // and not of tokens; such traces are never replayed here
 };
 
 // Judges by the first that is available: the limits given, replay, a golden's, a general drift

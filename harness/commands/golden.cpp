@@ -73,15 +73,20 @@ void write_golden(const AnyModel& model, const Job& job, const GoldenRecipe& rec
   const Recording recording{scratch.path() / "exact.h5", wants};
   record_trace(model, RunSpec::of_reference(compute_for(options, model, job.rows())), job,
                recording);
+  save_with_limits(recording.file, graph, recipe, options.threads, file);
+}
 
-  const auto trace = open_trace(recording.file);
-  trace->drift = predict_drift(*trace, graph, options.threads);
+void save_with_limits(const std::filesystem::path& exact, const reference::Graph& graph,
+                      const GoldenRecipe& recipe, size_t threads,
+                      const std::filesystem::path& file) {
+  const auto trace = open_trace(exact);
+  trace->drift = predict_drift(*trace, graph, threads);
   require_finite(*trace);
   TraceInfo info = trace->info;
   info.model = info.device = "";
   info.drift_classes = drift_class_names();
   save_trace(*trace, info, file, {.compressed = recipe.compressed},
-             [&](Site site) { return rows_kept(site, job.rows(), recipe); });
+             [&](Site site) { return rows_kept(site, trace->timeline.size(), recipe); });
 }
 
 std::string why_stale(const Trace& golden, const AnyModel& model, const Job& job,

@@ -20,6 +20,11 @@ struct GoldenRecipe {
 void write_golden(const AnyModel& model, const Job& job, const GoldenRecipe& recipe,
                   const JudgeOptions& options, const std::filesystem::path& file);
 
+// The last step of that, from the reference's trace.
+void save_with_limits(const std::filesystem::path& exact, const reference::Graph& graph,
+                      const GoldenRecipe& recipe, size_t threads,
+                      const std::filesystem::path& file);
+
 // Why the golden is not what write_golden would make, as far as shows without running the model.
 // Empty if it is current.
 std::string why_stale(const Trace& golden, const AnyModel& model, const Job& job,

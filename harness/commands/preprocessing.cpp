@@ -13,7 +13,7 @@ void judge_preprocessing(const DumpOfCalls& calls, const Trace& trace, const Sou
     verdict.trusted.emplace_back("the preprocessing of images");
   if (files.audio.empty() && (has("input_features") || has("input_values")))
     verdict.trusted.emplace_back("the preprocessing of audio");
-  if (files.images.empty() && files.audio.empty()) return;
+  if (files.empty()) return;
 
   const Json answer = parse_json_object(
       run_python({.module = "calls.preprocessing",

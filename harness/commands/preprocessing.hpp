@@ -8,6 +8,8 @@ namespace lockstep {
 struct SourceFiles {
   std::vector<std::string> images;
   std::vector<std::string> audio;
+
+  bool empty() const { return images.empty() && audio.empty(); }
 };
 
 // Holds the dump's pixels and features to what the model's own processor makes of those files, and

@@ -4,6 +4,7 @@
 #include "harness/conversion/folders.hpp"
 #include "harness/conversion/gguf_settings.hpp"
 #include "harness/conversion/gguf_tensors.hpp"
+#include "harness/conversion/gguf_towers.hpp"
 #include "harness/conversion/text_side.hpp"
 #include "harness/models/describer.hpp"
 #include "model/hf_config.hpp"
@@ -140,6 +141,15 @@ void compare_with_gguf(AnyFolder& a, const fs::path& file, const reference::Adap
   const GgufMetadata metadata =
       concerning_model(file, [&] { return read_gguf_parts(file, b.store); });
   b.read_tokenizer = [&] { return read_gguf_tokenizer(metadata); };
+  if (holds_a_tower(metadata)) {
+    if (adapter != nullptr) throw Error("--adapter is only for a decoder of text");
+    if (metadata.text("tokenizer.ggml.model")) {
+      const TextSide text(a.files, comparison);
+      compare_text_sides(text, TextSide(b, comparison), text.pieces().value_or(0), comparison);
+    }
+    return compare_with_tower(a.stated_settings(), a.checkpoint, metadata, b.store, threads,
+                              comparison);
+  }
   const reference::Description& source = a.description();
   concerning_model(file,
                    [&] { compare_with_gguf_settings(source, metadata, b.store, comparison); });

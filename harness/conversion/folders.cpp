@@ -82,6 +82,15 @@ bool is_worked_out(const NamedTensor& tensor) {
 
 }  // namespace
 
+std::vector<reference::NamedWeight> stored_weights(const Checkpoint& checkpoint) {
+  std::vector<reference::NamedWeight> all;
+  for (const auto& [key, one] : tensors_of(checkpoint)) {
+    if (!is_worked_out(one)) all.push_back({one.name, one.values(false), one.values(false)});
+  }
+  std::ranges::stable_partition(all, [](const auto& one) { return !one.name.ends_with("bias"); });
+  return all;
+}
+
 bool have_one_layout(const Checkpoint& source, const Checkpoint& conversion) {
   const auto ours = tensors_of(source);
   const auto theirs = tensors_of(conversion);

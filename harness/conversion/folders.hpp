@@ -10,6 +10,9 @@ namespace lockstep {
 // False if each has tensors that the other lacks, as when one of them stacks its experts.
 bool have_one_layout(const reference::Checkpoint& source, const reference::Checkpoint& conversion);
 
+// As they are stored, layer by layer, with the biases last.
+std::vector<reference::NamedWeight> stored_weights(const reference::Checkpoint& checkpoint);
+
 // For two folders that differ in their layout.
 void compare_parameters(const std::vector<reference::NamedWeight>& source,
                         const std::vector<reference::NamedWeight>& conversion, size_t threads,

@@ -17,6 +17,7 @@ enum class RowOrder {
 // What llama.cpp's converter must do to a described model's weights, beside renaming them.
 struct GgufLayout {
   GgufLayout(const reference::Description& source, const GgufMetadata& metadata);
+  GgufLayout(std::string name, RowOrder needed) : architecture(std::move(name)), order(needed) {}
 
   // With the 1 in a gain, Mamba's A in place of its logarithm, and so on.
   reference::CodedWeight as_in_gguf(const reference::NamedWeight& weight) const;

@@ -2,6 +2,9 @@
 
 #include <set>
 
+#include "harness/findings/cell.hpp"
+#include "reports/levels.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -42,7 +45,19 @@ reports::AxisPattern pattern_along(const std::vector<bool>& is_wrong) {
 
 }  // namespace
 
-void place_by_axes(const reference::TensorType& type, reports::Finding& finding) {
+std::vector<double> ratios_by_lane(std::span<const double> expected, std::span<const double> actual,
+                                   std::span<const double> limits, size_t lane, double factor) {
+  std::vector<double> ratios;
+  for (size_t first = 0; first < expected.size(); first += lane) {
+    ratios.push_back(compare_elements(expected.subspan(first, lane), actual.subspan(first, lane),
+                                      limits.subspan(first, lane), factor)
+                         .ratio);
+  }
+  return ratios;
+}
+
+void place_by_axes(const reference::TensorType& type, std::span<const double> lane_ratios,
+                   reports::Finding& finding) {
   if (!type.whole) return;
   const WholeShape& shape = *type.whole;
   const size_t width = type.row().width;
@@ -51,6 +66,12 @@ void place_by_axes(const reference::TensorType& type, reports::Finding& finding)
           [&](size_t axis, size_t place) { index[axis] = place; });
   if (shape.row_axis) index[*shape.row_axis] = static_cast<size_t>(finding.position);
   finding.axes = shape.names;
+  if (const size_t rank = shape.sizes.size();
+      !lane_ratios.empty() && (rank == 2 || rank == 3) && shape.names[rank - 2] != "token") {
+    const size_t places = shape.sizes[rank - 2];
+    for (const double ratio : lane_ratios.subspan(rank == 3 ? index[0] * places : 0, places))
+      finding.levels += reports::level_of_ratio(ratio);
+  }
   std::set<size_t> heads{index.back() / std::max<size_t>(shape.head_width, 1)};
 
   if (auto& pattern = finding.pattern) {

@@ -41,8 +41,9 @@ struct SiteJudgement {
   double mean_rms = 0;                  // of its rows' errors, in units of the noise
   double least_factor = HUGE_VAL;       // the least relative error in scale that would fail it
   std::vector<Sight> sights = {};
-  std::string unknown_op = {};  // that the reference lacks, if it is unjudged for that
-  std::string remark = {};      // a sentence on its finding
+  std::vector<double> lane_ratios = {};  // of a tensor with named axes: the worst along its last
+  std::string unknown_op = {};           // that the reference lacks, if it is unjudged for that
+  std::string remark = {};               // a sentence on its finding
 };
 
 // For a site that was chosen but is not in the trace.

@@ -95,7 +95,8 @@ std::vector<SiteJudgement> judge_by_replay(reports::Verdict& verdict, Coverage& 
 
   name_ranks(plan, sites);
   for (SiteJudgement& site : sites) {
-    if (site.finding) place_by_axes(plan.graph[plan.index_of(site.site)].type, *site.finding);
+    if (site.finding)
+      place_by_axes(plan.graph[plan.index_of(site.site)].type, site.lane_ratios, *site.finding);
   }
   verdict.method = "replay";
   enter_origin_of_graph(verdict, coverage.ledger, trace, graph.origin);

@@ -225,6 +225,16 @@ size_t AnyModel::vocab() const {
   return size_named("vocab", &ModelConfig::vocab, &GraphSource::Sizes::vocab);
 }
 
+bool AnyModel::needs_calls() const {
+  try {
+    vocab();
+    return false;
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).ends_with("only by a dump of its calls")) return true;
+    throw;
+  }
+}
+
 size_t AnyModel::context() const {
   return size_named("context", &ModelConfig::context, &GraphSource::Sizes::context);
 }

@@ -65,6 +65,8 @@ class AnyModel {
   size_t vocab() const;
   // If not, it is a described module, whose rows all have the id 0.
   bool takes_tokens() const { return vocab() != 1; }
+  // Whether it is an encoder or the like, whose graph is made from a dump of its calls.
+  bool needs_calls() const;
   size_t context() const;  // 0 when the model declares none
   size_t weight_count() const;
   QkOrder qk_order() const { return built_in_ ? built_in_->qk_order() : QkOrder::Halves; }

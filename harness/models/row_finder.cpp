@@ -24,8 +24,10 @@ std::vector<double> StoredRows::row(size_t index, Matrix& held) const {
 std::vector<StoredRows> rows_of_width(const TensorStore& store, int layer, size_t cols) {
   std::vector<StoredRows> tensors;
   for (const auto& [name, stored] : store.tensors) {
-    const bool is_in_layer = layer == no_layer ? !name.starts_with("blk.")
-                                               : name.starts_with(fmt::format("blk.{}.", layer));
+    // A tower's names start with a letter of its own, as in v.blk.0.
+    const bool is_in_layer = layer == no_layer
+                                 ? name.find("blk.") == std::string::npos
+                                 : name.find(fmt::format("blk.{}.", layer)) != std::string::npos;
     if (!is_in_layer || stored.type == nullptr || stored.shape.size() < 2) continue;
     const size_t rows =
         std::reduce(stored.shape.begin(), stored.shape.end() - 1, size_t{1}, std::multiplies());

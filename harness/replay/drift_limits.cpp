@@ -88,6 +88,7 @@ std::map<Site, Matrix> predict_drift(const Trace& exact, const reference::Graph&
     progress.update(static_cast<double>(column) / static_cast<double>(classes.size()));
     NoisyPass pass{graph, timeline, classes[column].numerics, {threads, &openblas_products}};
     pass.rounds_every_run = true;
+    pass.inputs = &exact;
     std::map<Site, Drift> drifts;
     pass.run(is_stored, [&](size_t node, const Ensemble& values) {
       const Site site = graph[node].site;

@@ -5,6 +5,21 @@
 #include "harness/trace/row_set.hpp"
 
 namespace lockstep {
+namespace {
+
+// An engine rounds its inputs to its own precision.
+Ensemble as_given(const NoisyPass& pass, const reference::Node& node, RowRange rows) {
+  Ensemble values{pass.inputs->read(node.site, rows), {}};
+  if (node.type.dtype == reference::Dtype::Integer) return values;
+  values.noisy.assign(pass.noisy_runs, values.exact);
+  for (Matrix& run : values.noisy) {
+    for (double& value : run.values)
+      value = round_to(pass.numerics.precision, static_cast<float>(value));
+  }
+  return values;
+}
+
+}  // namespace
 
 void NoisyPass::run(const std::vector<bool>& wanted,
                     const std::function<void(size_t, const Ensemble&)>& take) const {
@@ -24,7 +39,10 @@ void NoisyPass::run(const std::vector<bool>& wanted,
     for (const size_t input : node.inputs) op.inputs.push_back(&live[input]);
     const RowSet rows({0, is_needed[index] ? timeline.size() : 0});
     for (const RowRange part : rows.parts(node.type.row(timeline.longest()).cols())) {
-      const Ensemble values = op.unseen(part, index);
+      const Ensemble values =
+          std::holds_alternative<reference::InputTensor>(node.op) && inputs != nullptr
+              ? as_given(*this, node, part)
+              : op.unseen(part, index);
       if (wanted[index]) take(index, values);
       if (last_readers[index] != index) live[index].append(values);
     }

@@ -2,10 +2,11 @@
 
 #include "harness/numerics/ensemble.hpp"
 #include "harness/numerics/numerics.hpp"
+#include "harness/trace/trace.hpp"
 
 namespace lockstep {
 
-// An ensemble's way through a graph from the token ids alone, with no trace to start again from.
+// An ensemble's way through a graph from its inputs alone, with no trace to start again from.
 struct NoisyPass {
   const reference::Graph& graph;
   const Timeline& timeline;
@@ -14,6 +15,7 @@ struct NoisyPass {
   QkOrder engines_order = graph.qk_order;
   size_t noisy_runs = usual_noisy_runs;
   bool rounds_every_run = false;  // as in OpReplay
+  const Trace* inputs = nullptr;  // of a graph that takes tensors
 
   // Calls take(node, values) for each stretch of rows of the wanted nodes, in order.
   void run(const std::vector<bool>& wanted,

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "harness/findings/by_axis.hpp"
 #include "harness/findings/groups.hpp"
 #include "harness/products/library.hpp"
 #include "harness/replay/choice_search.hpp"
@@ -92,6 +93,9 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
   const reference::Node& node = plan.graph[index];
   const double limit = limit_of_values(plan, index);
   Tally tally(node.site, plan.shape_of(index), run, limit);
+  std::vector<double> lane_ratios;
+  const bool has_named_axes =
+      node.type.whole && !node.type.whole->names.empty() && rows.size() == 1;
   replay_rows(
       plan, index, rows, recomputer,
       [&](size_t row, RowValues expected, RowValues actual, RowValues noise) {
@@ -103,11 +107,16 @@ SiteJudgement judge_rows(const ReplayPlan& plan, size_t index, const RowSet& row
           kept->second = {std::vector<double>(actual.size()), {noise.begin(), noise.end()}};
           std::ranges::transform(actual, expected, kept->second.errors.begin(), std::minus());
         }
-        return tally.judge_row(plan.timeline_of(index).original(row), expected, actual, noise,
-                               limit);
+        Tally::JudgedRow judged =
+            tally.judge_row(plan.timeline_of(index).original(row), expected, actual, noise, limit);
+        if (has_named_axes && judged.cells.front().ratio > 1)
+          lane_ratios =
+              ratios_by_lane(expected, actual, noise, node.type.whole->sizes.back(), limit);
+        return judged;
       },
       [&](const Tally::JudgedRow& row) { tally.add_row(row); });
   SiteJudgement judgement = tally.finish("replay");
+  judgement.lane_ratios = std::move(lane_ratios);
   const bool is_choice = reference::kind_of(node.op) == reference::OpKind::Choice;
   if (is_choice) judgement.result.sensitivity.reset();  // an id has no relative error
   if (auto& finding = judgement.finding) {

@@ -35,6 +35,8 @@ std::optional<DumpOfCalls> as_dump_of_calls(const fs::path& dump,
     if (options.graph || options.adapter)
       throw Error(
           "a dump without tokens gets a graph of its own, and takes no --graph or --adapter");
+    if (fs::is_regular_file(named))
+      throw Error("its model is a file; give the folder that it was converted from with --model");
     DumpOfCalls calls{find_model_folder(named)};
     const TensorStore store = read_safetensors_folder(calls.model);
     const reference::Checkpoint checkpoint(store, read_quantisation(calls.model));

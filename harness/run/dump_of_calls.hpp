@@ -16,6 +16,12 @@ struct DumpOfCalls {
   std::shared_ptr<const ScratchFolder> scratch = std::make_shared<ScratchFolder>();
 
   std::filesystem::path graph() const { return scratch->path() / "graph.json"; }
+  // For opening the model with that graph.
+  SpecOptions with_graph(SpecOptions options) const {
+    options.graph = graph();
+    options.is_of_calls = true;
+    return options;
+  }
   // A dump of one step, with that graph's sites.
   std::filesystem::path joined() const { return scratch->path() / "dump"; }
 };

@@ -61,14 +61,12 @@ void require_batch_as_asked(const Trace& trace, const Job& job) {
 
 }  // namespace
 
-std::unique_ptr<Trace> ExternalEngine::run(const AnyModel& model, const Job& job,
-                                           const Numerics& numerics, const fs::path& work) const {
+fs::path ExternalEngine::make_dump(const AnyModel& model, const Job& job, const Numerics& numerics,
+                                   const fs::path& work, std::vector<std::string> variables) const {
   const fs::path tokens = fs::absolute(work / "tokens.txt");
-  const fs::path dump = fs::absolute(work / "dump");
+  fs::path dump = fs::absolute(work / "dump");
   write_file(tokens, fmt::format("{}\n", fmt::join(job.tokens, ",")));
   fs::create_directory(dump);
-  std::vector<std::string> variables =
-      takes_batches ? variables_of_batch(job, work) : std::vector<std::string>();
   variables.insert(variables.end(),
                    {fmt::format("LOCKSTEP_MODEL={}", fs::absolute(model.path()).string()),
                     fmt::format("LOCKSTEP_TOKENS_FILE={}", tokens.string()),
@@ -81,6 +79,14 @@ std::unique_ptr<Trace> ExternalEngine::run(const AnyModel& model, const Job& job
   // Its exit status has told that it finished, even if it left without running its exit handlers.
   fs::remove(dump / writer_lock_file);
   if (fs::is_empty(dump)) throw Error("the --run command wrote nothing into LOCKSTEP_DUMP");
+  return dump;
+}
+
+std::unique_ptr<Trace> ExternalEngine::run(const AnyModel& model, const Job& job,
+                                           const Numerics& numerics, const fs::path& work) const {
+  const fs::path dump =
+      make_dump(model, job, numerics, work,
+                takes_batches ? variables_of_batch(job, work) : std::vector<std::string>());
   auto trace = concerning("the dump of the --run command", [&] {
     return open_dump_folder(
         dump, [&](const TraceInfo&, size_t longest) { return pairing.sites_of(model, longest); });

@@ -18,6 +18,10 @@ struct ExternalEngine {
   PairingOptions pairing = {};
   bool takes_batches = false;  // several sequences, and rewinds
 
+  // `work` is an empty folder, in which this returns the dump. The command also gets `variables`.
+  std::filesystem::path make_dump(const AnyModel& model, const Job& job, const Numerics& numerics,
+                                  const std::filesystem::path& work,
+                                  std::vector<std::string> variables) const;
   // `work` is an empty folder that must outlive the trace. All of the job's tokens must be given.
   std::unique_ptr<Trace> run(const AnyModel& model, const Job& job, const Numerics& numerics,
                              const std::filesystem::path& work) const;

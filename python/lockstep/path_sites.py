@@ -37,9 +37,14 @@ def outputs_of(result: Any) -> dict[str, Any]:
     """The floats that a model of transformers returns, by name."""
     if not isinstance(result, dict):
         result = {"output": result[0] if isinstance(result, tuple | list) else result}
+    named = dict(result) | getattr(result, "__dict__", {})
+    if isinstance(parts := named.get("pooler_output"), list | tuple):  # one for each image
+        import torch
+
+        named["pooler_output"] = torch.cat([one.flatten(0, -2) for one in parts])
     return {
         name: one
-        for name, one in result.items()
+        for name, one in named.items()
         if hasattr(one, "is_floating_point")
         and one.is_floating_point()
         and one.numel() > 0

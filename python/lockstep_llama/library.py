@@ -36,10 +36,13 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ggml_nbytes": (c_size_t, c_void_p),
     "ggml_op_desc": (c_char_p, c_void_p),
     "ggml_op_name": (c_char_p, c_int32),
+    "ggml_type_name": (c_char_p, c_int32),
     "ggml_type_size": (c_size_t, c_int32),
     "ggml_version": (c_char_p,),
     "llama_context_default_params": (Params,),
     "llama_free": (None, c_void_p),
+    "llama_get_embeddings": (ctypes.POINTER(ctypes.c_float), c_void_p),
+    "llama_get_embeddings_seq": (ctypes.POINTER(ctypes.c_float), c_void_p, c_int32),
     "llama_get_logits": (ctypes.POINTER(ctypes.c_float), c_void_p),
     "llama_get_memory": (c_void_p, c_void_p),
     "llama_init_from_model": (c_void_p, c_void_p, Params),
@@ -53,6 +56,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_model_is_diffusion": (c_bool, c_void_p),
     "llama_model_load_from_file": (c_void_p, c_char_p, Params),
     "llama_model_meta_val_str": (c_int32, c_void_p, c_char_p, c_char_p, c_size_t),
+    "llama_model_n_embd": (c_int32, c_void_p),
     "llama_model_n_head": (c_int32, c_void_p),
     "llama_model_n_head_kv": (c_int32, c_void_p),
     "llama_set_n_threads": (None, c_void_p, c_int32, c_int32),
@@ -115,11 +119,7 @@ class Library:
         # Since this function came, a graph may hold branches that are not computed.
         self.marks_computed_nodes = hasattr(self.call, "ggml_build_forward_select")
         feeding = _BATCH_FUNCTIONS if self.has_process else _DECODE_FUNCTION
-        for name, (result, *arguments) in (_FUNCTIONS | feeding).items():
-            function = getattr(self.call, name, None)
-            if function is None:
-                raise self.not_understood(f"it has no function {name}")
-            function.restype, function.argtypes = result, arguments
+        self.declare(self.call, _FUNCTIONS | feeding)
         # The name follows all the other fields that are read, so it moves if any of them does.
         tensor = TensorFields()
         start = ctypes.addressof(tensor)
@@ -127,9 +127,16 @@ class Library:
             raise self.not_understood("its tensors have other fields")
 
         self.log: list[str] = []
-        self._on_log = _LogCallback(self._keep_message)
-        self.call.llama_log_set(self._on_log, None)
+        self.on_log = _LogCallback(self._keep_message)
+        self.call.llama_log_set(self.on_log, None)
         self._load_backends()
+
+    def declare(self, library: ctypes.CDLL, functions: dict[str, tuple[Any, ...]]) -> None:
+        for name, (result, *arguments) in functions.items():
+            function = getattr(library, name, None)
+            if function is None:
+                raise self.not_understood(f"it has no function {name}")
+            function.restype, function.argtypes = result, arguments
 
     def not_understood(self, reason: str) -> Refusal:
         return Refusal(

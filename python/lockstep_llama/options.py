@@ -15,6 +15,7 @@ Records llama.cpp as a Lockstep dump folder.
 Usage: lockstep-llama --model MODEL.gguf --output DIR (--prompt TEXT | --tokens 1,2,3)
   --tokens-file F       in place of those: the ids in a file
   --prompts-file F      or a line of ids for each of several parallel sequences
+  --image F --mmproj F  or an image, and the file of the tower that is then recorded
   --steps 28,10,1       rows in each call; the last size repeats (default: one call)
   --library PATH        libllama, or its folder
                         (default: that of the llama-server on PATH, or else llama-cpp-python's)
@@ -43,7 +44,7 @@ _VARIABLES = {
 }
 _NAMES = (
     "model output prompt tokens tokens-file prompts-file steps library device gpu-layers observe "
-    "flash-attn kv set threads"
+    "flash-attn kv set threads image mmproj"
 ).split()
 
 
@@ -65,6 +66,8 @@ class Options:
     cache: str
     overrides: dict[str, float]
     threads: int
+    image: Path | None
+    mmproj: Path | None
 
 
 def _numbers_in(text: str, what: str, least: int = 0) -> list[int]:
@@ -108,7 +111,7 @@ def _input(given: dict[str, str]) -> tuple[list[int], list[list[int]]]:
         if not lines:
             raise Refusal("the --prompts-file holds no ids")
         return [], [_numbers_in(line, "--prompts-file") for line in lines]
-    if "--prompt" in given:
+    if "--prompt" in given or "--image" in given:
         return [], []
     if "--tokens" in given:
         return _numbers_in(given["--tokens"], "--tokens"), []
@@ -136,6 +139,8 @@ def parse(arguments: list[str]) -> Options | None:
     for name in ("--model", "--output"):
         if not given.get(name):
             raise Refusal(f"give {name}")
+    if ("--image" in given) != ("--mmproj" in given):
+        raise Refusal("give --image and --mmproj together")
 
     def numbers(name: str, least: int) -> list[int]:
         return _numbers_in(given[name], name, least) if name in given else []
@@ -165,4 +170,6 @@ def parse(arguments: list[str]) -> Options | None:
         cache=_one_of(given.get("--kv", "f16"), CACHE_TYPES, "--kv"),
         overrides=dict(_override(value) for name, value in pairs if name == "--set"),
         threads=next(iter(numbers("--threads", 1)), os.cpu_count() or 1),
+        image=Path(given["--image"]) if "--image" in given else None,
+        mmproj=Path(given["--mmproj"]) if "--mmproj" in given else None,
     )

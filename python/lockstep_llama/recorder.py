@@ -14,6 +14,7 @@ class Recorder:
 
     def __init__(self, dump: Dump | None = None) -> None:
         self.dump = dump
+        self.has_enough = False  # which stops the graph
         self.rows = 0  # of this step
         self.length = 0  # of the sequence, with this step
 

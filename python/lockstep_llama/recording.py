@@ -13,9 +13,11 @@ from lockstep_llama.graph_recorder import GraphRecorder, Lister
 from lockstep_llama.library import Library
 from lockstep_llama.listing import Listing
 from lockstep_llama.options import Options
+from lockstep_llama.projector import Projector
 from lockstep_llama.recorder import Recorder
 from lockstep_llama.session import Session
 from lockstep_llama.steps import Step, is_plain
+from lockstep_llama.tower_recording import record_encoder, record_projector
 
 _CHANGE_BY_F32_ROUNDING = 1e-5  # of the logits
 _MOST_TOKENS_WITH_SCORES = 256  # past this, scores and probabilities would dwarf the other sites
@@ -32,9 +34,8 @@ def _change_in(logits: Any, others: Any) -> float:
 
 
 def _how_to_observe(options: Options, session: Session) -> str:
-    architecture = session.setting("general.architecture")
-    is_dense = session.setting(f"{architecture}.expert_count") in ("", "0")
-    has_sites = architecture in ARCHITECTURES and is_dense and session.device is None
+    is_dense = session.setting(f"{session.architecture}.expert_count") in ("", "0")
+    has_sites = session.architecture in ARCHITECTURES and is_dense and session.device is None
     observe = options.observe or ("sites" if has_sites else "auto")
     if observe == "sites" and not has_sites:
         raise Refusal("--observe sites is for a built-in family on the CPU")
@@ -43,7 +44,21 @@ def _how_to_observe(options: Options, session: Session) -> str:
     return observe
 
 
-def _meta(options: Options, library: Library, session: Session, lister: Lister) -> dict[str, Any]:
+def _meta(options: Options, library: Library, session: Session) -> dict[str, Any]:
+    device = "cpu"
+    if session.device:
+        name = library.call.ggml_backend_dev_name(session.device)
+        card = library.call.ggml_backend_dev_description(session.device)
+        device = (b"%s (%s)" % (name, card)).decode(errors="replace")
+    return {
+        "model": str((options.mmproj or options.model).absolute()),
+        "backend": "llama.cpp",
+        "engine": f"llama.cpp, with {library.version}",
+        "device": device,
+    }
+
+
+def _arithmetic(options: Options, session: Session, lister: Lister) -> dict[str, Any]:
     # By the graph, because llama.cpp turns flash attention off for some models.
     is_fused = any(node.op == "FLASH_ATTN_EXT" for node in lister.listing.nodes)
     keys, values = (
@@ -57,21 +72,9 @@ def _meta(options: Options, library: Library, session: Session, lister: Lister) 
     }
     if values != keys:
         numerics["kv_values"] = values
-    device = "cpu"
     if session.device:
         numerics["ggml_gpu_kernels"] = True
-        name = library.call.ggml_backend_dev_name(session.device)
-        card = library.call.ggml_backend_dev_description(session.device)
-        device = (b"%s (%s)" % (name, card)).decode(errors="replace")
-    return {
-        "model": str(options.model.absolute()),
-        "backend": "llama.cpp",
-        "engine": f"llama.cpp, with {library.version}",
-        "device": device,
-        "precision": "f32",
-        "kv": keys,
-        "numerics": numerics,
-    }
+    return {"precision": "f32", "kv": keys, "numerics": numerics}
 
 
 def _record_sites(library: Library, session: Session, dump: Dump) -> Any:
@@ -106,20 +109,34 @@ def _record_nodes(
     return logits
 
 
-def record(options: Options, library: Library) -> None:
-    dump = Dump(options.output, None, ())
-    session = Session(options, library)
+def _record_decoder(
+    options: Options, library: Library, session: Session, dump: Dump
+) -> tuple[Any, Any]:
+    """Returns its logits, and those of a run that is not observed."""
     observe = _how_to_observe(options, session)
     lister = Lister()
     session.run([Step(session.steps[0].tokens[:1], [0])], lister)
     if not lister.listing.nodes:
         raise library.not_understood("it shows no node of its graph")
-    dump.meta = _meta(options, library, session, lister)
+    dump.meta |= _arithmetic(options, session, lister)
     unobserved = session.run(session.steps, Recorder())
     if observe == "sites":
-        logits = _record_sites(library, session, dump)
+        return _record_sites(library, session, dump), unobserved
+    return _record_nodes(session, dump, lister.listing, observe, unobserved), unobserved
+
+
+def record(options: Options, library: Library) -> None:
+    dump = Dump(options.output, None, ())
+    session = Session(options, library)
+    dump.meta = _meta(options, library, session)
+    if session.device and (options.mmproj or session.is_an_encoder):
+        raise Refusal("an encoder or a projector is recorded only on the CPU")
+    if options.mmproj:
+        results = record_projector(Projector(options, library, session), dump)
+    elif session.is_an_encoder:
+        results = record_encoder(session, dump)
     else:
-        logits = _record_nodes(session, dump, lister.listing, observe, unobserved)
-    dump.meta["unobserved_change"] = _change_in(logits, unobserved)
+        results = _record_decoder(options, library, session, dump)
+    dump.meta["unobserved_change"] = _change_in(*results)
     dump.finish()
     session.close()

@@ -4,29 +4,27 @@ import ctypes
 import os
 import sys
 from collections import defaultdict
-from ctypes import addressof, c_bool, c_int32, c_void_p
+from ctypes import addressof, c_int32, c_void_p
 from typing import Any
 
 import numpy as np
 
 from lockstep_llama import Refusal, structs
 from lockstep_llama.library import Library
+from lockstep_llama.observer import Observer
 from lockstep_llama.options import CACHE_TYPES, Options
 from lockstep_llama.recorder import Recorder
 from lockstep_llama.steps import Step, count_sequences, steps_of_prompts, steps_of_tokens
-from lockstep_llama.tensors import Tensor
 
-_NodeCallback = ctypes.CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
 _GPU_TYPES = 1, 2  # with memory of its own, and integrated
 _DECODE = 1  # for llama_process
+_OTHER_KIND = "the model is neither a causal language model nor an encoder that gives embeddings"
 
 
 class Session:
     def __init__(self, options: Options, library: Library) -> None:
         self._library, self._call = library, library.call
-        self._recorder: Recorder | None = None
-        self._failure: Exception | None = None  # which must not pass through llama.cpp
-        self._callback = _NodeCallback(self._on_node)
+        self.observer = Observer(library)
         self.device = self._device_named(options.device)  # None for the CPU alone
         self.model = self._load_model(options)
         self._vocab = self._call.llama_model_get_vocab(self.model)
@@ -35,10 +33,14 @@ class Session:
         # Only flash attention can read quantised values.
         is_readable = options.flash_attention or not options.cache.startswith("q")
         self.value_cache = options.cache if is_readable else "f16"
+        self.architecture = self.setting("general.architecture")
+        self.is_an_encoder = self.setting(f"{self.architecture}.attention.causal") == "false"
+        if self.is_an_encoder and (len(self.steps) > 1 or count_sequences(self.steps) > 1):
+            raise Refusal("an encoder takes one text, in one step")
         self._context = self._make_context(options)
         self._cache = self._call.llama_get_memory(self._context)
-        if not self._cache:
-            raise Refusal("the model is no causal language model")
+        if not self._cache and not self.is_an_encoder:
+            raise Refusal(_OTHER_KIND)
 
     def close(self) -> None:
         self._call.llama_free(self._context)
@@ -52,7 +54,6 @@ class Session:
     def run(self, steps: list[Step], recorder: Recorder) -> Any:
         """From an empty cache. Returns the logits of each step's last row."""
         self._call.llama_memory_clear(self._cache, True)
-        self._recorder = recorder
         lengths: dict[int, int] = defaultdict(int)
         last_rows = []
         for step in steps:
@@ -62,17 +63,27 @@ class Session:
                 positions.append(lengths[sequence])
                 lengths[sequence] += 1
             recorder.start_step(step)
-            feed = self._process if self._library.has_process else self._decode
-            has_run = feed(step, positions)
-            if self._failure:
-                raise self._failure
+            has_run = self._feed(step, positions, recorder)
             if not has_run or not (first := self._call.llama_get_logits(self._context)):
                 raise Refusal("llama.cpp gives no logits for these tokens")
             logits = np.ctypeslib.as_array(first, (len(step.tokens), self._vocab_size))
             recorder.finish_step(logits)
             last_rows.append(logits[-1].copy())
-        self._recorder = None
         return np.array(last_rows)
+
+    def embed(self, recorder: Recorder) -> tuple[bool, Any]:
+        """Of an encoder: whether it pools, and the text's embedding or else those of its tokens."""
+        call, step = self._call, self.steps[0]
+        if not self._feed(step, list(range(len(step.tokens))), recorder):
+            raise Refusal("llama.cpp gives no embeddings for these tokens")
+        pooled = call.llama_get_embeddings_seq(self._context, 0)
+        shape = 1 if pooled else len(step.tokens), call.llama_model_n_embd(self.model)
+        first = pooled or call.llama_get_embeddings(self._context)
+        return bool(pooled), np.ctypeslib.as_array(first, shape).copy()
+
+    def _feed(self, step: Step, positions: list[int], recorder: Recorder) -> bool:
+        with self.observer.showing_nodes_to(recorder):
+            return (self._process if self._library.has_process else self._decode)(step, positions)
 
     def _device_named(self, name: str) -> int | None:
         if name.lower() == "cpu":
@@ -115,7 +126,7 @@ class Session:
         if not model:
             raise Refusal("llama.cpp cannot load the model")
         if self._call.llama_model_has_encoder(model) or self._call.llama_model_is_diffusion(model):
-            raise Refusal("the model is no causal language model")
+            raise Refusal(_OTHER_KIND)
         used = [line for line in self._library.log if "Using metadata override" in line]
         for key in options.overrides:
             if not any(f"'{key}'" in line for line in used):
@@ -123,6 +134,8 @@ class Session:
         return model
 
     def _steps_of(self, options: Options) -> list[Step]:
+        if options.image:
+            return [Step([0], [0])]  # the language model does not run
         if options.prompts:
             steps = steps_of_prompts(options.prompts, options.step_sizes)
         else:
@@ -145,6 +158,8 @@ class Session:
 
     def _make_context(self, options: Options) -> int:
         sizes, sequences = [len(step.tokens) for step in self.steps], count_sequences(self.steps)
+        # Only a decoder's graph has a rounding for that kernel of flash attention.
+        sums_in_f16 = not self._library.has_process and max(sizes) < 64
         params = self._params(
             "context",
             structs.CONTEXT,
@@ -152,8 +167,9 @@ class Session:
             n_seq_max=sequences,
             n_batch=max(sequences, *sizes),
             n_ubatch=max(sequences, *sizes),  # one graph for each call
-            flash_attn_type=options.flash_attention,
-            cb_eval=ctypes.cast(self._callback, c_void_p).value or 0,
+            flash_attn_type=options.flash_attention and not (self.is_an_encoder and sums_in_f16),
+            cb_eval=self.observer.address,
+            embeddings=self.is_an_encoder,
             type_k=CACHE_TYPES[options.cache],
             type_v=CACHE_TYPES[self.value_cache],
             offload_kqv=self.device is not None,
@@ -166,18 +182,6 @@ class Session:
             raise Refusal("llama.cpp cannot make a context with these options")
         self._call.llama_set_n_threads(context, options.threads, options.threads)
         return context
-
-    def _on_node(self, address: int, asks: bool, _: int) -> bool:
-        if self._recorder is None or self._failure:
-            return False
-        try:
-            tensor = Tensor(self._library, address)
-            if asks:
-                return tensor.is_computed and self._recorder.wants(tensor)
-            self._recorder.take(tensor)
-        except Exception as error:
-            self._failure = error
-        return self._failure is None
 
     def _change_cache(self, step: Step, lengths: dict[int, int]) -> None:
         for sequence, source, length in step.forks:

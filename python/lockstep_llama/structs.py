@@ -86,6 +86,21 @@ CONTEXT: Layout = (
     ("kv_unified", "?", False),
 )
 
+PROJECTOR: Layout = (
+    ("use_gpu", "?", True),
+    rb".{7}(?:.{8}){2,6}?",
+    ("flash_attn_type", "i", -1),
+    ("warmup", "?", True),
+    rb".{3}\xff{8}",  # the least and the most tokens of an image: unspecified
+    ("cb_eval", "P", 0),
+)
+
+
+class Text(ctypes.Structure):
+    """Before version 1.0 two flags lay in place of the length. They concern only text tokens."""
+
+    _fields_ = (("text", ctypes.c_char_p), ("length", c_size_t), ("flags", c_uint64))
+
 
 def with_fields(defaults: Params, layout: Layout, **values: int) -> Params | None:
     """None if the defaults do not fit the layout."""

@@ -32,6 +32,10 @@ class Tensor:
         return str(self._library.call.ggml_op_desc(self.address).decode())
 
     @property
+    def type_name(self) -> str:
+        return str(self._library.call.ggml_type_name(self._fields.type).decode())
+
+    @property
     def settings(self) -> list[int]:
         return list(self._fields.op_params)
 

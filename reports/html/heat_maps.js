@@ -35,7 +35,7 @@ function headsByTokens(detail, data, colours) {
       (data.sequences ? `sequence ${data.sequences[index]}, ` : "") +
       `position ${token.position}, id ${token.id}` +
       (token.text === null ? "" : ` "${token.text}"`) +
-      (level === 0 ? ": not judged" : `: ${level === 63 ? "over" : "up to"} ${figure(ratioOf(level), 2)} times the limit`)
+      `: ${levelInWords(level)}`
     );
   }
   const scores = Array.from(levels, (digit) => DIGITS.indexOf(digit));

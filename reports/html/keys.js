@@ -106,7 +106,7 @@ function findingAt(site, findings) {
 }
 
 function keysView(site, findings) {
-  const rows = findingAt(site, findings)?.diagnosis.keys;
+  const rows = findingAt(site, findings)?.diagnosis?.keys;
   if (!rows) return [];
   const scale = keyScale(rows);
   const sequences = rows.map((row) => row.sequence);

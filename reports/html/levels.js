@@ -4,6 +4,7 @@ const LIMIT_LEVEL = 16;
 const NOT_A_PROBABILITY = 63;
 const levelOf = (ratio) => Math.max(1, Math.min(63, LIMIT_LEVEL + Math.ceil(4 * Math.log10(ratio))));
 const ratioOf = (level) => 10 ** ((level - LIMIT_LEVEL) / 4);
+const levelInWords = (level) => (level === 0 ? "not judged" : `${level === 63 ? "over" : "up to"} ${figure(ratioOf(level), 2)} times the limit`);
 
 function palette() {
   const style = getComputedStyle(document.documentElement);

@@ -6,9 +6,9 @@ function describe(site, data, depth, colours) {
     const sees = site.sensitivity ? ` A relative error of ${figure(site.sensitivity, 1)} would have failed.` : "";
     parts.push(hint(`Worst value: ${figure(site.ratio)} times the limit.${sees}`));
   }
-  parts.push(...keysView(site, data.findings));
+  parts.push(...keysView(site, data.findings), ...patchesView(site, data.findings, colours));
   const { detail } = site;
-  if (detail) parts.push(...headsByTokens(detail, data, colours), ...breakdowns(detail, colours), ...worstValues(detail, data));
+  if (detail && data.coverage.of_tokens) parts.push(...headsByTokens(detail, data, colours), ...breakdowns(detail, colours), ...worstValues(detail, data));
   return [...parts, ...attention(site, data, colours)];
 }
 

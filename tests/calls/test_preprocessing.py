@@ -164,7 +164,5 @@ def test_check_takes_the_files(photo, tmp_path):
     assert (finding["site"], finding["cause"]) == ("pixel_values", "preprocessing-differs")
     assert "BGR" in finding["diagnosis"]["summary"]
     before = photo.read_bytes()
-    refusal(
-        "check", tmp_path / "right", "--image", photo, "--json", photo
-    )
+    refusal("check", tmp_path / "right", "--image", photo, "--json", photo)
     assert photo.read_bytes() == before

@@ -94,6 +94,33 @@ def test_padding_must_be_masked(tiny):
     assert finding["pattern"]["axes"][0]["range"] == [1, 1]
 
 
+def test_rows_of_padding_may_hold_anything(tiny):
+    model, folder = tiny("bert")
+    is_real = tiny_towers.inputs_for(model)["attention_mask"][..., None]
+    for module in model.encoder.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(lambda _, __, y: y * is_real)
+    assert judged(model, tiny_towers.runner_of(model), folder)["verdict"] == "pass"
+
+
+def test_a_batch_of_images_that_is_padded_on_the_left(tiny):
+    model, folder = tiny("llava")
+    inputs = {name: torch.cat([one, one]) for name, one in tiny_towers.inputs_for(model).items()}
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    inputs["attention_mask"][1, :2] = 0
+    verdict = judged(model, lambda: model.generate(**inputs, max_new_tokens=3), folder)
+    assert verdict["verdict"] == "pass"
+
+
+def test_the_encoders_padding_frees_no_row_of_the_decoder(tiny):
+    model, folder = tiny("bart")
+    inputs = tiny_towers.inputs_for(model) | {"decoder_input_ids": torch.full((2, 12), 7)}
+    scale = torch.where(inputs["attention_mask"][..., None] == 1, 1, 1.1)
+    model.model.decoder.layers[1].fc2.register_forward_hook(lambda _, __, y: y * scale)
+    finding = judged(model, lambda: model(**inputs), folder)["first"]
+    assert finding["module"] == "model.decoder.layers.1.fc2"
+
+
 def test_a_cache_of_cross_attention_is_held_to_the_uncached_pass(tiny):
     model, folder = tiny("bart")
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from tests.support.described import tiny
-from tests.support.program import first, judge, passes, place, refusal, trusted
+from tests.support.program import first, passes, place, refusal, trusted
 from tests.support.transformers_runs import TOKENS, load, lockstep, torch, transformers
 
 A, B = torch.tensor([TOKENS[:7]]), torch.tensor([TOKENS[10:17]])
@@ -165,7 +165,7 @@ def test_an_encoder_is_refused(tmp_path):
     model = transformers.BertForMaskedLM.from_pretrained(tmp_path / "bert")
     with lockstep.record(model, tmp_path / "dump"):
         model(A)
-    assert "only causal language models" in judge("check", tmp_path / "dump")["error"]["message"]
+    assert not passes("check", tmp_path / "dump")["coverage"]["of_tokens"]
 
 
 def test_python_warns_of_what_is_trusted(model, tmp_path, recwarn):

@@ -166,11 +166,9 @@ def test_recording_a_multimodal_gemma3(multimodal, tmp_path, attention):
     assert passes("check", dump)["run"]["steps"] == [9, 1, 1]
 
 
-def test_a_multimodal_gemma3_is_recorded_only_on_plain_ids(multimodal, tmp_path):
+def test_a_mask_of_four_axes_is_refused(multimodal, tmp_path):
     model, tokens = load(multimodal), torch.tensor([[1, 2]])
     with lockstep.record(model, tmp_path / "dump"):
-        with pytest.raises(ValueError, match="not images"):
-            model(tokens, pixel_values=torch.zeros(1, 3, 28, 28))
         with pytest.raises(ValueError, match=r"attention_mask as \[batch, tokens\]"):
             model(tokens.repeat(2, 1), attention_mask=torch.ones(2, 1, 2, 2))
 

@@ -101,3 +101,71 @@ def convert_llama(folder, target, pre_tokenizer):
             values = values[pairs.transpose(0, 2, 1).ravel()]
         tensors[names.get_name(name, try_suffixes=[".weight"])] = values
     return write(target, fields, tensors)
+
+
+def _renamed(folder, architecture, layers, keeps):
+    """Its tensors in f16, by llama.cpp's names. Only those for which keeps(name) is true."""
+    from safetensors.torch import load_file
+
+    names, tensors = gguf.get_tensor_name_map(architecture, layers), {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        layer = next((int(word) for word in name.split(".") if word.isdecimal()), 0)
+        if (
+            name := layer < layers
+            and keeps(name)
+            and names.get_name(name, try_suffixes=[".weight", ".bias"])
+        ):
+            is_a_matrix = tensor.ndim == 2 and not ("position" in name or "types" in name)
+            tensors[name] = (tensor.half() if is_a_matrix else tensor.float()).numpy()
+    return tensors
+
+
+def convert_bert(folder, target, pooling):
+    config = json.loads((folder / "config.json").read_text())
+    pieces = (folder / "vocab.txt").read_text().splitlines()
+    fields = {
+        "general.architecture": "bert",
+        "bert.block_count": config["num_hidden_layers"],
+        "bert.context_length": config["max_position_embeddings"],
+        "bert.embedding_length": config["hidden_size"],
+        "bert.feed_forward_length": config["intermediate_size"],
+        "bert.attention.head_count": config["num_attention_heads"],
+        "bert.attention.layer_norm_epsilon": config["layer_norm_eps"],
+        "bert.attention.causal": False,
+        "bert.pooling_type": int(gguf.PoolingType[pooling]),
+        "tokenizer.ggml.model": "bert",
+        "tokenizer.ggml.token_type_count": 2,
+        "tokenizer.ggml.tokens": [
+            one if one[0] + one[-1] == "[]" else one[2:] if one[:2] == "##" else f"\u2581{one}"
+            for one in pieces
+        ],
+    }
+    layers = config["num_hidden_layers"]
+    tensors = _renamed(folder, gguf.MODEL_ARCH.BERT, layers, lambda name: "pooler" not in name)
+    return write(target, fields, tensors)
+
+
+def convert_idefics3_tower(folder, target, longest_edge):
+    config = json.loads((folder / "config.json").read_text())
+    vision = config["vision_config"]
+    fields = {
+        "general.architecture": "clip",
+        "clip.has_vision_encoder": True,
+        "clip.projector_type": "idefics3",
+        "clip.use_gelu": True,
+        "clip.vision.projection_dim": config["text_config"]["hidden_size"],
+        "clip.vision.image_size": vision["image_size"],
+        "clip.vision.preproc_image_size": longest_edge,
+        "clip.vision.patch_size": vision["patch_size"],
+        "clip.vision.embedding_length": vision["hidden_size"],
+        "clip.vision.feed_forward_length": vision["intermediate_size"],
+        "clip.vision.block_count": vision["num_hidden_layers"],
+        "clip.vision.attention.head_count": vision["num_attention_heads"],
+        "clip.vision.attention.layer_norm_epsilon": vision["layer_norm_eps"],
+        "clip.vision.projector.scale_factor": config["scale_factor"],
+        "clip.vision.image_mean": [0.5] * 3,
+        "clip.vision.image_std": [0.5] * 3,
+    }
+    layers = vision["num_hidden_layers"]
+    tensors = _renamed(folder, gguf.MODEL_ARCH.MMPROJ, layers, lambda name: "text" not in name)
+    return write(target, fields, tensors)

@@ -1,5 +1,6 @@
 """Trained models from the Hugging Face cache, and made-up images and sounds for them."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,19 @@ def cached(name):
     if not isinstance(found, str):
         pytest.skip(f"run scripts/download_model.py {name} for this")
     return Path(found).parent
+
+
+def with_settings(source, target, **settings):
+    """A copy of a folder with another config.json. A dictionary updates a part's settings."""
+    target.mkdir()
+    config = json.loads((source / "config.json").read_text())
+    for name, value in settings.items():
+        config[name] = config[name] | value if isinstance(value, dict) else value
+    (target / "config.json").write_text(json.dumps(config))
+    for one in source.iterdir():
+        if one.name != "config.json":
+            (target / one.name).symlink_to(one)
+    return target
 
 
 def picture(width=640, height=480, seed=0):

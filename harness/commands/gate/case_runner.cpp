@@ -8,6 +8,7 @@
 #include "harness/commands/diff.hpp"
 #include "harness/commands/replies.hpp"
 #include "harness/commands/verify.hpp"
+#include "harness/commands/verify_calls.hpp"
 #include "harness/judge/conclude.hpp"
 #include "harness/run/backend_choice.hpp"
 #include "harness/run/effect.hpp"
@@ -174,7 +175,12 @@ Verdict run_case(const Case& one, const AnyModel& model, const fs::path& folder)
     if (!one.command) note = choose_backend(spec, one.backend, model, limits);
   };
   Verdict verdict;
-  if (one.server) {
+  if (!one.input.files.empty() || (one.command && !one.golden && model.needs_calls())) {
+    if (one.golden || one.input.is_sweep || one.server)
+      throw Error("an image, audio or an encoder goes with no golden, sweep or server");
+    verdict = verify_calls(model, one.model.spec, spec,
+                           {one.input.files, one.input.prompt, one.input.tokens}, one.judging);
+  } else if (one.server) {
     verdict = judge_server(one, model);
   } else if (one.input.is_sweep) {
     const SweepPlan plan(model, one.input.max_tokens);

@@ -141,15 +141,18 @@ class Reader {
                 given.steps,
                 table.get<bool>("sweep").value_or(false),
                 given.max_tokens};
+    for (const std::string& file : given.images) input.files.images.push_back(folder_ / file);
+    for (const std::string& file : given.audio) input.files.audio.push_back(folder_ / file);
     const std::string tokens = given.tokens.value_or("");
     const auto& prompt_file = given.prompt_file;
     const auto& tokens_file = given.tokens_file;
     table.require_no_other_keys();
     at_line_of(node, [&] {
-      if (std::ranges::count(
-              std::array{input.prompt.has_value(), !tokens.empty(), prompt_file.has_value(),
-                         tokens_file.has_value(), input.is_sweep},
-              true) != 1)
+      const auto texts = std::ranges::count(
+          std::array{input.prompt.has_value(), !tokens.empty(), prompt_file.has_value(),
+                     tokens_file.has_value(), input.is_sweep},
+          true);
+      if (texts > 1 || (texts == 0 && input.files.empty()))
         throw Error("an input needs one of prompt, prompt_file, tokens, tokens_file and sweep");
       if (input.is_sweep && (input.generated > 0 || !input.steps.empty()))
         throw Error("a sweep chooses its own tokens and steps");

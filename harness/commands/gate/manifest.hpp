@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "harness/commands/golden.hpp"
+#include "harness/commands/preprocessing.hpp"
 #include "harness/models/any_model.hpp"
 #include "harness/servers/target.hpp"
 
@@ -27,6 +28,7 @@ struct Input {
   std::string steps;
   bool is_sweep = false;  // in place of all the above
   std::optional<size_t> max_tokens = {};
+  SourceFiles files = {};
 };
 
 struct Golden {

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 import transformers
 
+from lockstep.calls.padding import mask_of_padding
+from lockstep.calls.pooling import FINAL, POOLED, embeddings_of
 from lockstep.calls.requests import Request, joined
 from lockstep.calls.tape import CallsTape
 from lockstep.describing.source import Source, config_of
 from lockstep.describing.views import CannotDescribe
 from lockstep.formulas.cutting import Cutter
-from lockstep.formulas.graph import WholeGraph
+from lockstep.formulas.graph import WholeGraph, head_width_of
 from lockstep.path_sites import PathWatcher, Tapped, outputs_of
 
 # By a word in an input's name: what its first axis counts, and what a tower's rows are.
@@ -40,6 +42,10 @@ def _class_named(name: str | None, config: Any, folder: Path, trusted: bool) -> 
     return kind
 
 
+def _path_of(node: dict[str, Any]) -> str:
+    return f"layers.{node['layer']}.{node['site']}" if "layer" in node else str(node["site"])
+
+
 class _Call:
     """One request, on the tape."""
 
@@ -51,6 +57,8 @@ class _Call:
         self.taken: dict[str, dict[str, Any]] = {}  # by the name of a file: its node
         self.modules: dict[str, str] = {}  # by the name of a file
         self.inputs: dict[str, Any] = {}
+        self.tensors: dict[str, Any] = {}  # those inputs, on the tape
+        self.padding: dict[str, Any] = {}  # by the path of a site
 
     def _site(self, site: dict[str, Any]) -> dict[str, Any]:
         return site | {"site": site["site"] + self.suffix}
@@ -58,20 +66,48 @@ class _Call:
     def _tap(self, tapped: Tapped) -> Any:
         if not tapped.is_new and tapped.name not in self.names:
             return tapped.tensor
-        tensor = self.cutter.cut(self._site(self.watcher.site_of(tapped)), tapped.tensor)
-        self.taken[tapped.name], self.modules[tapped.name] = self.nodes[-1], tapped.module
+        self.modules[tapped.name] = tapped.module
+        return self._cut(tapped.name, self.watcher.site_of(tapped), tapped.tensor)
+
+    def _cut(self, name: str, site: dict[str, Any], tensor: Any) -> Any:
+        """Its rows of padding are the engine's own, which an input of the same values brings."""
+        view = self.cutter.tape.view(self.cutter.tape.without_values(tensor))
+        mask = name in self.names and mask_of_padding(view, self.nodes, self.inputs)
+        if mask and (values := joined(self.request.pieces_of(name), view.shape)) is not None:
+            given = {"site": f"{site['site']}.padding", "layer": site.get("layer")}
+            padding = self.cutter.take_input(self._site(given), tensor)
+            self.padding[_path_of(self.nodes[-1])] = values
+            tensor = torch.where(self.tensors[mask][..., None] != 0, tensor, padding)
+            site = site | {"head_width": head_width_of(view)}
+        tensor = self.cutter.cut(self._site(site), tensor)
+        self.taken[name] = self.nodes[-1]
         return tensor
 
     def _input(self, name: str) -> Any:
         is_of_the_decoder = name.startswith("decoder_") or not self.model.config.is_encoder_decoder
         values = self.inputs[name] = self.request.input_named(name, is_of_the_decoder)
+        if name == "pixel_values" and values.ndim == 4 and self._takes("pixel_attention_mask"):
+            values = self.inputs[name] = values[None]  # such a model has several for each text
         with torch._C._DisableTorchDispatch():
             real = torch.from_numpy(np.array(values))
             like = real.to("meta", torch.bfloat16 if real.is_floating_point() else real.dtype)
-        tensor = self.cutter.take_input(self._site({"site": name}), like)
+        tensor = self.tensors[name] = self.cutter.take_input(self._site({"site": name}), like)
         self.cutter.tape.known[self.cutter.tape.view(tensor).buffer] = real
         self.taken[name] = self.nodes[-1]
         return self.watcher.note_seen(tensor)
+
+    def _takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self.model.forward).parameters
+
+    def _marks_of_images(self) -> dict[str, Any]:
+        """The processor tells some models which tokens are an image's. Another engine finds that
+        out itself, and is held to it."""
+        config, ids = self.model.config, self.inputs.get("input_ids")
+        name = "token_type_ids" if hasattr(config, "mm_tokens_per_image") else "mm_token_type_ids"
+        is_told = self.request.most_calls() or name in self.inputs
+        if is_told or ids is None or not self._takes(name) or "pixel_values" not in self.inputs:
+            return {}
+        return {name: (self.tensors["input_ids"] == config.image_token_id).long()}
 
     def _entry(self) -> Any:
         """The function that the request amounts to a call of."""
@@ -87,7 +123,7 @@ class _Call:
             else getattr(self.model, name, None) or getattr(self.model.base_model, name)
         )
 
-    def run(self) -> None:
+    def run(self, folder: Path) -> None:
         steps = self.request.decoding_steps()
         if len({"logits" in step.files for step in steps}) > 1:
             raise CannotDescribe("a step lacks the logits, which other steps hold")
@@ -106,17 +142,22 @@ class _Call:
             if rows and "logits_to_keep" in parameters:
                 arguments["logits_to_keep"], rows = torch.tensor(rows), None
             self.watcher.attach(undo)
-            outputs = outputs_of(entry(**arguments))
+            outputs = outputs_of(entry(**arguments, **self._marks_of_images()))
             if rows:
                 outputs["logits"] = outputs["logits"][:, rows]
             # The last node tells whether the run was judged to its end.
             for name in [name for name in outputs if name in self.names] or list(outputs)[:1]:
-                self.cutter.cut(self._site({"site": name}), outputs[name])
-                self.taken[name] = self.nodes[-1]
+                outputs[name] = self._cut(name, {"site": name}, outputs[name])
+            if {POOLED, FINAL} & {*self.names}:
+                states, mask = outputs["last_hidden_state"], self.tensors.get("attention_mask")
+                embeddings_of(folder, states, mask, self._cut_if_recorded)
+
+    def _cut_if_recorded(self, name: str, tensor: Any) -> Any:
+        return self._cut(name, {"site": name}, tensor) if name in self.names else tensor
 
     def arrays(self) -> dict[str, Any]:
         """By their sites' paths. A module is passed over if the engine calls it in another way."""
-        found, most_calls = {}, self.request.most_calls()
+        found, most_calls = dict(self.padding), self.request.most_calls()
         for name, node in self.taken.items():
             module = self.modules.get(name)
             if name not in self.names or (
@@ -132,8 +173,7 @@ class _Call:
                     f"its {name} has shape {shapes[0]}, where the model gives {list(shape)}"
                 )
             if values is not None:
-                layer = f"layers.{node['layer']}." if "layer" in node else ""
-                found[layer + node["site"]] = values
+                found[_path_of(node)] = values
         return found
 
 
@@ -179,7 +219,7 @@ def describe_requests(
     for index, request in enumerate(requests):
         suffix = f".request{index}" if index else ""
         call = _Call(model, Cutter(tape, graph), request, suffix)
-        call.run()
+        call.run(folder)
         of_sites |= call.arrays()
         if not request.most_calls():  # or they are the modules' names
             others |= {

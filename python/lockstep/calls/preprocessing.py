@@ -77,14 +77,14 @@ def _comparisons(
     from lockstep.calls.images import Images
 
     for option, make, sites in (
-        ("image", Images, ["pixel_values"]),
-        ("audio", Clips, ["input_features", "input_values"]),
+        ("image", Images, ["all_pixel_values", "pixel_values"]),
+        ("audio", Clips, ["input_values", "input_features"]),
     ):
         if not (paths := files[option]):
             continue
         site = next((one for one in sites if any(joined.glob(f"step0/{one}.*npy"))), None)
         if site is None:
-            raise CannotDescribe(f"it has no {sites[0]} that --{option} could be the source of")
+            raise CannotDescribe(f"it has no {sites[-1]} that --{option} could be the source of")
         arrays: list[Any] = []
         for file in sorted(joined.glob(f"step0/{site}.*npy"), key=lambda one: (len(one.name), one)):
             if not any(np.array_equal(np.load(file), one) for one in arrays):
@@ -96,7 +96,7 @@ def _comparisons(
         for actual, own in zip(
             arrays, [paths] if len(arrays) == 1 else [[one] for one in paths], strict=True
         ):
-            yield {"site": site} | compare(make(folder, own, trusted), actual)
+            yield {"site": site.removeprefix("all_")} | compare(make(folder, own, trusted), actual)
 
 
 def main() -> None:

@@ -43,4 +43,6 @@ class CallsTape(FormulaTape):
             return NotImplemented
         if not all(0 <= row < len(table) for row in rows):
             raise CannotDescribe(f"it has an id past its table of {len(table)}")
-        return torch.stack([table[row] for row in rows]).view(*ids.shape, -1)
+        found = torch.stack([table[row] for row in rows]).view(*ids.shape, -1)
+        # This changes no value. It shows in the graph that they come from the ids.
+        return torch.where(ids[..., None] >= 0, found, 0)

@@ -12,7 +12,9 @@ from lockstep.describing.primitives import Product
 from lockstep.describing.views import CannotDescribe, Step, View, origin
 
 _HIDES = -1e4  # the highest value that models put in place of a masked score
-NOT_CAUSAL = "its attention sees later tokens, and Lockstep judges only causal language models"
+# The program knows such a model by these words.
+BY_CALLS = "so it can be judged only by a dump of its calls"
+NOT_CAUSAL = f"its attention sees later tokens, {BY_CALLS}"
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from lockstep.describing.attention import NOT_CAUSAL
+from lockstep.describing.attention import BY_CALLS, NOT_CAUSAL
 from lockstep.describing.graph_file import graph_of
 from lockstep.describing.nodes import NodeCutter
 from lockstep.describing.parameters import parameters_of
@@ -29,7 +29,9 @@ def _class_of(config: Any, folder: Path, trusted: bool) -> Any:
     )
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     if not classes:
-        raise CannotDescribe(f"transformers has no causal language model for '{config.model_type}'")
+        raise CannotDescribe(
+            f"transformers has no causal language model for '{config.model_type}', {BY_CALLS}"
+        )
     return next(
         (one for one in classes if one.__name__ in (config.architectures or [])), classes[0]
     )

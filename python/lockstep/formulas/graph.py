@@ -49,8 +49,9 @@ def _with_typed_constants(step: Step) -> list[View]:
     ]
 
 
-def _head_width(view: View, steps: list[Step]) -> int | None:
-    """If the steps end with attention, whose heads then lie side by side."""
+def head_width_of(view: View) -> int | None:
+    """If it is the result of attention, whose heads then lie side by side."""
+    steps = steps_behind([view], inf, lambda _: False)
     computing = [step for step in steps if step.op != "copy"]
     last = computing[-1].note if computing else None
     if not isinstance(last, Product) or all(step.op != "softmax" for step in steps):
@@ -114,7 +115,7 @@ class WholeGraph:
             "weights": writer.program.weights,
         }
         if row_axis is None:
-            entry["head_width"] = _head_width(view, steps)
+            entry["head_width"] = site.get("head_width") or head_width_of(view)
         self._add(site | entry, view, row_axis)
 
     def _tile_axis(self, view: View, steps: list[Step]) -> int:

@@ -70,7 +70,9 @@ def _is_more_than_a_decoder(feeds: dict[str, Any], outputs: list[str]) -> bool:
         "input_values",
         "decoder_input_ids",
     }
-    return "last_hidden_state" in outputs or not others.isdisjoint(feeds)
+    return not (
+        {"last_hidden_state", "sentence_embedding"}.isdisjoint(outputs) and others.isdisjoint(feeds)
+    )
 
 
 def _save_call(
