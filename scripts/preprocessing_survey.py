@@ -24,7 +24,13 @@ from PIL import Image
 from lockstep.calls.audio import Clips
 from lockstep.calls.images import Images
 from lockstep.calls.preprocessing import compare
-from tests.support.media import sound
+
+
+def _sound(rate: int) -> Any:
+    """Three seconds of a rising tone over a hiss."""
+    times = np.arange(3 * rate) / rate
+    hiss = np.random.default_rng(0).normal(0, 0.01, len(times))
+    return 0.3 * (np.sin(2 * np.pi * (200 + 500 * times) * times) + hiss)
 
 
 def _of_images(folder: Path, file: Path) -> Iterator[tuple[str, Any, Any]]:
@@ -43,7 +49,7 @@ def _of_images(folder: Path, file: Path) -> Iterator[tuple[str, Any, Any]]:
 def _of_clips(folder: Path, file: Path) -> Iterator[tuple[str, Any, Any]]:
     clips = Clips(folder, [str(file)], False)
     samples, rate = soundfile.read(file)
-    samples, shared = samples.mean(1), gcd(rate, clips.rate)
+    shared = gcd(rate, clips.rate)
     ways = {
         "soxr at its low quality": soxr.resample(samples, rate, clips.rate, "LQ"),
         "SciPy's polyphase filter": scipy.signal.resample_poly(
@@ -68,7 +74,7 @@ def main() -> None:
                 )
                 cases += [(kind, *one) for one in _of_images(vit, file)]
         for rate in (16000, 44100, 48000):
-            soundfile.write(file := Path(scratch, f"{rate}.wav"), sound(rate), rate)
+            soundfile.write(file := Path(scratch, f"{rate}.wav"), _sound(rate), rate)
             cases += [("wav", *one) for one in _of_clips(whisper, file)]
         for kind, way, medium, values in cases:
             ratio = compare(medium, np.array(values))["ratio"]

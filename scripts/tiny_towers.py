@@ -57,7 +57,7 @@ def _shrunk(config: Any) -> dict[str, Any]:
     sizes |= {"head_dim": 8} if "kv_lora_rank" in known else {}
     if known.get("sliding_window") is None:  # a cache would heed it, though the model has no window
         sizes.pop("sliding_window")
-    settings = {
+    settings: dict[str, Any] = {
         name: value
         for name, value in sizes.items()
         if name in known and isinstance(known[name], int | None)

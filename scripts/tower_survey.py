@@ -1,5 +1,5 @@
-"""Judges a tiny model of each encoder, encoder-decoder and multimodal architecture that transformers
-has, and prints a Markdown table.
+"""Judges a tiny model of each encoder, encoder-decoder and multimodal architecture that
+transformers has, and prints a Markdown table.
 
 Usage: python -m scripts.tower_survey FOLDER [KIND ...]
 

@@ -45,7 +45,9 @@ class Comparer {
     last_layer_ = std::max(last_layer_, layer);
     const auto matrix =
         placed_.find(replace_all(replace_all(parameter.name, ".bias", ""), "_bias", ""));
-    if (matrix != placed_.end() && parameter.name.ends_with("bias")) {
+    // A convolution has many rows for each value of its bias.
+    if (matrix != placed_.end() && parameter.name.ends_with("bias") &&
+        matrix->second.places.size() <= parameter.values.rows * parameter.values.cols) {
       compare_bias(parameter, matrix->second);
     } else if (parameter.values.rows == 1 || parameter.values.cols == 1) {
       compare_vector(parameter, layer);

@@ -108,7 +108,7 @@ CASES = {
         layer_norm,
         _norm_inputs(2),
         {
-            "n - 1": lambda *x: layer_norm(*x, correction=1),
+            "n - 1": lambda x, g, b: layer_norm(x, g, b, correction=1),
             "no mean": lambda x, g, b: F.rms_norm(x, g.shape, g, 1e-5) + b,
         },
         fused=lambda x, g, b: F.layer_norm(x, g.shape, g, b),

@@ -164,7 +164,7 @@ CASES = {
             torch.randperm(12).view(3, 4),
             torch.tensor([61, 17, 40]),
         ),
-        {"one key too many": lambda *x: paged_attention(*x[:-1], x[-1] + 1)},
+        {"one key too many": lambda q, k, v, pages, n: paged_attention(q, k, v, pages, n + 1)},
         fused=_padded_attention,
     ),
     "attention's gradient": Case(

@@ -75,7 +75,7 @@ def _product(y, a, b, m, n, k: tl.constexpr):
 
 @triton.jit
 def _attention(y, q, k, v, length: tl.constexpr, WIDTH: tl.constexpr):
-    """Flash attention: a running maximum, exp2, and weights that are rounded before their product."""
+    """Flash attention: a running maximum, exp2, and weights rounded before their product."""
     head, cols = tl.program_id(0) * length * WIDTH, tl.arange(0, WIDTH)
     rows = tl.program_id(1) * 32 + tl.arange(0, 32)
     queries = tl.load(*_tile(q + head, rows, cols, length, WIDTH), 0.0).to(tl.float32)

@@ -162,7 +162,8 @@ def test_other_commands_take_it(vision, tmp_path):
     assert first("verify", model, "--run", copies["wrong"])["module"] == "blocks.1.norm"
     for name, judge in (("right", passes), ("wrong", first)):
         (tmp_path / "gate.toml").write_text(
-            f"models.mine = '{model}'\ninputs.any = {{ tokens = [0] }}\nengines.port = '{copies[name]}'\n"
+            f"models.mine = '{model}'\ninputs.any = {{ tokens = [0] }}\n"
+            f"engines.port = '{copies[name]}'\n"
             "[[cases]]\nmodels = 'mine'\ninputs = 'any'\nbackends = 'port'\nprecisions = 'f32'\n"
         )
         judge("gate", tmp_path / "gate.toml")

@@ -168,9 +168,9 @@ def test_recording_a_multimodal_gemma3(multimodal, tmp_path, attention):
 
 def test_a_mask_of_four_axes_is_refused(multimodal, tmp_path):
     model, tokens = load(multimodal), torch.tensor([[1, 2]])
-    with lockstep.record(model, tmp_path / "dump"):
-        with pytest.raises(ValueError, match=r"attention_mask as \[batch, tokens\]"):
-            model(tokens.repeat(2, 1), attention_mask=torch.ones(2, 1, 2, 2))
+    refused = pytest.raises(ValueError, match=r"attention_mask as \[batch, tokens\]")
+    with lockstep.record(model, tmp_path / "dump"), refused:
+        model(tokens.repeat(2, 1), attention_mask=torch.ones(2, 1, 2, 2))
 
 
 @pytest.mark.parametrize(

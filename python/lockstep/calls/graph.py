@@ -161,7 +161,7 @@ class _Call:
         for name, node in self.taken.items():
             module = self.modules.get(name)
             if name not in self.names or (
-                module in most_calls and most_calls[module] != self.watcher.calls[module]
+                module and module in most_calls and most_calls[module] != self.watcher.calls[module]
             ):
                 continue
             shape = tuple(node["shape"])
@@ -215,7 +215,8 @@ def describe_requests(
     tape = CallsTape()
     model = source.load(tape)
     graph = WholeGraph(tape.weights)
-    of_sites, others = {}, {}
+    of_sites: dict[str, Any] = {}
+    others: dict[str, Any] = {}
     for index, request in enumerate(requests):
         suffix = f".request{index}" if index else ""
         call = _Call(model, Cutter(tape, graph), request, suffix)

@@ -53,7 +53,7 @@ class Images:
         # docs/beyond-text.md gives how far correct libraries are apart.
         self.limit = 1.5 if any(one.format in ("JPEG", "MPO") for one in self.stored) else 1.0
         self.options: dict[str, Any] = {}
-        own = {
+        own: dict[str, Any] = {
             name: getattr(self.processor, name, None)
             for name in ("do_normalize", "do_rescale", "image_std", "rescale_factor")
         }

@@ -130,7 +130,8 @@ class Request:
 
     def rows_of_logits(self) -> list[int] | None:
         """The positions that it has logits for, if that is not all of them."""
-        rows, end = [], 0
+        rows: list[int] = []
+        end = 0
         for step in self.decoding_steps():
             end += step.tokens()
             logits = read_array(step.files["logits"]) if "logits" in step.files else None

@@ -114,9 +114,10 @@ class CallRecorder:
     def _links_of(self, name: str, given: dict[str, Any]) -> dict[str, int]:
         """Which step this one goes on from, and with how many tokens in its cache."""
         if name != "forward":  # the towers for images and video run one after the other
-            follows = name != "encoder" and self.of_tower and self.of_tower[0] == self.dump.step - 1
-            return {"continues": self.dump.step - 1} if follows and self.of_tower[1] != name else {}
-        cache = next((given[key] for key in CACHES if given.get(key) is not None), None)
+            step, other = self.of_tower or (-2, name)
+            follows = name != "encoder" and step == self.dump.step - 1 and other != name
+            return {"continues": step} if follows else {}
+        cache: Any = next((given[key] for key in CACHES if given.get(key) is not None), None)
         cached = int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0
         encoded = given.get("encoder_outputs")
         if cached > 0:
