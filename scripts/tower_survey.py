@@ -21,6 +21,7 @@ import transformers
 import lockstep
 from lockstep.calls.command import join_and_describe
 from lockstep.formulas.graph import GRAPH_FILE
+from lockstep.recorders.transformers_calls import is_a_causal_decoder
 from scripts import tiny_towers
 from scripts.surveying import Result, result_of
 
@@ -62,6 +63,9 @@ def _survey(kind: str, home: Path, result: Result) -> None:
     result["stage"] = "build"
     folder = tiny_towers.save(kind, home / "model")
     models = {name: tiny_towers.load(folder, dtype) for name, dtype in DTYPES.items()}
+    inputs = tiny_towers.inputs_for(models["f32"])
+    if is_a_causal_decoder(models["f32"]) and inputs.keys() <= {"input_ids", "attention_mask"}:
+        raise ValueError("it is judged token by token")
     runs = {name: tiny_towers.runner_of(model) for name, model in models.items()}
     path, _ = (_middle_product(models[name], runs[name]) for name in DTYPES)
     result["stage"] = "judge"

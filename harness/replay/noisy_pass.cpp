@@ -39,10 +39,9 @@ void NoisyPass::run(const std::vector<bool>& wanted,
     for (const size_t input : node.inputs) op.inputs.push_back(&live[input]);
     const RowSet rows({0, is_needed[index] ? timeline.size() : 0});
     for (const RowRange part : rows.parts(node.type.row(timeline.longest()).cols())) {
-      const Ensemble values =
-          std::holds_alternative<reference::InputTensor>(node.op) && inputs != nullptr
-              ? as_given(*this, node, part)
-              : op.unseen(part, index);
+      const Ensemble values = reference::is_input(node.op) && inputs != nullptr
+                                  ? as_given(*this, node, part)
+                                  : op.unseen(part, index);
       if (wanted[index]) take(index, values);
       if (last_readers[index] != index) live[index].append(values);
     }

@@ -59,7 +59,9 @@ class Clips:
             else np.zeros(due.shape, bool)
         )
         signal = due[~is_padding] if not is_padding.all() else due
-        return (actual - due) / max(signal.std(), 1e-3) * np.sqrt(due.size / signal.size)
+        # Features lie far from 0, so in bf16 their rounding alone would pass the limit.
+        past_rounding = np.maximum(np.abs(actual - due) - np.abs(due) / 256, 0)
+        return past_rounding / max(signal.std(), 1e-3) * np.sqrt(due.size / signal.size)
 
     def _with_filters(self, scale: str, norm: str | None) -> Any:
         bins, bands = self.extractor.mel_filters.shape

@@ -35,6 +35,8 @@ def _complex(real: Any, imaginary: Any) -> Any:
 def _div(a: Any, b: Any, mode: str | None = None) -> Any:
     if mode is None:
         return NotImplemented
+    if not any(isinstance(one, torch.Tensor) for one in (a, b)):
+        a = torch.tensor(a)
     return getattr(torch, mode)(a / b).to(torch.result_type(a, b))
 
 
