@@ -3,12 +3,14 @@
 #include <numeric>
 #include <set>
 
+#include "base/dense_math.hpp"
 #include "harness/trace/aligned.hpp"
 
 namespace lockstep::matching {
 namespace {
 
 constexpr size_t probe_rows = 8;
+constexpr size_t sketched_columns = 64;
 constexpr double farthest_related = 0.7;  // an angle of 45 degrees
 // A few values may point the same way by chance.
 constexpr size_t few_values = 16;
@@ -44,6 +46,23 @@ class Comparison {
 double distance_of_choices(std::span<const double> ids, std::span<const float> others) {
   return std::ranges::is_permutation(ids, others, [](double a, double b) { return a == b; }) ? 0
                                                                                              : 1;
+}
+
+// Of two sketches: unless most rows are at a wide angle, and none at a narrow one.
+LOCKSTEP_FOR_EACH_CPU bool may_be_related(std::span<const float> a, std::span<const float> b,
+                                          size_t rows) {
+  constexpr float cosine_of_wide = 0.45F;
+  constexpr float cosine_of_narrow = 0.998F;
+  const size_t cols = a.size() / rows;
+  size_t wide = 0;
+  for (size_t first = 0; first < a.size(); first += cols) {
+    float cosine = 0;
+#pragma omp simd reduction(+ : cosine)
+    for (size_t i = first; i < first + cols; ++i) cosine += a[i] * b[i];
+    if (cosine > cosine_of_narrow) return true;
+    wide += cosine < cosine_of_wide ? 1 : 0;
+  }
+  return 2 * wide <= rows;
 }
 
 RowRange first_recorded_rows(const Trace& trace) {
@@ -149,33 +168,58 @@ double Probe::distance(size_t node, const Matrix& values, const Part& part) cons
   return has_a_right_row ? std::min(median, farthest_related) : median;
 }
 
-std::vector<Candidate> Probe::candidates(size_t node, const Matrix& values) const {
-  // Most tensors are unrelated, which a few hundred values show.
-  constexpr size_t screened_columns = 64;
-  constexpr double farthest_in_screen = 0.9;
-  const bool is_plain =
-      values.cols > 2 * screened_columns && !graph[node].type.has(reference::AxisMark::Key);
-  const std::vector<size_t> columns =
-      is_plain ? columns_of(node, {0, 0, values.cols}) : std::vector<size_t>();
-  const auto is_unrelated = [&](const Part& part) {
-    const size_t cols = values_[part.tensor].size() / rows.size();
-    size_t unrelated = 0;
-    for (size_t row = rows.begin; is_plain && row < rows.end; ++row) {
-      Comparison comparison;
-      for (size_t sample = 0; sample < screened_columns; ++sample) {
-        const size_t i = (sample * values.cols / screened_columns + row) % values.cols;
-        comparison.add(values[row][i],
-                       values_[part.tensor][(row - rows.begin) * cols + part.column + columns[i]]);
-      }
-      if (comparison.distance() < farthest_related_of_few) return false;
-      unrelated += comparison.distance() > farthest_in_screen ? 1 : 0;
+Probe::Sketch Probe::sketch_of(const std::function<double(size_t, size_t)>& value_at,
+                               size_t cols) const {
+  const size_t kept = cols > 2 * sketched_columns ? sketched_columns : cols;
+  Sketch sketch;
+  for (size_t row = rows.begin; row < rows.end; ++row) {
+    std::vector<double> own;
+    for (size_t sample = 0; sample < kept; ++sample) {
+      const double value = value_at(row, (sample * cols / kept + row) % cols);
+      own.push_back(std::isfinite(value) ? value : 0);
     }
-    return 2 * unrelated > rows.size();
-  };
-  std::vector<Candidate> found;
-  for (const Part& part : parts_for(node)) {
-    if (!is_unrelated(part)) found.push_back({part, distance(node, values, part)});
+    const double length = std::sqrt(reference::dot(own, own));
+    for (const double value : own)
+      sketch.values.push_back(static_cast<float>(length > 0 ? value / length : 0));
+    sketch.has_an_empty_row |= !(length > 0);
   }
+  return sketch;
+}
+
+const Probe::Sketches& Probe::sketches_for(size_t node) const {
+  const RowShape shape = shape_of(node);
+  const bool is_rotary = graph[node].site.layout() == SiteLayout::RotaryHeads;
+  const auto [found, is_new] = sketches_.try_emplace({shape.cols(), is_rotary ? shape.width : 0});
+  if (!is_new) return found->second;
+  const std::vector<size_t> columns = columns_of(node, {0, 0, shape.cols()});
+  for (const Part& part : parts_for(node)) {
+    const std::vector<float>& own = values_[part.tensor];
+    const auto value_at = [&](size_t row, size_t i) {
+      return own[(row - rows.begin) * (own.size() / rows.size()) + part.column + columns[i]];
+    };
+    found->second.emplace_back(part, sketch_of(value_at, shape.cols()));
+  }
+  return found->second;
+}
+
+std::vector<Part> Probe::parts_like(size_t node, const Matrix& values) const {
+  if (graph[node].type.has(reference::AxisMark::Key) ||
+      reference::kind_of(graph[node].op) == reference::OpKind::Choice)
+    return parts_for(node);
+  const Sketch own = sketch_of([&](size_t row, size_t i) { return values[row][i]; }, values.cols);
+  std::vector<Part> parts;
+  for (const auto& [part, other] : sketches_for(node)) {
+    if ((own.has_an_empty_row && other.has_an_empty_row) ||
+        may_be_related(own.values, other.values, rows.size()))
+      parts.push_back(part);
+  }
+  return parts;
+}
+
+std::vector<Candidate> Probe::candidates(size_t node, const Matrix& values) const {
+  std::vector<Candidate> found;
+  for (const Part& part : parts_like(node, values))
+    found.push_back({part, distance(node, values, part)});
   const double farthest = values.cols < few_values ? farthest_related_of_few : farthest_related;
   std::erase_if(found, [&](const Candidate& one) { return one.distance > farthest; });
   std::ranges::stable_sort(found, {}, &Candidate::distance);

@@ -47,6 +47,19 @@ class Probe {
   const RowRange rows;
 
  private:
+  // Some columns of each row, scaled to a length of 1. Most tensors are unrelated, which these few
+  // values show.
+  struct Sketch {
+    std::vector<float> values;
+    bool has_an_empty_row = false;
+  };
+  using Sketches = std::vector<std::pair<Part, Sketch>>;
+
+  Sketch sketch_of(const std::function<double(size_t row, size_t column)>& value_at,
+                   size_t cols) const;
+  const Sketches& sketches_for(size_t node) const;
+  std::vector<Part> parts_like(size_t node, const Matrix& values) const;
+
   RowShape shape_of(size_t node) const { return graph[node].type.row(trace.timeline.longest()); }
   // For each of the node's columns, the tensor's.
   std::vector<size_t> columns_of(size_t node, const Part& part) const;
@@ -54,6 +67,8 @@ class Probe {
   QkOrder stored_;
   QkOrder wanted_;
   std::vector<std::vector<float>> values_;  // by tensor; empty if it lacks some of the rows
+  // By a node's width, and that of its heads if their columns may be in another order.
+  mutable std::map<std::pair<size_t, size_t>, Sketches> sketches_;
 };
 
 }  // namespace lockstep::matching

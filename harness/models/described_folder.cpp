@@ -54,17 +54,30 @@ DescribedFolder::DescribedFolder(std::filesystem::path folder,
       adapter_(adapter) {}
 
 const reference::Description& DescribedFolder::description(size_t tokens) const {
-  if (!description_ || description_->length < tokens) {
-    concerning(stored_graph_ ? fmt::format("graph '{}'", stored_graph_->string())
-                             : fmt::format("model '{}'", folder_.string()),
-               [&] { load(tokens); });
-  }
+  if (!description_ || description_->length < tokens)
+    concerning(source_in_words(), [&] { load(tokens); });
   return *description_;
 }
 
 const reference::Graph& DescribedFolder::graph(size_t tokens) const {
-  description(tokens);
-  return graph_;
+  const reference::Description& own = description(tokens);
+  return *concerning(source_in_words(), [&] { return &graph_of(own, tokens); });
+}
+
+std::string DescribedFolder::source_in_words() const {
+  return stored_graph_ ? fmt::format("graph '{}'", stored_graph_->string())
+                       : fmt::format("model '{}'", folder_.string());
+}
+
+const reference::Graph& DescribedFolder::graph_of(const reference::Description& description,
+                                                  size_t tokens) const {
+  const size_t length = description.length_for(tokens);
+  if (!graphs_.contains(length)) {
+    reference::Graph graph = description.graph_over(checkpoint_, tokens);
+    if (adapter_ != nullptr) adapter_->apply_to(graph);
+    graphs_[length] = std::move(graph);
+  }
+  return graphs_.at(length);
 }
 
 void DescribedFolder::load(size_t tokens) const {
@@ -95,8 +108,8 @@ void DescribedFolder::load(size_t tokens) const {
   if (const std::string own = arithmetic_settings(found->config); own != settings_)
     throw Error("it is of another configuration than the model ({})",
                 first_difference(own, settings_));
-  graph_ = found->graph_over(checkpoint_);
-  if (adapter_ != nullptr) adapter_->apply_to(graph_);
+  graphs_.clear();
+  graph_of(*found, tokens);
   description_ = std::move(found);
 }
 

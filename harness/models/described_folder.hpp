@@ -28,6 +28,8 @@ class DescribedFolder final : public GraphSource {
   // It serves sequences of `tokens`.
   const reference::Description& description(size_t tokens) const;
   void load(size_t tokens) const;
+  const reference::Graph& graph_of(const reference::Description& description, size_t tokens) const;
+  std::string source_in_words() const;
 
   std::filesystem::path folder_;
   std::optional<std::filesystem::path> stored_graph_;
@@ -37,7 +39,7 @@ class DescribedFolder final : public GraphSource {
   reference::Checkpoint checkpoint_;
   const reference::Adapter* adapter_;
   mutable std::optional<reference::Description> description_;
-  mutable reference::Graph graph_;
+  mutable std::map<size_t, reference::Graph> graphs_;  // by their length
   mutable std::string id_;
 };
 

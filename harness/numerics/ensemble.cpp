@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/dense_math.hpp"
 #include "base/random.hpp"
 
 namespace lockstep {
@@ -16,6 +17,16 @@ namespace {
 uint64_t leading_bits(double value) {
   constexpr int dropped = 52 - 10;  // of the significand
   return (std::bit_cast<uint64_t>(value) + (uint64_t{1} << (dropped - 1))) >> dropped;
+}
+
+LOCKSTEP_FOR_EACH_CPU void seed_draws(std::span<const double> values, uint64_t seed,
+                                      Random* draws) {
+  for (size_t i = 0; i < values.size(); ++i) draws[i] = Random({seed, i, leading_bits(values[i])});
+}
+
+LOCKSTEP_FOR_EACH_CPU void add_draws(std::span<const double> noise, Random* draws, double* values) {
+  for (size_t i = 0; i < noise.size(); ++i)
+    values[i] += std::max(0.0, noise[i]) * draws[i].uniform();
 }
 
 }  // namespace
@@ -83,11 +94,9 @@ Ensemble add_own_noise(Replayed replayed, size_t noisy_runs, uint64_t seed,
   if (values.noisy.size() != noisy_runs) values.noisy.resize(noisy_runs, Matrix(values.run(0)));
   const Matrix& exact = values.exact;
   compute.for_each(exact.rows, [&](size_t row) {
-    for (size_t column = 0; column < exact.cols; ++column) {
-      Random random({seed, column, leading_bits(exact[row][column])});
-      const double noise = std::max(0.0, replayed.noise[row][column]);
-      for (Matrix& run : values.noisy) run[row][column] += noise * random.uniform();
-    }
+    std::vector<Random> draws(exact.cols, Random({}));
+    seed_draws(exact[row], seed, draws.data());
+    for (Matrix& run : values.noisy) add_draws(replayed.noise[row], draws.data(), run[row].data());
   });
   return values;
 }

@@ -8,12 +8,22 @@ Recomputer::Recomputer(const ReplayPlan& plan, bool with_noise)
       plan_(plan),
       with_noise_(with_noise) {}
 
+reference::Compute Recomputer::compute_for(size_t index, bool is_in_a_span) const {
+  const Precision type = plan_.options.numerics.precision;
+  const bool is_coarse = (type == Precision::F16 || type == Precision::Bf16) &&
+                         plan_.graph[index].type.dtype != reference::Dtype::F32;
+  // Without noise it is for a fit, whose small steps need f64.
+  if (!is_in_a_span || !is_coarse || !with_noise_) return compute;
+  return {compute.threads, in_f32(compute.products)};
+}
+
 template <typename Use>
 auto Recomputer::with_op(size_t index, RowRange rows, const Alteration& alteration,
                          const Use& use) const {
   const reference::Node& node = plan_.graph[index];
   OpReplay op = OpReplay::of_node(plan_.graph, index, plan_.timeline_of(index),
                                   plan_.options.numerics, plan_.trace.stored_order(), compute);
+  op.compute = compute_for(index, plan_.is_computed(index) || plan_.has_computed_input(index));
   op.alteration = alteration;
   op.with_noise = with_noise_;
   op.noisy_runs = noisy_runs;

@@ -30,6 +30,10 @@ class Recomputer {
   size_t noisy_runs;
   bool screens_products = false;  // as OpReplay::may_screen
 
+  // Across missing sites, a 16-bit engine's noise is thousands of times the rounding of a product
+  // in f32, which takes half the time.
+  reference::Compute compute_for(size_t index, bool is_in_a_span) const;
+
  private:
   using Held = std::shared_ptr<const Ensemble>;
 

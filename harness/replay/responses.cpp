@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-// Small enough to stand for a derivative, and far above the rounding of f64.
+// Small enough to stand for a derivative, and far above the rounding of f32.
 constexpr double nudge_size = 1.0 / 64;
 
 }  // namespace
@@ -55,7 +55,7 @@ Responses::Runs Responses::evaluate(size_t index, RowRange rows,
   for (; !nudges.empty(); nudges = nudges.subspan(together)) {
     std::vector<Matrix> inputs(node.inputs.size());
     const RowRange all{rows.begin, rows.begin + together * rows.size()};
-    reference::Call call{plan_.timeline_of(index), all, {}, recomputer_.compute};
+    reference::Call call{plan_.timeline_of(index), all, {}, recomputer_.compute_for(index, true)};
     for (size_t i = 0; i < inputs.size(); ++i) {
       inputs[i] = input_under(index, i, rows, nudges[0]);
       for (size_t next = 1; next < together; ++next)

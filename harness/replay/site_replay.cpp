@@ -40,7 +40,11 @@ void replay_rows(const ReplayPlan& plan, size_t index, const RowSet& rows,
   const RowRange hull = rows.hull();
   const RowSet replayed_rows =
       is_a_scan && plan.trusted_rows(index).contains(hull) ? RowSet(hull) : rows;
-  for (const RowRange part : replayed_rows.parts(cols)) {
+  // A product takes its noisy runs as more rows.
+  const bool is_stacked =
+      plan.has_computed_input(index) && reference::multiplies_by_weights(node.op);
+  for (const RowRange part :
+       replayed_rows.parts(cols * (is_stacked ? 1 + recomputer.noisy_runs : 1))) {
     std::vector<std::optional<std::invoke_result_t<Judge, size_t, RowValues, RowValues, RowValues>>>
         judged(part.size());
     const std::vector<RowRange> pieces = RowSet(part).parts(cols, piece_size);

@@ -55,6 +55,19 @@ NodeSources weights_in(const Json& file, size_t layers, const Checkpoint& checkp
   return sources;
 }
 
+const Json& shortest_for(size_t tokens, const Json& file) {
+  const Json* shortest = &file;
+  if (!has_field(file, "shorter")) return *shortest;
+  for (const Json& one : list_in(file, "shorter")) {
+    if (field<size_t>(one, "length") < tokens) break;
+    if (list_in(one, "nodes").empty() ||
+        field<size_t>(one["nodes"].back(), "width") != field<size_t>(file["nodes"].back(), "width"))
+      throw Error("a shorter graph does not end as the whole one does");
+    shortest = &one;
+  }
+  return *shortest;
+}
+
 }  // namespace
 
 struct Description::Content {
@@ -147,8 +160,12 @@ std::optional<bool> Description::routes_by_sigmoid() const {
   return false;
 }
 
-Graph Description::graph_over(const Checkpoint& checkpoint) const {
-  const Json& json = content_->json;
+size_t Description::length_for(size_t tokens) const {
+  return field<size_t>(shortest_for(tokens, content_->json), "length");
+}
+
+Graph Description::graph_over(const Checkpoint& checkpoint, size_t tokens) const {
+  const Json& json = shortest_for(tokens, content_->json);
   NodeSources sources = weights_in(json, layers, checkpoint);
   for_each_entry(json, "program", [&](const Json& entry) {
     sources.programs.push_back(std::make_shared<Program>(read_program(entry)));

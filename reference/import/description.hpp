@@ -25,7 +25,10 @@ class Description {
   explicit Description(std::string_view text);
 
   // Throws if the graph is damaged or does not fit the tensors, which must outlive it.
-  Graph graph_over(const Checkpoint& checkpoint) const;
+  Graph graph_over(const Checkpoint& checkpoint, size_t tokens) const;
+  // A scan costs its graph's whole length, so the file may hold shorter graphs too. This is the
+  // length of the shortest that serves so many tokens.
+  size_t length_for(size_t tokens) const;
   // Those that the graph reads, in the model's order.
   std::vector<NamedWeight> parameters_over(const Checkpoint& checkpoint) const;
   // Whether the two have the same ops with the same constants.

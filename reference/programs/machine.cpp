@@ -5,6 +5,7 @@
 #include <array>
 
 #include "base/error.hpp"
+#include "base/progress.hpp"
 
 namespace lockstep::reference {
 namespace {
@@ -96,6 +97,7 @@ std::vector<double> Machine::run(const Fill& fill, size_t tile_place) const {
   for (size_t index = 0; index < program_.steps.size(); ++index) {
     const ProgramStep& step = program_.steps[index];
     if (program_.is_constant(step.views[0].buffer)) continue;
+    if (program_.length > 0) throw_if_interrupted();  // a scan can take many seconds
     run_step(step, fill, tile_place, memory);
     for (const BufferView& view : step.views) {
       if (program_.last_step_using(view.buffer) == index)

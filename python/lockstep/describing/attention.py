@@ -2,16 +2,18 @@
 is not quadratic. Whatever differs from this form is left as steps."""
 
 from dataclasses import dataclass, field
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import torch
 
-from lockstep.describing.known_values import NotKnown, evaluate
+from lockstep.describing.known_values import NotKnown, evaluate, evaluate_some
 from lockstep.describing.primitives import Product
 from lockstep.describing.views import CannotDescribe, Step, View, origin
 
 _HIDES = -1e4  # the highest value that models put in place of a masked score
+_MOST_WHOLE = 2100  # tokens
+_VALUES_AT_ONCE = 1 << 20
 # The program knows such a model by these words.
 BY_CALLS = "so it can be judged only by a dump of its calls"
 NOT_CAUSAL = f"its attention sees later tokens, {BY_CALLS}"
@@ -44,10 +46,17 @@ class Link:
         return [view for index, view in enumerate(self.step.inputs) if index != self.carried]
 
 
-def _known(view: View, step: Step, length: int) -> Any:
+def _distinct(view: View) -> View:
     """Without the repeats along the axes of stride 0."""
-    distinct = view.with_axes((size if stride else 1, stride) for size, stride in view.axes)
-    return evaluate(distinct, step.time, length)
+    return view.with_axes((size if stride else 1, stride) for size, stride in view.axes)
+
+
+def _queries_to_try(length: int) -> Any:
+    """All of a short sequence. A long one's mask is judged by its ends and a seeded sample."""
+    if length <= _MOST_WHOLE:
+        return torch.arange(length)
+    sample = torch.randint(length, (64,), generator=torch.Generator().manual_seed(0))
+    return torch.cat([torch.arange(8), sample, torch.arange(length - 8, length)])
 
 
 def _is_constant(view: View) -> bool:
@@ -93,7 +102,7 @@ def scaling_of(links: list[Link], length: int) -> Scaling | None:
         if op not in ("mul", "div") or not _is_constant(others[0]):
             return None
         try:
-            factor = float(_known(others[0], link.step, length))
+            factor = float(evaluate(_distinct(others[0]), link.step.time, length))
         except NotKnown:
             return None
         if factor <= 0 or (op == "div" and link.carried == 1):
@@ -157,40 +166,53 @@ class AttentionFinder:
         mask = self._masks[key]
         return Attention(product, scaling, sinks, mask) if scaling and mask is not None else None
 
-    def _hidden_by(self, link: Link) -> Any:
-        """By query and key. Raises NotKnown if the step does more than hide keys."""
-        values = [_known(view, link.step, self.length) for view in link.others()]
+    def _values_of(self, view: View, step: Step, queries: Any) -> Any:
+        """By query and key, unless it has no value for each pair."""
+        view = _distinct(view)
+        if prod(view.shape) != self.length**2:
+            return evaluate(view, step.time, self.length).flatten()
+        numbers = queries[:, None] * self.length + torch.arange(self.length)
+        return evaluate_some(view, step.time, self.length, numbers)
+
+    def _hidden_by(self, link: Link, queries: Any) -> Any:
+        """Raises NotKnown if the step does more than hide keys."""
+        sizes = {prod(_distinct(view).shape) for view in link.others()}
+        if not sizes <= {1, self.length, self.length**2}:
+            raise NotKnown
+        values = [self._values_of(view, link.step, queries) for view in link.others()]
         hidden, is_plain = values[0] <= _HIDES, (values[0] <= _HIDES) | (values[0] == 0)
         if link.step.op == "maximum":
             hidden, is_plain = torch.tensor(False), hidden
         if link.step.op == "where":
             hidden, is_plain = (values[0] != 0) == (link.carried == 2), values[1] <= _HIDES
-        if not is_plain.all() or hidden.numel() not in (1, self.length, self.length**2):
+        if not is_plain.all() or (hidden.ndim < 2 and hidden.any()):
             raise NotKnown
-        if hidden.numel() < self.length**2:
-            if hidden.any():
-                raise NotKnown
-            return False
-        return hidden.reshape(self.length, self.length)
+        return hidden
+
+    def _first_keys(self, links: list[Link], queries: Any) -> Any:
+        """Raises NotKnown unless each query sees all the keys from its first one up to itself."""
+        hidden = torch.zeros(len(queries), self.length, dtype=torch.bool)
+        for link in links:
+            hidden |= self._hidden_by(link, queries)
+        keys = torch.arange(self.length)
+        is_later = keys > queries[:, None]
+        if (~hidden & is_later).any():
+            raise CannotDescribe(NOT_CAUSAL)
+        first = queries + 1 - (~hidden).sum(1)
+        if not torch.equal(hidden, is_later | (keys < first[:, None])):
+            raise NotKnown
+        return first
 
     def _mask_of(self, links: list[Link]) -> dict[str, int] | None:
-        hidden = torch.zeros(self.length, self.length, dtype=torch.bool)
+        queries = _queries_to_try(self.length)
+        parts = queries.split(max(1, _VALUES_AT_ONCE // self.length))
         try:
-            for link in links:
-                hidden |= self._hidden_by(link)
+            first = torch.cat([self._first_keys(links, part) for part in parts])
         except NotKnown:
             return None
-        keys = torch.arange(self.length)
-        queries = keys[:, None]
-        if (~hidden & (keys > queries)).any():
-            raise CannotDescribe(NOT_CAUSAL)
-        most = int((~hidden).sum(1).max())
-        forms = [
-            ({}, 0),
-            ({"window": most}, queries - most + 1),
-            ({"chunk": most}, queries - queries % max(most, 1)),
-        ]
-        for mask, first in forms:
-            if torch.equal(hidden, (keys > queries) | (keys < first)):
-                return mask
-        return None
+        window, chunk = int((queries - first).max()) + 1, gcd(*first.tolist())
+        if chunk == 0:
+            return {}
+        if torch.equal(first, (queries - window + 1).clamp(min=0)):
+            return {"window": window}
+        return {"chunk": chunk} if torch.equal(first, queries - queries % chunk) else None

@@ -2,11 +2,12 @@
 it only decides the model's branches, and which keys its attention sees."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 import torch
 
-from lockstep.describing.views import Buffer, Step, View, steps_behind
+from lockstep.describing.views import Buffer, Step, View, dense, steps_behind
 
 _DTYPES = {"bool": torch.bool, "integer": torch.int64, "f32": torch.float64}
 _REDUCTIONS = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "prod": torch.prod}
@@ -88,3 +89,24 @@ def evaluate(
             if is_done and all(write.time < step.time for write in one.buffer.writes):
                 memory.pop(one.buffer, None)
     return tensor_of(view)
+
+
+def _places_in(view: View, numbers: Any) -> Any:
+    """Where in the buffer those of the view's values lie, counted in its own order."""
+    places = torch.full_like(numbers, view.offset)
+    merged = view.merged()
+    for axis, (size, stride) in enumerate(merged.axes):
+        if stride:
+            places += numbers // prod(merged.shape[axis + 1 :]) % size * stride
+    return places
+
+
+def evaluate_some(view: View, time: float, length: int, numbers: Any) -> Any:
+    """Only those of its values. A mask is so never made whole, which would take quadratic memory."""
+    buffer, places = view.buffer, _places_in(view, numbers)
+    step = buffer.only_write(time) if buffer.size >= length**2 else None
+    is_by_value = step and step.out.shape[-1] == 1 and all(x.shape[-1] == 1 for x in step.inputs)
+    if not (step and is_by_value and step.inputs and step.out.is_in_order()):
+        return evaluate(dense(buffer, [buffer.size]), time, length)[places]
+    inputs = [evaluate_some(one, step.time, length, places)[..., None] for one in step.inputs]
+    return _result(step, inputs)[..., 0].to(_DTYPES.get(buffer.dtype, torch.float64))

@@ -15,6 +15,9 @@ from lockstep.describing.tape import Tape
 from lockstep.describing.token_pass import length_for, trace_pass
 from lockstep.describing.views import CannotDescribe
 
+_LONG, _SHORT = 512, 16  # tokens
+_OF_A_SHORTER_GRAPH = ("length", "weights", "programs", "nodes")
+
 
 def _class_of(config: Any, folder: Path, trusted: bool) -> Any:
     classes_of_its_own = getattr(config, "auto_map", {})
@@ -46,15 +49,8 @@ def _with_defaults(config: Any) -> str:
     return json.dumps(settings | {"_name_or_path": None})
 
 
-def describe(
-    folder: Path, tokens: int, past_context: bool, trusted: bool, quantised: Any = None
-) -> dict[str, Any]:
-    """The graph for sequences of up to `tokens`."""
-    config = config_of(folder, trusted)
-    source = Source(folder, _class_of(config, folder, trusted), config, quantised)
-    config, text = source.config, config.get_text_config()
-    context = max(getattr(text, "max_position_embeddings", None) or 0, 0)
-    tokens = tokens if past_context else min(tokens, context or tokens)
+def _graph_for(source: Source, tokens: int, context: int) -> dict[str, Any]:
+    config, text = source.config, source.config.get_text_config()
     sizes = {size for shape, _ in source.checkpoint.values() for size in shape}
     tape = Tape(length_for(tokens, context, sizes | {*numbers_in(config.to_dict())}))
     model = source.load(tape)
@@ -73,13 +69,24 @@ def describe(
     graph = graph_of(cutter, getattr(text, "routed_scaling_factor", None) or 1)
     parameters = parameters_of(model, tape, cutter.weights)
     by_row = not any(program["length"] for program in graph["programs"])
-    return source.graph_file(
-        {
-            "layers": layers,
-            "context": context,
-            "length": max(tape.length, tokens) if by_row else tape.length,
-            "settings": _with_defaults(text),
-            "parameters": parameters,
-            **graph,
-        }
-    )
+    length = max(tape.length, tokens) if by_row else tape.length
+    return {"layers": layers, "length": length, "parameters": parameters, **graph}
+
+
+def describe(
+    folder: Path, tokens: int, past_context: bool, trusted: bool, quantised: Any = None
+) -> dict[str, Any]:
+    """The graph for sequences of up to `tokens`."""
+    config = config_of(folder, trusted)
+    source = Source(folder, _class_of(config, folder, trusted), config, quantised)
+    text = source.config.get_text_config()
+    context = max(getattr(text, "max_position_embeddings", None) or 0, 0)
+    tokens = tokens if past_context else min(tokens, context or tokens)
+    graph = _graph_for(source, tokens, context)
+    # A scan costs its graph's whole length, however short the sequence is.
+    if tokens >= _LONG and any(program["length"] for program in graph["programs"]):
+        graph["shorter"] = []
+        while (tokens := tokens // 8) >= _SHORT:
+            own = _graph_for(source, tokens, context)
+            graph["shorter"].append({key: own[key] for key in _OF_A_SHORTER_GRAPH})
+    return source.graph_file({"context": context, "settings": _with_defaults(text), **graph})

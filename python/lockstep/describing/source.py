@@ -174,7 +174,8 @@ class Source:
         return _load(tape, self.kind, self.config, self.checkpoint, self._layout)
 
     def graph_file(self, content: dict[str, Any]) -> dict[str, Any]:
-        for entry in content["weights"]:
+        graphs = (content, *content.get("shorter", ()))
+        for entry in (entry for graph in graphs for entry in graph["weights"]):
             if self._of_mlx and self._of_mlx.is_shifted(entry.get("tensor", "")):
                 entry["plus"] = -1
         return {
