@@ -374,7 +374,8 @@ Variances::Summing Variances::summing_of(const ProgramStep& step) const {
   const double truncating = numerics.truncating_accumulator ? count / 16 : 0;
   const double of_sums = square(f * (std::sqrt(count) + truncating)) + variance_of_parts(terms);
   // Under a filter, a smooth image gives long runs of terms of one sign, which cancel only later.
-  const double of_runs = square(f * std::min(count, 2048.0) / 16);
+  // A sum that climbs for half of its terms, one by one, errs by an eighth of their count.
+  const double of_runs = square(f * std::min(count, 2048.0) / 8);
   // Terms of one sign may all be cut off the same way, so the sum itself counts too.
   return {of_sums + of_runs + of_factors, of_sums + of_factors};
 }

@@ -292,3 +292,17 @@ def test_pytest_points_at_the_callers_line(tmp_path):
     command = [sys.executable, "-m", "pytest", "--tb=line", "-o", package, "test_mine.py"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert "test_mine.py:3: AssertionError: DIVERGED at result" in printed
+
+
+def test_many_like_keys_beside_a_sink():
+    """The rounding of the sink's score then moves all the other weights together."""
+    torch.manual_seed(0)
+    q = torch.randn(4, 64, 32) * 0.1 + 1.5
+    k, v = torch.randn(4, 2048, 32) * 0.05 + 0.5, torch.randn(4, 2048, 32) * 0.1 + 1
+    k[:, 0], v[:, 0] = 1.8, 0
+
+    def attention(q, k, v):
+        return (q @ k.mT / 32**0.5).softmax(-1) @ v
+
+    inputs = [one.bfloat16() for one in (q, k, v)]
+    assert_close(attention(*inputs), attention, *inputs)

@@ -160,11 +160,13 @@ def test_other_commands_take_it(vision, tmp_path):
     copies = {one.name: f'cp -R {one}/. "$LOCKSTEP_DUMP"' for one in (right, wrong)}
     passes("verify", model, "--run", copies["right"])
     assert first("verify", model, "--run", copies["wrong"])["module"] == "blocks.1.norm"
+    output("check", right, "--save-map", tmp_path / "map.json")
     for name, judge in (("right", passes), ("wrong", first)):
         (tmp_path / "gate.toml").write_text(
             f"models.mine = '{model}'\ninputs.any = {{ tokens = [0] }}\n"
             f"engines.port = '{copies[name]}'\n"
             "[[cases]]\nmodels = 'mine'\ninputs = 'any'\nbackends = 'port'\nprecisions = 'f32'\n"
+            "caches = 'f32'\nmap = 'map.json'\n"
         )
         judge("gate", tmp_path / "gate.toml")
 

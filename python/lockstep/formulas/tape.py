@@ -54,7 +54,7 @@ class StoringTape(Tape):
         self._stand_ins: dict[int, tuple[Any, Any]] = {}  # by the real one, which is kept alive
 
     def dtype_of(self, tensor: Any) -> str:
-        dtype = tensor.dtype.toreal_of()
+        dtype = tensor.dtype.to_real()
         if dtype.is_floating_point:
             return FLOATS.get(dtype, "f32")
         return super().dtype_of(tensor)
@@ -67,7 +67,7 @@ class StoringTape(Tape):
         """`real` must be contiguous."""
         if any(buffer.stored and buffer.stored[0] == name for buffer in self.stored):
             name = f"{name} {len(self.stored)}"
-        values = torch.view_asreal_of(real.resolve_conj()) if real.is_complex() else real
+        values = torch.view_as_real(real.resolve_conj()) if real.is_complex() else real
         buffer = Buffer(values.numel(), self.dtype_of(real), stored=(name, tuple(values.shape)))
         self.stored[buffer] = values
         return buffer
