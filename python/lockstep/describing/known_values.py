@@ -102,7 +102,7 @@ def _places_in(view: View, numbers: Any) -> Any:
 
 
 def evaluate_some(view: View, time: float, length: int, numbers: Any) -> Any:
-    """Only those of its values. A mask is so never made whole, which would take quadratic memory."""
+    """Only those of its values. A whole mask would take quadratic memory."""
     buffer, places = view.buffer, _places_in(view, numbers)
     step = buffer.only_write(time) if buffer.size >= length**2 else None
     is_by_value = step and step.out.shape[-1] == 1 and all(x.shape[-1] == 1 for x in step.inputs)
