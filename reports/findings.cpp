@@ -71,6 +71,7 @@ std::string describe_index(const Finding& finding, const std::vector<size_t>& in
   const std::string step = finding.step > 0 ? fmt::format(" in step {}", finding.step) : "";
   if (finding.axes.empty()) return fmt::format("[{}]{}", fmt::join(index, ", "), step);
   std::vector<std::string> parts;
+  parts.reserve(index.size());
   for (size_t axis = 0; axis < index.size(); ++axis)
     parts.push_back(fmt::format("{} {}", name_of_axis(finding, axis), index[axis]));
   return fmt::format("{}{}", fmt::join(parts, ", "), step);

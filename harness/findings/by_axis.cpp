@@ -76,6 +76,7 @@ void place_by_axes(const reference::TensorType& type, std::span<const double> la
 
   if (auto& pattern = finding.pattern) {
     std::vector<std::vector<bool>> is_wrong;
+    is_wrong.reserve(shape.sizes.size());
     for (const size_t size : shape.sizes) is_wrong.emplace_back(size);
     const auto mark = [&](size_t axis, size_t place) { is_wrong[axis].at(place) = true; };
     for (const size_t head : finding.heads) unravel(shape, head * width + finding.column, mark);

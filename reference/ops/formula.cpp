@@ -75,6 +75,7 @@ std::vector<Matrix> Formula::run(const Call& call, const Arithmetic& arithmetic)
   for (Matrix& plane : planes) plane = Matrix(call.rows, program.width_of(0));
   const auto from_row = [&](size_t row) {
     std::vector<std::span<double>> rest;
+    rest.reserve(planes.size());
     for (Matrix& plane : planes)
       rest.push_back(std::span(plane.values).subspan((row - call.rows.begin) * plane.cols));
     return rest;

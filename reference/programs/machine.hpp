@@ -56,7 +56,7 @@ class Machine {
 
   double bytes_for_a_run() const;
   size_t planes_of(size_t buffer) const;
-  std::vector<double> first_values(size_t buffer, const Fill& fill, size_t tile_place = 0) const;
+  std::vector<double> first_values(size_t index, const Fill& fill, size_t tile_place = 0) const;
   void run_step(const ProgramStep& step, const Fill& fill, size_t tile_place, Memory& memory) const;
 
   const BoundProgram& bound_;

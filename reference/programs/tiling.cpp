@@ -126,6 +126,7 @@ ProgramStep Tiling::narrowed(const ProgramStep& step, size_t width) const {
   }
   const auto append = [&](size_t size, size_t axis, size_t times) {
     std::vector<size_t> strides;
+    strides.reserve(step.views.size());
     for (const BufferView& view : step.views)
       strides.push_back(in_tile(view, view.strides[axis] * times));
     append_axis(part, size, strides);
