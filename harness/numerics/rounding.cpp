@@ -33,6 +33,8 @@ Numerics numerics_at(const reference::Node& node, Numerics numerics) {
   const bool is_narrow =
       numerics.precision == Precision::F16 || numerics.precision == Precision::Bf16;
   if (node.type.dtype == reference::Dtype::F32 && is_narrow) numerics.precision = Precision::F32;
+  if (node.type.dtype == reference::Dtype::F16) numerics.precision = Precision::F16;
+  if (node.type.dtype == reference::Dtype::Bf16) numerics.precision = Precision::Bf16;
   return numerics;
 }
 
