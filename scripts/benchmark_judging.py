@@ -46,16 +46,16 @@ def input_of(count: int, folder: Path, vocab: int = 30000, step: int = 512) -> l
     return ["--tokens-file", file, "--steps", step]
 
 
+def prefill_seconds(model: object, tokens: int) -> float:
+    text = run("bench", model, "--prefill", tokens, "--decode", 0, "--repeats", 1)
+    return tokens / float(re.findall(r"([\d.]+) tokens/s", text)[0])
+
+
 def beside_the_prefill(folder: Path, options: argparse.Namespace) -> None:
     model, graph, tokens = folder / "model", folder / "graph.json", 256
     run("make-model", "-o", model, "--shape", "1b", "--type", "bf16")
     run("describe", model, "--max-tokens", tokens, "-o", graph)
-
-    def prefill() -> float:
-        text = run("bench", model, "--prefill", tokens, "--decode", 0, "--repeats", 1)
-        return tokens / float(re.findall(r"([\d.]+) tokens/s", text)[0])
-
-    timers: dict[str, Timer] = {"prefill": prefill}
+    timers: dict[str, Timer] = {"prefill": partial(prefill_seconds, model, tokens)}
     for precision in ("bf16", "f32"):
         trace = folder / f"{precision}.h5"
         run("trace", model, *input_of(tokens, folder), "--precision", precision, "-o", trace)
@@ -65,6 +65,30 @@ def beside_the_prefill(folder: Path, options: argparse.Namespace) -> None:
     for ours, theirs in (("bf16", "prefill"), ("f32", "prefill"), ("described", "bf16")):
         print(f"{ours} {took[ours]:.1f} s / {theirs} {took[theirs]:.1f} s", end=" = ")
         print(f"{took[ours] / took[theirs]:.2f}")
+
+
+def with_few_sites(folder: Path, options: argparse.Namespace) -> None:
+    tokens = 256
+    timers: dict[str, Timer] = {"prefill": partial(prefill_seconds, options.model, tokens)}
+    for sites in ("layer_out,logits", "logits"):
+        job = [options.model, *input_of(tokens, folder), "--precision", "bf16", "--sites", sites]
+        run("trace", *job, "-o", trace := folder / f"{sites}.h5")
+        timers[sites] = partial(seconds, "check", trace)
+    took = medians(timers, options.runs)
+    for name, one in took.items():
+        print(f"{name} {one:.2f} s = {one / took['prefill']:.1f} prefills")
+
+
+def pairing_by_value(folder: Path, options: argparse.Namespace) -> None:
+    for layers in (12, 120):
+        model, trace, dump = (folder / f"{name}{layers}" for name in ("model", "trace", "dump"))
+        run("make-model", "-o", model, "--layers", layers)
+        run("trace", model, "-o", trace)
+        run("export", trace, "-o", dump)
+        for file in dump.glob("step*/layers.*.npy"):
+            file.rename(file.with_name(file.name.replace("layers.", "own").replace("_", "")))
+        took = medians({"": partial(seconds, "check", dump, "--match")}, options.runs)
+        print(f"{layers} layers: {took['']:.2f} s")
 
 
 def jitter(trace: Path) -> None:
@@ -114,10 +138,16 @@ def on_a_long_context(folder: Path, _options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    jobs = {"prefill": beside_the_prefill, "explaining": beside_a_pass, "long": on_a_long_context}
+    jobs = {
+        "prefill": beside_the_prefill,
+        "few-sites": with_few_sites,
+        "pairing": pairing_by_value,
+        "explaining": beside_a_pass,
+        "long": on_a_long_context,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
-    parser.add_argument("model", nargs="?", help="for `explaining`")
+    parser.add_argument("model", nargs="?", help="for `few-sites` and `explaining`")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -96,7 +96,8 @@ def test_it_passes_in_bf16(name, tmp_path):
 def test_in_f32_just_the_faulty_modules_fail(name, tmp_path):
     faulty = MODELS[name][2]
     verdict = lockstep.check(recorded(name, torch.float32, tmp_path, faulty))
-    assert [one["module"] for one in verdict["findings"]] == faulty
+    # Whisper makes a request of its own to find the language.
+    assert [*dict.fromkeys(one["module"] for one in verdict["findings"])] == faulty
 
 
 def test_the_onnx_export_of_an_encoder(tmp_path):

@@ -51,6 +51,7 @@ def test_built_in_model_passes_with_every_site_judged():
         "unjudged": [],
         "omitted": [],
         "reaches_logits": True,
+        "of_tokens": True,
     }
     assert verdict["drift"]["logits"]["top1_agreement"] == 1
     assert 0 < verdict["drift"]["logits"]["relative"] < 1e-5

@@ -150,10 +150,10 @@ def test_token_types_that_change_the_result(tmp_path):
     subject = tiny("gpt2", tmp_path)
     with lockstep.record(model := subject.load(), tmp_path / "dump"):
         model(A, token_type_ids=torch.zeros_like(A))
-    assert "token_type_ids" in refusal("check", tmp_path / "dump", *subject.options)
+    assert not passes("check", tmp_path / "dump")["coverage"]["of_tokens"]
 
 
-def test_an_encoder_is_refused(tmp_path):
+def test_an_encoder_is_judged_by_its_calls(tmp_path):
     config = transformers.BertConfig(
         vocab_size=320,
         hidden_size=32,

@@ -28,16 +28,19 @@ _NO_INPUTS = {
 def is_a_causal_decoder(model: Any) -> bool:
     """Whether it can be judged token by token, as long as it is given only text."""
     kind, config = type(model.config), model.config
+    if not kind.__module__.startswith("transformers."):  # an architecture of its user's own
+        has_a_head = hasattr(model, "lm_head") or type(model).__name__.endswith("ForCausalLM")
+        return (has_a_head or model.can_generate()) and not config.is_encoder_decoder
     is_listed = (
         kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         or kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        or type(model).__module__.startswith("transformers_modules")
-        and model.can_generate()
     )
     is_an_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", True
     )
-    has_another_head = model.base_model is not model and not model.can_generate()
+    has_another_head = model.base_model is not model and not (
+        model.can_generate() or type(model).__name__.endswith("ForCausalLM")
+    )
     return is_listed and not (config.is_encoder_decoder or is_an_encoder or has_another_head)
 
 
@@ -84,7 +87,8 @@ class CallRecorder:
         classes = (
             one for one in type(self.model).__mro__ if one.__module__.startswith("transformers")
         )
-        self.dump.meta["class"] = next(classes).__name__
+        name = next(classes).__name__
+        self.dump.meta["class"] = type(self.model).__name__ if "PreTrained" in name else name
         self.watcher.attach(self.undo)
 
     def _keep(self, tapped: Tapped) -> Any:

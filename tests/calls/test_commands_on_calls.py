@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,7 +37,18 @@ def vit(tmp_path_factory):
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
     picture().save(home / "an image.png")
     (home / "engine.py").write_text(ENGINE)
-    return folder, home / "an image.png", shlex.join([sys.executable, str(home / "engine.py")])
+    return (
+        folder,
+        home / "an image.png",
+        shlex.join(
+            [
+                "env",
+                f"PYTHONPATH={Path(lockstep.__file__).parents[1]}",
+                sys.executable,
+                str(home / "engine.py"),
+            ]
+        ),
+    )
 
 
 def test_verify_gives_the_engine_the_image(vit):

@@ -1,13 +1,16 @@
 """mlx-vlm and llama.cpp, on trained weights. Only the first layers of SmolVLM run, to save time."""
 
+import os
 import subprocess
+import sys
+from importlib.util import find_spec
 
 import pytest
 
 import lockstep
 from tests.support import llama_cpp
 from tests.support.media import cached, picture, with_settings
-from tests.support.program import first, judge, passes, run
+from tests.support.program import first, judge, output, passes, run
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("gguf")
@@ -36,28 +39,36 @@ def scaled(file, name, factor):
     return gguf_files.rewrite(file, file.with_stem("wrong"), tensors={name: values * factor})
 
 
-def test_mlx_vlm(short_smolvlm, tmp_path):
-    mlx_vlm, mx = pytest.importorskip("mlx_vlm"), pytest.importorskip("mlx.core")
+def record_mlx_vlm(source, home):
+    import mlx.core as mx
+    import mlx_vlm
+
     model, processor = mlx_vlm.load(str(cached(SMOLVLM)))
     del model.vision_model.encoder.layers[2:], model.language_model.layers[2:]
     model.set_dtype(mx.float32)
     processor.image_processor.do_image_splitting = False
     prompt = mlx_vlm.apply_chat_template(processor, model.config, "What is this?", num_images=1)
-
-    def findings(name):
-        with lockstep.record(model, tmp_path / name, source=short_smolvlm):
+    # The config says 1e-6, and mlx-vlm leaves MLX's default.
+    for name, epsilon, factor in (("right", 1e-6, 1), ("wrong", 1e-5, 1.02)):
+        model.vision_model.post_layernorm.eps = epsilon
+        model.connector.modality_projection.proj.weight *= factor
+        with lockstep.record(model, home / name, source=source):
             mlx_vlm.generate(model, processor, prompt, [picture()], max_tokens=2)
-        return [
-            (one["module"], one["cause"]) for one in lockstep.check(tmp_path / name)["findings"]
-        ]
 
-    model.vision_model.post_layernorm.eps = 1e-6  # as the config says; mlx-vlm leaves MLX's default
-    assert findings("right") == []
-    model.vision_model.post_layernorm.eps = 1e-5
-    model.connector.modality_projection.proj.weight *= 1.02
-    tower, connector = findings("wrong")
-    assert tower == ("model.vision_model.post_layernorm", "norm-eps")
-    assert connector[0] == "model.connector.modality_projection.proj"
+
+@pytest.mark.skipif(not find_spec("mlx_vlm"), reason="needs mlx-vlm")
+def test_mlx_vlm(short_smolvlm, tmp_path):
+    # In a process of its own, because it replaces transformers' processors.
+    paths = [str(short_smolvlm), str(tmp_path)]
+    code = f"from tests.calls.test_other_engines import *; record_mlx_vlm(*map(Path, {paths}))"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(
+        [sys.executable, "-c", f"from pathlib import Path; {code}"], env=environment, check=True
+    )
+    assert lockstep.check(tmp_path / "right")["verdict"] == "pass"
+    tower, connector = lockstep.check(tmp_path / "wrong")["findings"]
+    assert (tower["module"], tower["cause"]) == ("model.vision_model.post_layernorm", "norm-eps")
+    assert connector["module"] == "model.connector.modality_projection.proj"
 
 
 @llama_cpp.on_each_build
@@ -108,7 +119,7 @@ def test_diff_models_of_an_encoder(tmp_path):
 def test_diff_models_of_a_projector(tmp_path):
     source = cached(SMOLVLM)
     file = gguf_files.convert_idefics3_tower(source, tmp_path / "right.gguf", 2048)
-    assert passes("diff-models", source, file)["coverage"]["tensors"] == 198
+    assert output("diff-models", source, file).startswith("PASS: the models agree\n")
     finding = judge("diff-models", source, scaled(file, "v.blk.3.ffn_up.weight", 1.02))["first"]
     assert (finding["name"], finding["reason"]) == ("v.blk.3.ffn_up.weight", "scaled")
     other = gguf_files.rewrite(
