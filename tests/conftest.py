@@ -1,5 +1,7 @@
 import os
+import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,14 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import llama_cpp  # noqa: E402
 from tests.support.program import make_model, record  # noqa: E402
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    """Removes the files of a test that passed, which over a whole run come to 20 GB."""
+    report = (yield).get_result()
+    if report.when == "call" and report.passed and "tmp_path" in item.funcargs:
+        item.addfinalizer(partial(shutil.rmtree, item.funcargs["tmp_path"], ignore_errors=True))
 
 
 def folder_from(variable):

@@ -8,6 +8,7 @@
 #include "base/dense_math.hpp"
 #include "harness/products/attention_blocks.hpp"
 #include "harness/products/spot_check.hpp"
+#include "harness/products/weight_rows.hpp"
 
 namespace lockstep {
 namespace {
@@ -24,27 +25,29 @@ void keep_openblas_on_one_thread() {
 
 // Returns the largest of the values (or of their squares), and writes each one's share of it. A
 // share that is not 0 is kept so large that no product of two underflows.
-LOCKSTEP_FOR_EACH_CPU double to_shares(std::span<const double> values, bool squares,
-                                       float* shares) {
-  constexpr double least_share = 1e-18;
+template <typename Value>
+LOCKSTEP_FOR_EACH_CPU double to_shares(std::span<const Value> values, bool squares, float* shares) {
+  constexpr float least_share = 1e-18F;
   const size_t count = values.size();
-  double largest = 0;
+  Value largest = 0;
 #pragma omp simd reduction(max : largest)
   for (size_t i = 0; i < count; ++i) {
-    const double value = values[i] * (squares ? values[i] : 1);
-    largest = value > largest ? value : largest;
+    const Value size = std::abs(values[i]);
+    largest = size > largest ? size : largest;
   }
-  const double per_largest = 1 / largest;
+  largest = std::max(largest, std::numeric_limits<Value>::min());
+  const Value per_largest = 1 / largest;
   for (size_t i = 0; i < count; ++i) {
-    const double value = values[i] * (squares ? values[i] : 1);
-    const double share = value * per_largest;
-    shares[i] = static_cast<float>(value == 0 ? 0 : share < least_share ? least_share : share);
+    const auto ratio = static_cast<float>(values[i] * per_largest);
+    const float share = ratio * (squares ? ratio : 1);
+    shares[i] = values[i] == 0 ? 0 : share < least_share ? least_share : share;
   }
-  return largest;
+  return static_cast<double>(largest) * (squares ? largest : 1);
 }
 
-LOCKSTEP_FOR_EACH_CPU void convert(const double* values, size_t count, float* floats) {
-  for (size_t i = 0; i < count; ++i) floats[i] = static_cast<float>(values[i]);
+template <typename From, typename To>
+LOCKSTEP_FOR_EACH_CPU void convert(const From* values, size_t count, To* out) {
+  for (size_t i = 0; i < count; ++i) out[i] = static_cast<To>(values[i]);
 }
 
 // Rows of values that are not negative, in f32 whatever their range.
@@ -55,7 +58,8 @@ struct RoughRows {
         shares(std::make_unique_for_overwrite<float[]>(range.size() * width)),
         scales(range.size()) {}
 
-  void set(size_t row, std::span<const double> values, bool squares) {
+  template <typename Value>
+  void set(size_t row, std::span<const Value> values, bool squares) {
     scales[row - rows.begin] = to_shares(values, squares, &shares[(row - rows.begin) * cols]);
   }
 
@@ -84,14 +88,10 @@ class QuickProducts : public LibraryProducts {
     const Compute compute{threads};
     RoughRows inputs(out.rows, x.cols);
     compute.for_each(out.rows, [&](size_t row) { inputs.set(row, x[row], false); });
-    compute.for_each_tile(weight.rows, [&](RowRange outputs) {
+    for_each_large_tile(compute, weight.rows, [&](RowRange outputs) {
       RoughRows squares(outputs, weight.cols);
-      // Rows are decoded a few at a time, so that they stay in the cache.
-      for (RowRange some{0, outputs.begin}; some.end < outputs.end;) {
-        some = {some.end, std::min(some.end + 16, outputs.end)};
-        const Matrix values = weight.decode(some);
-        for (size_t row = some.begin; row < some.end; ++row) squares.set(row, values[row], true);
-      }
+      for_each_row(weight, outputs,
+                   [&](size_t row, auto values) { squares.set(row, values, true); });
       multiply_roughly(inputs, squares, out);
     });
   }
@@ -106,19 +106,17 @@ class FloatProducts final : public QuickProducts {
     compute.for_each(out.rows, [&](size_t row) {
       convert(x[row].data(), x.cols, &inputs[(row - out.rows.begin) * x.cols]);
     });
-    compute.for_each_tile(weight.rows, [&](RowRange outputs) {
+    for_each_large_tile(compute, weight.rows, [&](RowRange outputs) {
       const size_t count = outputs.size();
       const auto weights = std::make_unique_for_overwrite<float[]>(count * x.cols);
-      for (RowRange some{0, outputs.begin}; some.end < outputs.end;) {
-        some = {some.end, std::min(some.end + 16, outputs.end)};
-        convert(weight.decode(some).values.data(), some.size() * x.cols,
-                &weights[(some.begin - outputs.begin) * x.cols]);
-      }
+      for_each_row(weight, outputs, [&](size_t row, auto values) {
+        convert(values.data(), x.cols, &weights[(row - outputs.begin) * x.cols]);
+      });
       const auto sums = std::make_unique_for_overwrite<float[]>(rows * count);
       multiply_floats({inputs.get(), rows * x.cols}, {weights.get(), count * x.cols}, x.cols,
                       sums.get());
       for (size_t row = 0; row < rows; ++row)
-        std::copy_n(&sums[row * count], count, &out[out.rows.begin + row][outputs.begin]);
+        convert(&sums[row * count], count, &out[out.rows.begin + row][outputs.begin]);
     });
   }
 };
@@ -242,6 +240,18 @@ void multiply_floats(std::span<const float> x, std::span<const float> weights, s
       [&](size_t row) { return x.subspan(row * inputs, inputs); },
       [&](size_t output) { return weights.subspan(output * inputs, inputs); },
       [&](size_t row, size_t output) { return out[row * outputs + output]; });
+}
+
+void for_each_large_tile(const Compute& compute, size_t outputs,
+                         const std::function<void(RowRange)>& task, size_t least_tiles) {
+  constexpr size_t most_rows = 512;
+  constexpr size_t vector = 16;
+  const size_t tiles =
+      std::max<size_t>(parts_of(outputs, most_rows * least_tiles), 1) * least_tiles;
+  const size_t tile = std::max<size_t>(parts_of(outputs, tiles * vector), 3) * vector;
+  compute.for_each({0, parts_of(outputs, tile)}, [&](size_t index) {
+    task({index * tile, std::min((index + 1) * tile, outputs)});
+  });
 }
 
 bool uses_library(const Compute& compute) { return library_of(compute) != nullptr; }

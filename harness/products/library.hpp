@@ -33,6 +33,11 @@ const reference::Products* in_f32(const reference::Products* products);
 void multiply_floats(std::span<const float> x, std::span<const float> weights, size_t inputs,
                      float* out);
 
+// Shares out the rows of a weight. Each tile makes the library pack the inputs again, so they are
+// few. Their number sets the last digits of a product, so by default it ignores the threads.
+void for_each_large_tile(const reference::Compute& compute, size_t outputs,
+                         const std::function<void(RowRange)>& task, size_t least_tiles = 4);
+
 bool uses_library(const reference::Compute& compute);
 
 // The product of `x`, which is not negative, with the squares of the weights. Noise needs it.

@@ -7,6 +7,7 @@
 
 #include "base/dense_math.hpp"
 #include "harness/products/library.hpp"
+#include "harness/products/weight_rows.hpp"
 
 namespace lockstep {
 namespace {
@@ -21,14 +22,27 @@ using Floats = std::unique_ptr<float[]>;
 Floats floats(size_t count) { return std::make_unique_for_overwrite<float[]>(count); }
 
 // Returns the sum of their squares.
-LOCKSTEP_FOR_EACH_CPU double narrow(const double* values, size_t count, float* out) {
-  double squares = 0;
+template <typename Value>
+LOCKSTEP_FOR_EACH_CPU double narrow(const Value* values, size_t count, float* out) {
+  Value squares = 0;
 #pragma omp simd reduction(+ : squares)
   for (size_t i = 0; i < count; ++i) {
     out[i] = static_cast<float>(values[i]);
     squares += values[i] * values[i];
   }
   return squares;
+}
+
+// Returns the sum of these squares.
+LOCKSTEP_FOR_EACH_CPU float square_some(const float* values, std::span<const size_t> columns,
+                                        float* squares) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (size_t i = 0; i < columns.size(); ++i) {
+    squares[i] = values[columns[i]] * values[columns[i]];
+    sum += squares[i];
+  }
+  return sum;
 }
 
 // One row's outputs within a tile.
@@ -167,20 +181,15 @@ class Screen {
   }
 
   std::vector<double> decode(RowRange outputs, float* weights, float* squares) const {
-    constexpr size_t cached_values = 1 << 14;
     std::vector<double> mean_squares;
-    for (RowRange some{0, outputs.begin}; some.end < outputs.end;) {
-      some = {some.end, std::min(some.end + 1 + cached_values / inputs_, outputs.end)};
-      const Matrix values = product_.weight.decode(some);
-      for (size_t output = some.begin; output < some.end; ++output) {
-        double others = narrow(values[output].data(), inputs_, weights);
-        float summed = 0;
-        for (const size_t i : summed_) summed += * squares++ = weights[i] * weights[i];
-        others = std::max(others - summed, 0.0);
-        mean_squares.push_back(others / static_cast<double>(inputs_ - summed_.size()));
-        weights += inputs_;
-      }
-    }
+    for_each_row(product_.weight, outputs, [&](size_t, auto values) {
+      const double all = narrow(values.data(), inputs_, weights);
+      const double summed = square_some(weights, summed_, squares);
+      mean_squares.push_back(std::max(all - summed, 0.0) /
+                             static_cast<double>(inputs_ - summed_.size()));
+      weights += inputs_;
+      squares += summed_.size();
+    });
     return mean_squares;
   }
 
@@ -233,13 +242,9 @@ bool is_worth_screening(const reference::Compute& compute, const reference::Code
 bool screen(const ScreenedProduct& product, size_t threads, Matrix& y, Matrix& terms) {
   const reference::Compute compute{threads};
   Screen screen(product, compute, y, terms);
-  // Each tile makes the library pack the inputs again, so they are as large as still share out
-  // well.
-  const size_t outputs = product.weight.rows;
-  const size_t tile = std::clamp<size_t>(outputs / (2 * threads) / 96, 1, 5) * 96;
-  compute.for_each({0, (outputs + tile - 1) / tile}, [&](size_t index) {
-    screen.look_at({index * tile, std::min((index + 1) * tile, outputs)});
-  });
+  for_each_large_tile(
+      compute, product.weight.rows, [&](RowRange outputs) { screen.look_at(outputs); },
+      2 * threads);
   return screen.passes();
 }
 

@@ -165,8 +165,12 @@ Ensemble RoundedOp::evaluate_stacked(Trial& trial) const {
   const RowRange stacked{0, rows.size() * (1 + noisy_runs())};
   Trial all(op_.node, op_.timeline, stacked, op_.numerics, op_.compute);
   for (size_t i = 0; i < rounded_.size(); ++i) {
-    Matrix x = input(i).exact.slice(rows);
-    for (size_t run = 0; run < noisy_runs(); ++run) x.append(input(i).run(run).slice(rows));
+    Matrix x({}, input(i).exact.cols);
+    x.values.reserve(stacked.size() * x.cols);
+    for (size_t run = 0; run <= noisy_runs(); ++run) {
+      const double* first = (run == 0 ? input(i).exact : input(i).run(run - 1))[rows.begin].data();
+      x.values.insert(x.values.end(), first, first + rows.size() * x.cols);
+    }
     x.rows = stacked;
     all.inputs.push_back(all.keep(std::move(x)));
   }
@@ -178,8 +182,10 @@ Ensemble RoundedOp::evaluate_stacked(Trial& trial) const {
     own.rows = rows;
     return own;
   };
-  Ensemble values{part(0), {}};
-  for (size_t run = 0; run < noisy_runs(); ++run) values.noisy.push_back(part(1 + run));
+  Ensemble values{{}, std::vector<Matrix>(noisy_runs())};
+  op_.compute.for_each({0, 1 + noisy_runs()}, [&](size_t place) {
+    (place == 0 ? values.exact : values.noisy[place - 1]) = part(place);
+  });
   return values;
 }
 

@@ -51,12 +51,17 @@ class Hdf5Trace final : public Trace {
       const size_t cols = stored.shape.cols();
       Storage& storage = storage_.at(site);
       if (storage.offset) {
-        verify_floats(site, storage);
         Matrix values({}, cols);
         values.rows = rows;
         values.values.reserve(rows.size() * cols);
-        read_floats(*storage.offset + first * cols * sizeof(float), rows.size() * cols,
-                    [&](std::span<const float> part) { append_widened(part, values.values); });
+        const auto keep = [&](std::span<const float> part) { append_widened(part, values.values); };
+        // Most sites are wanted whole, and so need be read only once.
+        const bool is_whole = rows.size() == stored.rows.size();
+        const bool was_read = verify_floats(site, storage, [&](std::span<const float> part) {
+          if (is_whole) keep(part);
+        });
+        if (!was_read || !is_whole)
+          read_floats(*storage.offset + first * cols * sizeof(float), rows.size() * cols, keep);
         return values;
       }
       const std::lock_guard lock(library_in_use);
@@ -90,14 +95,20 @@ class Hdf5Trace final : public Trace {
     }
   }
 
-  void verify_floats(Site site, Storage& storage) const {
+  // Returns whether it had to read the site, which `take` is then given too.
+  template <typename Take>
+  bool verify_floats(Site site, Storage& storage, const Take& take) const {
     const std::lock_guard lock(storage.verifying);
-    if (storage.is_verified || !storage.checksum) return;
+    if (storage.is_verified || !storage.checksum) return false;
     Checksum checksum;
     read_floats(*storage.offset, sites.at(site).rows.size() * sites.at(site).shape.cols(),
-                [&](std::span<const float> part) { checksum.add(std::as_bytes(part)); });
+                [&](std::span<const float> part) {
+                  checksum.add(std::as_bytes(part));
+                  take(part);
+                });
     require_match(checksum, *storage.checksum, site.path());
     storage.is_verified = true;
+    return true;
   }
 
   static void require_match(const Checksum& checksum, const std::string& stored,
