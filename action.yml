@@ -36,7 +36,7 @@ runs:
 
     - id: cache
       if: inputs.program == ''
-      uses: actions/cache/restore@v4
+      uses: actions/cache/restore@v5
       with:
         key: ${{ steps.prepare.outputs.key }}
         path: ${{ runner.temp }}/lockstep-build/lockstep
@@ -50,7 +50,7 @@ runs:
 
     # It is saved now, because a cache is not saved after a failed job.
     - if: steps.build.outcome == 'success'
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v5
       with:
         key: ${{ steps.prepare.outputs.key }}
         path: ${{ runner.temp }}/lockstep-build/lockstep

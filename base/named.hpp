@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace lockstep {
 
@@ -37,6 +38,13 @@ std::string list_names(const Table& table) {
     names += row.name;
   }
   return names;
+}
+
+// For a name that the user mistyped.
+template <typename Table>
+std::string nearest_name(const Table& table, std::string_view name) {
+  const auto distance = [&](const auto& row) { return edit_distance(name, row.name); };
+  return std::string(std::ranges::min_element(table, {}, distance)->name);
 }
 
 template <typename Table>

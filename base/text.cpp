@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
+#include <numeric>
 
 #include "base/error.hpp"
 
@@ -31,6 +32,20 @@ std::string replace_all(std::string_view text, std::string_view from, std::strin
     text.remove_prefix(hit + from.size());
   }
   return result.append(text);
+}
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> costs(b.size() + 1);
+  std::iota(costs.begin(), costs.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = costs[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = costs[j];
+      costs[j] = std::min({replace, costs[j] + 1, costs[j - 1] + 1});
+    }
+  }
+  return costs.back();
 }
 
 size_t parse_count(std::string_view text, std::string_view what) {

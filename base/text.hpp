@@ -12,6 +12,9 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
+// How many letters must be added, dropped or changed to make one of the other.
+size_t edit_distance(std::string_view a, std::string_view b);
+
 // A whole number from 0 to 2^31 - 1. `what` names it in the error.
 size_t parse_count(std::string_view text, std::string_view what);
 

@@ -220,7 +220,9 @@ std::unique_ptr<engine::Backend> make_backend(const engine::BackendOptions& opti
     throw Error("the cuda backend cannot compute in {}; use f32, tf32, f16 or bf16",
                 info(options.precision).name);
   }
-  if (!available()) throw Error("the cuda backend is not available: {}", why_unavailable());
+  if (!available())
+    throw Error("the cuda backend is not available: {}; --backend avx runs on the CPU",
+                why_unavailable());
   if (const std::string why = why_not_in(options.precision); !why.empty()) throw Error("{}", why);
   return std::make_unique<CudaBackend>(options);
 }

@@ -2,6 +2,10 @@
 
 #include "engine/backend.hpp"
 
+// The backend for NVIDIA GPUs. Every sum is in f32. Products of more than 4 rows go to cuBLAS, with
+// the weights decoded a part at a time; in f32 it runs in pedantic mode, so that no variable can
+// switch it to emulated arithmetic. Attention is fused, so a separate pass computes any scores for
+// a trace. Recording changes no kernel: tensors are copied to the host while the pass goes on.
 namespace lockstep::cuda {
 
 // Empty if this build has the backend, and this machine a device and cuBLAS for it.

@@ -14,7 +14,8 @@ bool has_fast_f64() { return false; }
 std::string why_not_in(Precision /*precision*/) { return why_unavailable(); }
 
 std::unique_ptr<engine::Backend> make_backend(const engine::BackendOptions& /*options*/) {
-  throw Error("the cuda backend is not available: {}", why_unavailable());
+  throw Error("the cuda backend is not available: {}; --backend avx runs on the CPU",
+              why_unavailable());
 }
 
 }  // namespace lockstep::cuda

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// What a family's name implies and its files do not state. See docs/adding-a-family.md.
+// What a family's name implies and its files do not state. docs/development.md says how to add one.
 struct Family {
   std::string_view name;  // Hugging Face's model_type
   std::string_view hf_class;

@@ -71,7 +71,9 @@ bool is_hub_id(const std::string& id) {
 }  // namespace
 
 fs::path find_in_hub_cache(const std::string& id) {
-  if (!is_hub_id(id)) throw Error("no such file or folder");
+  if (!is_hub_id(id))
+    throw Error(
+        "no such file or folder; give a GGUF file, a Hugging Face folder or a cached OWNER/NAME");
   const std::vector<std::string_view> parts = split(id, "/");
   const std::string repository = fmt::format("{}/{}", parts[0], parts[1]);
   const std::string file = parts.size() > 2 ? id.substr(repository.size() + 1) : "";

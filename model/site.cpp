@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <climits>
 #include <mutex>
-#include <numeric>
 #include <set>
 #include <tuple>
 #include <vector>
@@ -12,23 +11,6 @@
 #include "base/text.hpp"
 
 namespace lockstep {
-namespace {
-
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> costs(b.size() + 1);
-  std::iota(costs.begin(), costs.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = costs[0]++;
-    for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = costs[j];
-      costs[j] = std::min({replace, costs[j] + 1, costs[j - 1] + 1});
-    }
-  }
-  return costs.back();
-}
-
-}  // namespace
 
 SiteName::SiteName(std::string_view text) {
   if (const SiteInfo* built_in = find_named(site_table, text)) {

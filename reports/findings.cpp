@@ -21,6 +21,13 @@ std::string fold_key(const Finding& finding) {
   return in_attention ? "attn_context" : finding.place.site;
 }
 
+// To three digits: "7.25", "1250", "9.51 million".
+std::string rounded(double figure) {
+  if (figure >= 1e6 && figure < 999e6) return fmt::format("{:.3g} million", figure / 1e6);
+  if (figure < 999 || figure >= 1e6) return fmt::format("{:.3g}", figure);
+  return fmt::format("{:.0f}", std::stod(fmt::format("{:.2e}", figure)));
+}
+
 std::string size_of_error(const Finding& finding) {
   if (!std::isfinite(finding.expected))
     return "the expected value is not finite: look further upstream";
@@ -31,8 +38,8 @@ std::string size_of_error(const Finding& finding) {
   const double error = std::abs(finding.actual - finding.expected);
   if (finding.ratio >= infinite_ratio) return fmt::format("{:.3g}, where none is allowed", error);
   if (!finding.noise) return fmt::format("{:.3g} times the limit", finding.ratio);
-  return fmt::format("{:.3g} times the rounding noise (the limit is {:.3g})",
-                     error / *finding.noise, finding.limit / *finding.noise);
+  return fmt::format("{} times the rounding noise (the limit is {:.3g})",
+                     rounded(error / *finding.noise), finding.limit / *finding.noise);
 }
 
 std::string list_of(const std::vector<Stretch>& stretches, std::string_view noun) {
@@ -110,10 +117,10 @@ std::string describe(const Pattern& pattern, const Finding& finding) {
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
-void add_cause(std::vector<Line>& lines, const Finding& finding) {
+void add_cause(std::vector<Line>& lines, const Finding& finding, bool is_the_first) {
   if (const auto& cause = finding.cause) {
     lines.push_back({"cause", fmt::format("{}: {}", cause->name, cause->summary)});
-    lines.push_back({"advice", cause->advice});
+    lines.push_back({"advice", cause->advice, Tone::Plain, !is_the_first});
     if (!finding.index) return;
   } else if (!finding.candidates.empty()) {
     lines.push_back({"may be", fmt::format("{}", fmt::join(finding.candidates, " or "))});
@@ -147,11 +154,17 @@ void add_logprob(std::vector<Line>& lines, const Finding& first) {
                             first.sequence, first.token,
                             first.token_text ? fmt::format(" \"{}\"", *first.token_text) : "")});
   lines.push_back(
-      {"logprob", fmt::format("of id {}: expected {:.6g}, {}", first.column,
-                              without_sign_of_nan(first.expected),
-                              first.actual == -HUGE_VAL
-                                  ? "but it is not among the likeliest"
-                                  : fmt::format("got {:.6g}", without_sign_of_nan(first.actual)))});
+      as_detail({"logprob",
+                 fmt::format("of id {}: expected {:.6g}, {}", first.column,
+                             without_sign_of_nan(first.expected),
+                             first.actual == -HUGE_VAL
+                                 ? "but it is not among the likeliest"
+                                 : fmt::format("got {:.6g}", without_sign_of_nan(first.actual)))}));
+}
+
+// If not, its cause's evidence says it all.
+bool has_a_value(const Finding& finding) {
+  return finding.method != "server" && finding.method != "processor";
 }
 
 void add_value(std::vector<Line>& lines, const Finding& first) {
@@ -159,8 +172,7 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
     return lines.push_back({"limit", fmt::format("{} is {:.3g}, and the logits give {:.3g}",
                                                  first.method, first.limit, first.actual)});
   }
-  if (first.method == "server" || first.method == "processor")
-    return;  // its cause's evidence says it all
+  if (!has_a_value(first)) return;
   if (first.method == "replies") return add_logprob(lines, first);
   if (!first.index)
     lines.push_back(
@@ -181,7 +193,8 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
   if (first.is_choice) {
     lines.push_back({"choice", describe_choice(first)});
   } else {
-    lines.push_back({"value", fmt::format("{}: {}", place, values)});
+    // Without tokens, only this line says where the value is.
+    lines.push_back({"value", fmt::format("{}: {}", place, values), Tone::Plain, !first.index});
     lines.push_back({"error", size_of_error(first)});
   }
   if (first.rank)
@@ -190,8 +203,9 @@ void add_value(std::vector<Line>& lines, const Finding& first) {
   if (first.tensor) lines.push_back({"tensor", *first.tensor});
   if (first.module) lines.push_back({"module", *first.module});
   if (!first.index)
-    lines.push_back({"extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
-                                           counted(first.rows, "row"))});
+    lines.push_back(
+        as_detail({"extent", fmt::format("{} of {} wrong at this site", first.wrong_rows,
+                                         counted(first.rows, "row"))}));
   if (first.after) {
     lines.push_back(
         {"span", fmt::format("the fault is here, or in a site that was not judged after {}",
@@ -274,15 +288,17 @@ std::string where_is(const Finding& finding) {
 
 std::vector<Line> outline_of(const FoldedFault& fault) {
   std::vector<Line> lines;
-  add_cause(lines, *fault.first);
+  add_cause(lines, *fault.first, false);
   add_places(lines, fault);
   return lines;
 }
 
 std::vector<Line> details_of(const FoldedFault& fault) {
   std::vector<Line> lines;
-  add_cause(lines, *fault.first);
-  if (fault.first->cause) lines.push_back({"evidence", fault.first->cause->evidence});
+  add_cause(lines, *fault.first, true);
+  if (fault.first->cause)
+    lines.push_back(
+        {"evidence", fault.first->cause->evidence, Tone::Plain, has_a_value(*fault.first)});
   add_value(lines, *fault.first);
   add_places(lines, fault);
   return lines;

@@ -23,7 +23,13 @@ struct Line {
   std::string label;
   std::string text;  // any bytes
   Tone tone = Tone::Plain;
+  bool is_a_detail = false;  // which a summary leaves out
 };
+
+inline Line as_detail(Line line) {
+  line.is_a_detail = true;
+  return line;
+}
 
 std::string name_of(const Place& place);
 // Of places in graph order: the indices of those of each site, with the sites in the order of a

@@ -7,7 +7,7 @@
 #include "reports/breakdown.hpp"
 #include "reports/json.hpp"
 #include "reports/levels.hpp"
-#include "reports/outline.hpp"
+#include "reports/summary.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep::reports {
@@ -118,8 +118,13 @@ std::string html_of(const std::vector<Check>& checks, const std::vector<size_t>&
 
 std::string html_of(const Verdict& verdict, size_t depth, size_t cells) {
   std::string html;
-  for (const Block& block : conclusions_of(verdict))
+  // A gate's page has all its cases, and a section for each that diverges.
+  for (Block& block : verdict.gate ? conclusions_of(verdict) : summary_of(verdict)) {
+    // The page has all that --verbose would add.
+    if (verdict.next.ends_with(" --verbose"))
+      std::erase_if(block.lines, [](const Line& line) { return line.label == "next"; });
     html += html_of(block, html.empty() ? depth : depth + 1);
+  }
   std::vector<size_t> shown;
   for (size_t i = 0;
        verdict.gate && i < verdict.gate->cases.size() && shown.size() < most_cases_on_page; ++i) {
@@ -137,6 +142,11 @@ std::string html_of(const Verdict& verdict, size_t depth, size_t cells) {
         "<div class=\"explorer\" data-depth=\"{}\"><noscript>The maps need JavaScript.</noscript>"
         "<script type=\"application/json\">{}</script></div>\n",
         depth + 1, data_of(verdict, cells));
+  }
+  if (!verdict.gate && verdict.outcome != Outcome::Error) {
+    html += "<details><summary>The verdict in full</summary>\n";
+    for (const Block& block : conclusions_of(verdict)) html += html_of(block, depth + 1);
+    html += "</details>\n";
   }
   for (const Block& block : background_of(verdict)) html += html_of(block, depth + 1);
   return html;

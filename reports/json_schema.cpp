@@ -29,7 +29,7 @@ std::string render_verdict_schema() {
   Json schema = Json::parse(R"({
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     "title": "Lockstep verdict, schema 1",
-    "description": "What --json writes for a judgement. reports.md explains the fields. Later releases may add more.",
+    "description": "What --json writes for a judgement. formats.md explains the fields. Later releases may add more.",
     "if": { "properties": { "verdict": { "const": "error" } } },
     "then": { "required": ["error"] }
   })");

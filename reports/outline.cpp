@@ -86,9 +86,9 @@ Block describe_pass(const Verdict& verdict) {
       std::find_if(verdict.sites.rbegin(), verdict.sites.rend(), std::mem_fn(&SiteResult::judged));
   if (!verdict.reaches_logits && verdict.is_of_tokens && !verdict.shard &&
       last != verdict.sites.rend())
-    block.lines.push_back({"but",
-                           "the logits were not judged, nor anything after " + name_of(last->place),
-                           Tone::Doubtful});
+    block.lines.push_back(
+        as_detail({"but", "the logits were not judged, nor anything after " + name_of(last->place),
+                   Tone::Doubtful}));
   if (verdict.sees)
     block.lines.push_back(
         {"sees",
@@ -96,8 +96,9 @@ Block describe_pass(const Verdict& verdict) {
                      *verdict.sees)});
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
   if (closest != verdict.sites.end() && closest->ratio > 0 && !verdict.replies)
-    block.lines.push_back({"closest", fmt::format("{}, at {:.2g} of the limit",
-                                                  name_of(closest->place), closest->ratio)});
+    block.lines.push_back(
+        as_detail({"closest", fmt::format("{}, at {:.2g} of the limit", name_of(closest->place),
+                                          closest->ratio)}));
   return block;
 }
 
@@ -147,7 +148,7 @@ Block describe_sweep(const Sweep& sweep) {
       rows.insert(failure.rows);
       contexts.insert(failure.context);
     }
-    block.lines.push_back({rows.empty() ? "passes" : "fails", model});
+    block.lines.push_back({rows.empty() ? "passes" : "fails", model, Tone::Plain, rows.empty()});
     if (rows.empty()) continue;
     block.lines.push_back({"", "in steps of " + as_ranges(rows)});
     block.lines.push_back({"", "that end at contexts of " + as_ranges(contexts)});
@@ -196,6 +197,27 @@ Block describe_drift(const Verdict& verdict) {
                                            drift.layer, shown(drift.relative));
   }
   return block;
+}
+
+// What a fault in the model's arithmetic does to its output.
+std::string effect_of(const Verdict& verdict) {
+  if (verdict.outcome != Outcome::Diverged || !verdict.logit_drift) return "";
+  const std::string& site = verdict.findings.front().place.site;
+  if (site == "tokens" || site == "positions") return "";
+  const LogitDrift& drift = *verdict.logit_drift;
+  std::vector<std::string> parts;
+  if (drift.knows_top)
+    parts.push_back(fmt::format("the top token changes in {} of {}", drift.rows - drift.same_top,
+                                counted(drift.rows, "row")));
+  if (verdict.replies) {
+    parts.push_back(
+        fmt::format("the mean KL from the reference is {:.2g}, where rounding gives about {:.2g}",
+                    shown(drift.mean_kl), shown(verdict.replies->kl_of_rounding)));
+  } else if (drift.same_top == drift.rows) {
+    parts.push_back(
+        fmt::format("the logits move by up to {:.2g}", shown(drift.largest_difference)));
+  }
+  return fmt::format("{}", fmt::join(parts, "; "));
 }
 
 std::string describe_method(const Verdict& verdict) {
@@ -273,18 +295,22 @@ std::string_view name_of(CheckStatus status) {
 
 std::vector<Block> conclusions_of(const Verdict& verdict) {
   if (verdict.gate) return {describe_gate(verdict)};
-  std::vector<Block> blocks = describe_faults(verdict);
-  if (verdict.outcome == Outcome::Pass) blocks = {describe_pass(verdict)};
+  std::vector<Block> faults = describe_faults(verdict);
+  if (verdict.outcome == Outcome::Pass) faults = {describe_pass(verdict)};
   if (verdict.outcome == Outcome::Error)
-    blocks = {{"NOT JUDGED", "", {{"reason", verdict.error}}, Tone::Doubtful}};
-  if (verdict.replies) {
+    faults = {{"NOT JUDGED", "", {{"reason", verdict.error}}, Tone::Doubtful}};
+  std::vector<Block> blocks = {faults.front()};
+  if (verdict.replies)
     std::ranges::copy(lines_on_replies(verdict), std::back_inserter(blocks.front().lines));
-    if (!verdict.replies->cuts.empty()) blocks.push_back(describe_cuts(*verdict.replies));
-  }
+  if (const std::string effect = effect_of(verdict); !effect.empty())
+    blocks.front().lines.push_back({"effect", effect});
   for (const std::string& warning : verdict.warnings)
     blocks.front().lines.push_back({"warning", warning, Tone::Doubtful});
-  if (verdict.sweep) blocks.push_back(describe_sweep(*verdict.sweep));
   if (verdict.bisection) blocks.push_back(describe_bisection(*verdict.bisection));
+  if (verdict.sweep) blocks.push_back(describe_sweep(*verdict.sweep));
+  if (verdict.replies && !verdict.replies->cuts.empty())
+    blocks.push_back(describe_cuts(*verdict.replies));
+  blocks.insert(blocks.end(), faults.begin() + 1, faults.end());
   return blocks;
 }
 

@@ -30,7 +30,7 @@ struct Check {
   std::string note;
 };
 
-// The outcome first, then further faults and what a bisection found.
+// The most important first: the outcome, what a bisection or a sweep found, then further faults.
 std::vector<Block> conclusions_of(const Verdict& verdict);
 std::vector<Check> checks_of(const Verdict& verdict);
 // Drift, and what was judged.

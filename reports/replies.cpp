@@ -67,12 +67,13 @@ std::vector<Line> lines_on_replies(const Verdict& verdict) {
   if (is_wrong) lines = where_it_shows(replies);
   const ReplyTest& shown =
       replies.tests.front().ratio() > 1 || !is_wrong ? replies.tests.front() : worst;
-  lines.push_back({"error", fmt::format("{}: {}", subject_of(shown), against_limit(shown))});
+  lines.push_back({"error", fmt::format("{}: {}", subject_of(shown), against_limit(shown)),
+                   Tone::Plain, !is_wrong});
   if (const auto& drift = verdict.logit_drift) {
-    lines.push_back(
+    lines.push_back(as_detail(
         {"gap", fmt::format("{}: the mean KL from the reference is {}, and rounding gives about {}",
                             is_wrong ? "more than rounding" : "rounding", size_of(drift->mean_kl),
-                            size_of(replies.kl_of_rounding))});
+                            size_of(replies.kl_of_rounding))}));
   }
   return lines;
 }

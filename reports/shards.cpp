@@ -64,6 +64,7 @@ void add_shard(const Verdict& shard, Verdict& all) {
   all.add_weaknesses_of(shard);
   all.judged_rows = std::max(all.judged_rows, shard.judged_rows);
   if (all.error.empty()) all.error = shard.error;
+  if (all.next.empty()) all.next = shard.next;
   // Only a shard with a finding reads the tokenizer.
   if (!shard.findings.empty()) all.tokens = shard.tokens;
   for (const std::string& warning : shard.warnings) {

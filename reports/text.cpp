@@ -4,6 +4,7 @@
 
 #include "reports/outline.hpp"
 #include "reports/site_map.hpp"
+#include "reports/summary.hpp"
 #include "reports/wording.hpp"
 
 namespace lockstep::reports {
@@ -15,9 +16,9 @@ std::string text_of(const Block& block, const Palette& palette) {
   if (block.tone == Tone::Doubtful) text.insert(0, palette.doubtful(block.mark));
   if (block.tone == Tone::Bad)
     text = palette.bad(block.mark) + palette.strong(printable(block.title)) + "\n";
-  for (const auto& [label, content, tone] : block.lines) {
-    const std::string line = labelled(label, content);
-    text += tone == Tone::Doubtful ? palette.doubtful(line) : line;
+  for (const Line& line : block.lines) {
+    const std::string plain = labelled(line.label, line.text);
+    text += line.tone == Tone::Doubtful ? palette.doubtful(plain) : plain;
   }
   return text;
 }
@@ -35,6 +36,12 @@ std::string text_of(const std::vector<Check>& checks, const Palette& palette) {
 }
 
 }  // namespace
+
+std::string render_summary(const Verdict& verdict, bool colour) {
+  std::vector<std::string> parts;
+  for (const Block& block : summary_of(verdict)) parts.push_back(text_of(block, {colour}));
+  return fmt::format("{}", fmt::join(parts, "\n"));
+}
 
 std::string render_text(const Verdict& verdict, bool colour) {
   const Palette palette{colour};

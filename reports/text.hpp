@@ -4,8 +4,10 @@
 
 namespace lockstep::reports {
 
-// For a terminal: the verdict, a map of the sites, the drift, then what was and was not judged.
-// It leaves out the message of an error, which belongs on standard error.
+// For a terminal: the summary alone.
+std::string render_summary(const Verdict& verdict, bool colour);
+
+// All of it: the conclusions, a map of the sites, the drift, then what was and was not judged.
 std::string render_text(const Verdict& verdict, bool colour);
 
 }  // namespace lockstep::reports

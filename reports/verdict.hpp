@@ -362,6 +362,7 @@ struct Verdict {
   std::optional<Shard> shard;  // the rest describes only its layers
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
+  std::string next;  // after a divergence: the command that tells more
 
   size_t judged() const {
     size_t count = 0;

@@ -309,6 +309,7 @@ Encoding fields_of(Verdict& verdict) {
       {"shard", if_any(verdict.shard, fields_of), Sparse},
       {"warnings", plain(verdict.warnings)},
       {"notes", plain(verdict.notes)},
+      {"next", text_or_null(verdict.next)},
       {"sites", after_reading(list(verdict.sites, encoding::fields_of), check_sites), Needed},
       {"tokens", described(list(verdict.tokens, encoding::fields_of), tokens), Sparse},
   });

@@ -1,6 +1,7 @@
-"""Times `check` beside the engine, beside itself on a failing trace, and on a long context.
+"""Times `check` beside the engine, beside itself on a failing trace, and as its job grows.
 
-Every figure is a whole process, but for the prefill, and a median of interleaved runs.
+Usage: python -m scripts.benchmark_judging JOB [MODEL]. Every figure is a whole process, but for the
+prefill, and every ratio is of the medians of interleaved runs.
 """
 
 import argparse
@@ -53,7 +54,8 @@ def prefill_seconds(model: object, tokens: int) -> float:
 
 def beside_the_prefill(folder: Path, options: argparse.Namespace) -> None:
     model, graph, tokens = folder / "model", folder / "graph.json", 256
-    run("make-model", "-o", model, "--shape", "1b", "--type", "bf16")
+    layers = ("--layers", options.layers) if options.layers else ()
+    run("make-model", "-o", model, "--shape", "1b", "--type", "bf16", *layers)
     run("describe", model, "--max-tokens", tokens, "-o", graph)
     timers: dict[str, Timer] = {"prefill": partial(prefill_seconds, model, tokens)}
     for precision in ("bf16", "f32"):
@@ -67,6 +69,24 @@ def beside_the_prefill(folder: Path, options: argparse.Namespace) -> None:
         print(f"{took[ours] / took[theirs]:.2f}")
 
 
+def write_reply(model: object, folder: Path, tokens: int) -> Path:
+    """Its second half is generated, with the 20 likeliest tokens beside each."""
+    trace, prompt = folder / "reply.h5", tokens // 2
+    job = [*input_of(tokens, folder), "--precision", "bf16", "--sites", "logits"]
+    run("trace", model, *job, "-o", trace)
+    with h5py.File(trace) as file:
+        ids, logits = file["tokens"][:].tolist(), file["logits"][prompt - 1 : -1].astype(float)
+    logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    reply = {
+        "prompt_ids": ids[:prompt],
+        "output_ids": ids[prompt:],
+        "logprobs": [row[chosen] for row, chosen in zip(logprobs, ids[prompt:], strict=True)],
+        "top_logprobs": [{str(i): row[i] for i in np.argsort(-row)[:20]} for row in logprobs],
+    }
+    (folder / "replies.jsonl").write_text(json.dumps(reply))
+    return folder / "replies.jsonl"
+
+
 def with_few_sites(folder: Path, options: argparse.Namespace) -> None:
     tokens = 256
     timers: dict[str, Timer] = {"prefill": partial(prefill_seconds, options.model, tokens)}
@@ -74,12 +94,42 @@ def with_few_sites(folder: Path, options: argparse.Namespace) -> None:
         job = [options.model, *input_of(tokens, folder), "--precision", "bf16", "--sites", sites]
         run("trace", *job, "-o", trace := folder / f"{sites}.h5")
         timers[sites] = partial(seconds, "check", trace)
+    replies = write_reply(options.model, folder, tokens)
+    timers["replies"] = partial(seconds, "check", replies, "--model", options.model)
     took = medians(timers, options.runs)
     for name, one in took.items():
         print(f"{name} {one:.2f} s = {one / took['prefill']:.1f} prefills")
 
 
-def pairing_by_value(folder: Path, options: argparse.Namespace) -> None:
+def seconds_and_memory(*words: object) -> str:
+    command = ["/usr/bin/time", "-f", "%e s and %M kB", PROGRAM, *map(str, words)]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    return result.stderr.splitlines()[-1]
+
+
+def record_a_scan(model: Path, dump: Path) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    import lockstep
+    from scripts import tiny_models
+
+    engine = AutoModelForCausalLM.from_pretrained(tiny_models.save("mamba2", model))
+    with torch.no_grad(), lockstep.record(engine, dump):
+        engine(torch.arange(3, 123).reshape(10, 12))
+
+
+def as_the_job_grows(folder: Path, _options: argparse.Namespace) -> None:
+    graph = folder / "graph.json"
+    record_a_scan(folder / "mamba", folder / "scanned")
+    for tokens in (204, 2048):
+        run("describe", folder / "mamba", "--max-tokens", tokens, "-o", graph)
+        print(f"a scan under a graph of {tokens}:", end=" ")
+        print(seconds_and_memory("check", folder / "scanned", "--graph", graph))
+    run("make-model", "-o", folder / "long", "--context", 131072)
+    for tokens in (13107, 131072):
+        print(f"describing {tokens} tokens:", end=" ")
+        print(seconds_and_memory("describe", folder / "long", "--max-tokens", tokens, "-o", graph))
     for layers in (12, 120):
         model, trace, dump = (folder / f"{name}{layers}" for name in ("model", "trace", "dump"))
         run("make-model", "-o", model, "--layers", layers)
@@ -87,8 +137,7 @@ def pairing_by_value(folder: Path, options: argparse.Namespace) -> None:
         run("export", trace, "-o", dump)
         for file in dump.glob("step*/layers.*.npy"):
             file.rename(file.with_name(file.name.replace("layers.", "own").replace("_", "")))
-        took = medians({"": partial(seconds, "check", dump, "--match")}, options.runs)
-        print(f"{layers} layers: {took['']:.2f} s")
+        print(f"pairing {layers} layers:", seconds_and_memory("check", dump, "--match"))
 
 
 def jitter(trace: Path) -> None:
@@ -128,26 +177,23 @@ def on_a_long_context(folder: Path, _options: argparse.Namespace) -> None:
     job = [model, *input_of(32768, folder, vocab)]
     engine = seconds("trace", *job, "--sites", "logits", "-o", trace)
     run("trace", *job, "-o", trace)
-    command = [PROGRAM, "check", str(trace), "--rows", "128", "--json", str(folder / "v.json")]
-    start = time.perf_counter()
-    _, _, usage = os.wait4(os.spawnv(os.P_NOWAIT, PROGRAM, command), 0)
-    took = time.perf_counter() - start
+    took = seconds_and_memory("check", trace, "--rows", 128, "--json", folder / "v.json")
     rows = json.loads((folder / "v.json").read_text())["coverage"]["rows"]
-    print(f"engine {engine:.1f} s; {rows} rows of {trace.stat().st_size / 1e9:.1f} GB", end=" ")
-    print(f"judged in {took:.1f} s and {usage.ru_maxrss / 1000:.0f} MB")
+    print(f"engine {engine:.1f} s; {rows} rows of {trace.stat().st_size / 1e9:.1f} GB in {took}")
 
 
 def main() -> None:
     jobs = {
         "prefill": beside_the_prefill,
         "few-sites": with_few_sites,
-        "pairing": pairing_by_value,
+        "growth": as_the_job_grows,
         "explaining": beside_a_pass,
         "long": on_a_long_context,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("model", nargs="?", help="for `few-sites` and `explaining`")
+    parser.add_argument("--layers", type=int, help="for `prefill`: how many of the 1B shape's")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -69,6 +69,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
         "unrecorded": lambda: run_plainly(model, tokens),
         "golden": lambda: run(program, "golden", options.model, "-o", fresh / "golden.h5"),
         "diff": lambda: run(program, "diff", expected, actual, "--rtol", RTOL, "--atol", ATOL),
+        "cat": lambda: run("sh", "-c", 'cat "$0" "$1" >/dev/null', expected, actual),
         "numpy": lambda: compare_with_numpy(expected, actual),
         "h5diff": lambda: run("h5diff", "-q", "-d", ATOL, expected, actual),
         "verify": lambda: run(program, "verify", *job, "--backend", "avx"),
@@ -97,12 +98,13 @@ def main() -> None:
     for ours, theirs in (
         ("trace", "hooked dump"),
         ("layer outputs", "unrecorded"),
+        ("diff", "cat"),
         ("diff", "numpy"),
         ("diff", "h5diff"),
         ("verify", "two dumps and numpy"),
     ):
         print(f"{ours:<14}{seconds[ours]:6.2f} s   {theirs:<20}{seconds[theirs]:6.2f} s", end="")
-        print(f"{seconds[theirs] / seconds[ours]:7.2f}x")
+        print(f"{seconds[ours] / seconds[theirs]:7.2f}")
     print(f"{'golden':<14}{seconds['golden']:6.2f} s")
 
 

@@ -10,9 +10,9 @@ jobs:
       matrix: { runner: [ubuntu-24.04, ubuntu-24.04-arm] }
     runs-on: ${{ matrix.runner }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - uses: ./
         with: { manifest: goldens/gate.toml }
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: failure()
         with: { name: "lockstep-${{ matrix.runner }}", path: lockstep-reports }

@@ -281,7 +281,9 @@ const std::vector<Fault>& fault_table() {
 }
 
 const Fault& fault_named(std::string_view name) {
-  return require_named(fault_table(), name, "fault");
+  if (const Fault* fault = find_named(fault_table(), name)) return *fault;
+  throw Error("unknown fault '{}'; did you mean '{}'? `lockstep faults` lists them", name,
+              nearest_name(fault_table(), name));
 }
 
 }  // namespace lockstep

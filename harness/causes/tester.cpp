@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-// docs/causes.md describes these bounds.
+// These bound what each look at a hypothesis costs.
 constexpr size_t screened_rows = 32;
 constexpr size_t screened_outputs = 96;
 constexpr size_t most_proof_rows = 128;

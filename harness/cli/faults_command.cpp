@@ -25,7 +25,7 @@ reports::ListedFault describe(const Fault& fault) {
 
 int faults_command(const Arguments& arguments) {
   std::span<const Fault> chosen = fault_table();
-  if (arguments.fault) chosen = {&require_named(fault_table(), *arguments.fault, "fault"), 1};
+  if (arguments.fault) chosen = {&fault_named(*arguments.fault), 1};
   reports::FaultList list;
   for (const Fault& fault : chosen) list.faults.push_back(describe(fault));
   return publish(arguments, list);

@@ -65,7 +65,7 @@ int judge_run(const Arguments& arguments, const Judge& judge, bool takes_calls =
   reports::Verdict verdict = judge(model, spec, job, options);
   if (!arguments.model) verdict.model = "built-in";
   if (note) verdict.notes.push_back(*note);
-  return publish(arguments, verdict);
+  return publish(arguments, std::move(verdict));
 }
 
 int judge_server(const Arguments& arguments, const servers::Target& given, bool finds_layer) {
@@ -156,7 +156,8 @@ int sweep_command(const Arguments& arguments) {
 }
 
 int check_command(const Arguments& arguments) {
-  const JudgeOptions options = judge_options_of(arguments);
+  JudgeOptions options = judge_options_of(arguments);
+  options.measures_effect = true;
   if (is_file_of_replies(arguments.trace.value())) return check_saved_replies(arguments, options);
   TraceWithModel given(*arguments.trace, arguments);
   if (arguments.earlier_trace) {
@@ -176,7 +177,7 @@ int check_command(const Arguments& arguments) {
                         arguments.model_options.trusts_remote_code, verdict);
   }
   warn_past_context(given.model->context(), given.trace->timeline.longest());
-  return publish(arguments, verdict);
+  return publish(arguments, std::move(verdict));
 }
 
 int repro_command(const Arguments& arguments) {

@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "harness/cli/next_command.hpp"
 #include "harness/cli/protect.hpp"
 #include "reports/html.hpp"
 #include "reports/json.hpp"
@@ -91,13 +92,16 @@ int publish(const Arguments& arguments, const reports::ModelComparison& comparis
   return static_cast<int>(comparison.outcome());
 }
 
-int publish(const Arguments& arguments, const reports::Verdict& verdict) {
+int publish(const Arguments& arguments, reports::Verdict verdict) {
+  if (verdict.outcome == reports::Outcome::Diverged && verdict.next.empty())
+    verdict.next = next_command(arguments, verdict);
   for (const ReportFormat& format : report_formats()) {
     if (const auto& target = arguments.*format.target)
       write_report(arguments, *target, format.render(verdict));
   }
   if (!prints_report(arguments))
-    fmt::print("{}", reports::render_text(verdict, wants_colour(stdout)));
+    fmt::print("{}", arguments.is_verbose ? reports::render_text(verdict, wants_colour(stdout))
+                                          : reports::render_summary(verdict, wants_colour(stdout)));
   if (verdict.outcome == reports::Outcome::Error) complain("error: " + verdict.error);
   return static_cast<int>(verdict.outcome);
 }

@@ -30,7 +30,7 @@ void warn_past_context(size_t context, size_t positions);
 void withdraw_old_verdict(const Arguments& arguments);
 
 // To the terminal and to the reports. Returns the exit status.
-int publish(const Arguments& arguments, const reports::Verdict& verdict);
+int publish(const Arguments& arguments, reports::Verdict verdict);
 int publish(const Arguments& arguments, const reports::ModelComparison& comparison);
 int publish(const Arguments& arguments, const reports::CacheReport& report);
 int publish(const Arguments& arguments, const reports::FaultList& faults);

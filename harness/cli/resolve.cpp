@@ -125,7 +125,8 @@ std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& argume
 std::optional<servers::Target> target_of(const Arguments& arguments) {
   if (!arguments.url && !arguments.server_command) return std::nullopt;
   if (arguments.server_command == "") throw Error("the --serve command is empty");
-  if (!arguments.model) throw Error("give the MODEL that the server runs");
+  if (!arguments.model)
+    throw Error("give the MODEL that the server runs, as in: lockstep verify model.gguf --url URL");
   servers::Target target{arguments.url.value_or(""), arguments.server_command.value_or(""),
                          arguments.served_name};
   if (arguments.timeout) target.limit = std::chrono::seconds(*arguments.timeout);

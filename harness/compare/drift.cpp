@@ -83,7 +83,21 @@ std::vector<RowDrift> by_row(const TracePair& traces, Site site,
   return rows;
 }
 
+void add_row(const RowDrift& row, reports::LogitDrift& drift) {
+  ++drift.rows;
+  drift.same_top += row.has_same_top ? 1 : 0;
+  drift.mean_kl += (row.kl - drift.mean_kl) / static_cast<double>(drift.rows);
+  raise_to(drift.largest_kl, row.kl);
+  raise_to(drift.relative, row.relative);
+  raise_to(drift.largest_difference, row.largest_difference);
+}
+
 }  // namespace
+
+void add_logits(const Matrix& expected, const Matrix& actual, reports::LogitDrift& drift) {
+  for (size_t row = actual.rows.begin; row < actual.rows.end; ++row)
+    add_row(drift_of_logits(expected[row], actual[row]), drift);
+}
 
 void measure_drift(const TracePair& traces, reports::Verdict& verdict) {
   for (const auto& [site, stored] : traces.expected->sites) {
@@ -94,14 +108,7 @@ void measure_drift(const TracePair& traces, reports::Verdict& verdict) {
     if (!rows.empty()) verdict.layer_drift.push_back(drift);
   }
   reports::LogitDrift drift;
-  for (const RowDrift& row : by_row(traces, {sites::logits}, drift_of_logits)) {
-    ++drift.rows;
-    drift.same_top += row.has_same_top ? 1 : 0;
-    drift.mean_kl += (row.kl - drift.mean_kl) / static_cast<double>(drift.rows);
-    raise_to(drift.largest_kl, row.kl);
-    raise_to(drift.relative, row.relative);
-    raise_to(drift.largest_difference, row.largest_difference);
-  }
+  for (const RowDrift& row : by_row(traces, {sites::logits}, drift_of_logits)) add_row(row, drift);
   if (drift.rows > 0) verdict.logit_drift = drift;
 }
 

@@ -8,4 +8,7 @@ namespace lockstep {
 // it tells how much a fault matters.
 void measure_drift(const TracePair& traces, reports::Verdict& verdict);
 
+// Adds rows of logits, which both matrices must have.
+void add_logits(const Matrix& expected, const Matrix& actual, reports::LogitDrift& drift);
+
 }  // namespace lockstep

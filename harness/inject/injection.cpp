@@ -151,7 +151,7 @@ Injection parse_injection(std::string_view text, const ModelConfig& config) {
     std::string_view name = text;
     const auto place = take_after('@', name);
     const auto value = take_after('=', name);
-    injection.fault = &require_named(fault_table(), name, "fault");
+    injection.fault = &fault_named(name);
     injection.planter = find_planter(name);
     if (injection.planter == nullptr)
       throw Error(

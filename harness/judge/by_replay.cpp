@@ -3,6 +3,7 @@
 #include "base/error.hpp"
 #include "harness/causes/explain.hpp"
 #include "harness/findings/by_axis.hpp"
+#include "harness/judge/effect_on_logits.hpp"
 #include "harness/judge/notes.hpp"
 #include "harness/judge/provenance.hpp"
 #include "harness/replay/rank_nodes.hpp"
@@ -92,6 +93,11 @@ std::vector<SiteJudgement> judge_by_replay(reports::Verdict& verdict, Coverage& 
     name_causes(plan, sites);
     fail_explained_rows(plan, sites);
   }
+
+  const auto diverges = [](const SiteJudgement& site) { return site.finding.has_value(); };
+  if (options.measures_effect && options.audits && !options.shard && is_of_tokens(graph) &&
+      std::ranges::any_of(sites, diverges))
+    verdict.logit_drift = effect_on_logits(plan);
 
   name_ranks(plan, sites);
   for (SiteJudgement& site : sites) {

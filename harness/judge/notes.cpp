@@ -124,7 +124,9 @@ void add_notes(reports::Verdict& verdict, const PreparedReplay& prepared,
                  ? 1
                  : 0;
   }
-  if (spans > 0) {
+  // A finding tells of its own span.
+  const auto diverges = [](const SiteJudgement& site) { return site.finding.has_value(); };
+  if (spans > 0 && std::ranges::none_of(sites, diverges)) {
     verdict.notes.push_back(fmt::format(
         "sites judged across others that are missing or not chosen, which is less sharp: {}",
         spans));

@@ -42,6 +42,7 @@ struct JudgeOptions {
   std::string_view excuse_for_gaps = "--allow-partial excuses that";
   bool requires_batch_invariance = false;
   bool names_causes = true;
+  bool measures_effect = false;  // of a divergence on the logits, which takes a run of the model
   std::optional<int> faulty_layer = {};  // of replies, if a bisection has found it
   // A rerun that only asks where it diverges need not measure its power, or verify the dump's seal.
   bool audits = true;

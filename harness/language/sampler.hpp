@@ -21,7 +21,7 @@ struct Allowance {
   Token likeliest = 0;
 };
 
-// What a sampler's settings allow. docs/servers.md lists them.
+// What a sampler's settings allow. docs/batches.md lists them.
 class Sampler {
  public:
   // From JSON. Empty text means greedy.

@@ -9,7 +9,7 @@ namespace lockstep {
 // highest score. Three errors come of that: each addition's rounding, which is at most its addend;
 // the drift where addends of one sign are all rounded the same way; and addends below half the
 // sum's spacing, which are lost whole. Threads divide the keys, so the worst running total of
-// those counts. docs/method.md gives the weight of each.
+// those counts.
 double f16_sum_variance(std::span<const size_t> keys, std::span<const double> probabilities,
                         std::span<const double> times_seen, std::span<const double> v) {
   using namespace noise;

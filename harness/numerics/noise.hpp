@@ -24,7 +24,7 @@ double storage_roundoff(const reference::Node& node, const Numerics& numerics);
 using Ties = std::vector<const Matrix*>;
 
 // For each element of `exact`, the size of error that rounding gives in a correct engine.
-// docs/method.md derives the formulas.
+// docs/method.md lists the formulas.
 Matrix predict_noise(const reference::Op& op, const reference::Call& call, const Matrix& exact,
                      const Numerics& numerics, const Rounding& rounding = {},
                      const Ties& ties = {});

@@ -5,7 +5,35 @@
 
 #include "harness/numerics/noise.hpp"
 
-// The noise of each op, and what those formulas share.
+// The noise of each op, and what those formulas share. docs/method.md lists them, and these are the
+// reasons for their terms:
+// - Embedding and residual. Each value is rounded once. A sum may cancel, so its noise follows the
+//   addends and not the result.
+// - Norm. The square root and the division round twice, a running sum of K squares errs in
+//   proportion to √K, and beside a huge channel small squares vanish from the sum.
+// - Product and score. Each term is rounded on its own, so the error follows the root of the
+//   squared terms even where the sum cancels, and it grows with √K as the running sum is rounded.
+// - Soft cap. Where tanh is flat it hides the sum's error, but it rounds its own argument and
+//   result.
+// - RoPE. A rotation mixes a pair, so both values get the noise of its length. An f32 angle errs in
+//   proportion to its size, and a frequency that comes from a recurrence is rounded once for each
+//   pair before it.
+// - Probability. A score that is off by δ moves it by the factor exp(δ), and moves the total too.
+//   The total is a sum of n positive terms, whose errors may all point one way.
+// - Attention. It is a product of the probabilities and V. The noise of a score moves its
+//   probability, which pulls y towards or away from that key's value. Equal keys, which repeated
+//   text gives without RoPE, round alike, so each of m equal keys counts m times in the sums over
+//   keys. Beside an attention sink, thousands of f16 probabilities underflow in the same direction.
+// - Gated activation. exp() magnifies its argument's rounding by |gate|, and an activation that
+//   underflows loses up to t before up multiplies it.
+//
+// In f16, a weight, gain or input below 2⁻¹⁴ loses bits when the engine casts it. That loss, times
+// the other factor, is added to the noise. Each weight of a product is taken to lose 2⁻²⁵, unless
+// the file is in f16.
+//
+// If quantised weights have an offset, as in MLX, it counts as one more term, since scale × level
+// is rounded before the offset cancels it. The terms and results of a LoRA adapter's two products
+// count too.
 namespace lockstep::noise {
 
 inline constexpr double e = 0x1p-24;  // the roundoff of f32, in which every engine accumulates

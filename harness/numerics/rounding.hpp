@@ -23,7 +23,11 @@ enum class QueryScaling {
 enum class BlockSums { Exact, InF32, InF16, OfUnrounded };
 
 // One way in which a correct engine may round around an op. Replay reproduces what it can of this,
-// which is far sharper than allowing for it as noise.
+// which is far sharper than allowing for it as noise. The numerics allow these:
+// - f16, bf16: Q, K and V to that type, if they were recorded more finely, as under autocast.
+// - q8: a product's input to Q8_0, Q8_K, or 8 bits in groups of 32 or 64 with an f32 scale.
+// - ggml_kernels: a product's input to suit its weights, and Q to suit the keys. The probabilities
+//   in the cache's type, GELU's f16 table and the f16 sum of V count as noise.
 struct Rounding {
   Grid input = Grid::Exact;  // of a product's input, or of Q
   QueryScaling query_scaling = QueryScaling::After;

@@ -39,6 +39,10 @@ struct MixedCacheArguments {
 // What a command line, or a table of a manifest, has said. A command reads the part that it
 // accepts.
 struct Arguments {
+  // Of a command line: its command, and each option's name in the table with its value.
+  std::string command_name;
+  std::vector<std::pair<std::string, std::string>> typed;
+
   std::optional<std::string> model;
   std::optional<std::string> source_model;
   std::optional<std::string> trace;  // for diff, ACTUAL
@@ -84,6 +88,7 @@ struct Arguments {
   bool last_logits = false;
   bool updates = false;
   bool for_git = false;
+  bool is_verbose = false;
   bool ids = false;
 
   std::string shown_rows, shown_heads, shown_columns;

@@ -5,8 +5,7 @@
 namespace lockstep {
 
 std::string options_as_markdown() {
-  std::string table =
-      "| option | meaning | commands | in a manifest |\n| --- | --- | --- | --- |\n";
+  std::string table = "| option | meaning | manifest |\n| --- | --- | --- |\n";
   for (const Option& option : option_table()) {
     if (!option.name.starts_with('-') || option.rules.is_required ||
         option.commands == "make-model")
@@ -14,11 +13,13 @@ std::string options_as_markdown() {
     const OptionRules& rules = option.rules;
     const std::string usage =
         fmt::format("`{}{}{}`", option.name, option.value.empty() ? "" : " ", option.value);
-    table += fmt::format(
-        "| {} | {} | {} | {} |\n",
-        rules.manual.empty() ? usage : fmt::format("[{}]({})", usage, rules.manual), option.help,
-        replace_all(option.commands, " ", ", "),
-        rules.manifest.empty() ? "" : fmt::format("`{}` in `{}`", option.key(), rules.manifest));
+    const bool is_of_one_command = option.commands.find(' ') == std::string::npos;
+    table +=
+        fmt::format("| {}{} | {} | {}{} |\n",
+                    rules.manual.empty() ? usage : fmt::format("[{}]({})", usage, rules.manual),
+                    is_of_one_command ? fmt::format(" of `{}`", option.commands) : "", option.help,
+                    rules.manifest.empty() ? "" : fmt::format("`{}`", rules.manifest),
+                    rules.key.empty() ? "" : fmt::format(", as `{}`", rules.key));
   }
   return table;
 }

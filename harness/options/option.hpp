@@ -45,7 +45,7 @@ struct Option {
 // In the order in which help lists them, and in which their values are stored.
 const std::vector<Option>& option_table();
 
-// The table of docs/options.md.
+// The table of docs/commands.md.
 std::string options_as_markdown();
 
 }  // namespace lockstep

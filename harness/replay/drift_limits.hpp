@@ -4,7 +4,7 @@
 #include "harness/trace/trace.hpp"
 #include "reference/graph/graph.hpp"
 
-// How far a correct engine may drift from a golden trace. docs/goldens.md gives the method.
+// How far a correct engine may drift from a golden trace. docs/ci.md gives the method.
 namespace lockstep {
 
 // The kinds of rounding that a golden has limits for, between commas, in the order of its columns.

@@ -3,7 +3,7 @@
 #include "harness/replies/residuals.hpp"
 #include "reports/verdict.hpp"
 
-// The tests that replies must pass. docs/replies.md explains them and their limits.
+// The tests that replies must pass. docs/method.md explains them and their limits.
 namespace lockstep::replies {
 
 // The errors of some rows, taken together.

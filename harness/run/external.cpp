@@ -20,7 +20,9 @@ void run_command(const ExternalEngine& engine, std::vector<std::string> variable
                 engine.time_limit.count());
   }
   if (end->was_killed) throw Error("the --run command was killed by signal {}", end->status);
-  if (end->status != 0) throw Error("the --run command failed with exit status {}", end->status);
+  if (end->status != 0)
+    throw Error("the --run command failed with exit status {}; its own output, above, may say why",
+                end->status);
 }
 
 std::vector<std::string> variables_of_batch(const Job& job, const fs::path& work) {
@@ -78,7 +80,10 @@ fs::path ExternalEngine::make_dump(const AnyModel& model, const Job& job, const 
   run_command(*this, std::move(variables));
   // Its exit status has told that it finished, even if it left without running its exit handlers.
   fs::remove(dump / writer_lock_file);
-  if (fs::is_empty(dump)) throw Error("the --run command wrote nothing into LOCKSTEP_DUMP");
+  if (fs::is_empty(dump))
+    throw Error(
+        "the --run command wrote nothing into LOCKSTEP_DUMP; have it write its tensors to that "
+        "folder, or give --serve if it is a server");
   return dump;
 }
 

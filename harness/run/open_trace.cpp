@@ -43,6 +43,10 @@ std::unique_ptr<Trace> open_from_sglang(const std::filesystem::path& dumped,
 
 std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const SitesFor& sites_for) {
   return concerning(fmt::format("trace '{}'", path.string()), [&] {
+    if (!std::filesystem::exists(path))
+      throw Error(
+          "no such file or folder; `lockstep.record`, `lockstep-llama` and `lockstep trace` write "
+          "one");
     if (!std::filesystem::is_directory(path)) return open_hdf5_trace(path);
     return is_of_sglangs_dumper(path) ? open_from_sglang(path, sites_for)
                                       : open_dump_folder(path, sites_for);

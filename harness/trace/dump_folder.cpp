@@ -99,7 +99,10 @@ class DumpFolder final : public Trace {
     for (const auto& [array, file] : files) parts.push_back({shown(file), file});
     std::vector<int32_t> tokens = take_integers(files, "tokens");
     if (tokens.empty() && sites_for(info, 1).needs_tokens)
-      throw Error("{} is missing or empty", shown(path / "tokens.npy"));
+      throw Error(
+          "{} is missing or empty; each step of a dump needs the ids that it was fed, and a model "
+          "goes after --model",
+          shown(path / "tokens.npy"));
     if (tokens.empty()) tokens = {0};
     const std::vector<int32_t> positions = take_integers(files, "positions", tokens.size());
     const std::vector<int32_t> sequences = take_integers(files, "sequences", tokens.size());

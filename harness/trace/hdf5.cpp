@@ -165,7 +165,8 @@ Handle create_file(const std::filesystem::path& path) {
 
 Handle open_file(const std::filesystem::path& path) {
   start_library();
-  if (checked(H5Fis_hdf5(path.c_str())) == 0) throw Error("not an HDF5 file");
+  if (checked(H5Fis_hdf5(path.c_str())) == 0)
+    throw Error("not an HDF5 file; give a trace or a dump folder here, and a model after --model");
   // The cache of the file's structures takes many times its nominal size, and would grow with the
   // number of sites, though each is visited only a few times.
   const Handle access(H5Pcreate(H5P_FILE_ACCESS));

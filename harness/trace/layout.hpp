@@ -4,7 +4,7 @@
 
 #include "reference/tensor/timeline.hpp"
 
-// The names in a trace that its readers and writers share. docs/traces.md describes them.
+// The names in a trace that its readers and writers share. docs/formats.md describes them.
 namespace lockstep::layout {
 
 inline constexpr const char* version_attribute = "format_version";

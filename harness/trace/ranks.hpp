@@ -2,7 +2,7 @@
 
 #include "harness/trace/trace.hpp"
 
-// The dumps of an engine that splits a model over several devices. docs/servers.md describes them.
+// The dumps of an engine that splits a model over several devices. docs/batches.md describes them.
 namespace lockstep {
 
 // A site of a joined trace that holds one rank's values beside the model's own site.

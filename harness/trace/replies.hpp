@@ -4,7 +4,7 @@
 #include "model/precision.hpp"
 
 // What is left of a run that nothing recorded: the ids that went in, and the logprobs of those that
-// came out. docs/replies.md describes the file.
+// came out. docs/servers.md describes the file.
 namespace lockstep {
 
 struct Logprob {

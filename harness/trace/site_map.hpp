@@ -2,7 +2,7 @@
 
 #include "harness/trace/trace.hpp"
 
-// Which of an engine's own tensors holds each site. docs/pairing.md describes the file.
+// Which of an engine's own tensors holds each site. docs/your-engine.md describes the file.
 namespace lockstep {
 
 struct SiteMap {

@@ -16,7 +16,7 @@ def _find_program() -> str | None:
     # A package that was installed without the program must not hide one that is later on PATH.
     while (own := Path(sys.argv[0]).parent.resolve()) in folders:
         del folders[: folders.index(own) + 1]
-    inside = distribution("lockstep").locate_file("lockstep/bin")
+    inside = distribution("lockstep-llm").locate_file("lockstep/bin")
     return shutil.which("lockstep", path=os.pathsep.join(map(str, [inside, *folders])))
 
 

@@ -18,7 +18,7 @@ struct NamedWeight {
   bool adds_one = false;  // it is a norm's gain, less 1
 };
 
-// A graph file, which docs/graphs.md describes. It names a checkpoint's tensors but holds none.
+// A graph file, which docs/formats.md describes. It names a checkpoint's tensors but holds none.
 class Description {
  public:
   // Throws unless the text is a graph file of a known version.

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.llama_cpp import BUILDS, folder_of
+from tests.support.pages import run_examples, skip_unless_it_can_run
 
 RECORD = """
 import sys, torch, transformers, lockstep
@@ -58,9 +59,19 @@ def test_the_servers_find_the_same_plugins_as_in_a_checkout(prefix):
         found = PathDistribution(folder).entry_points
         return {(one.group, one.name, one.value) for one in found if one.group.endswith("plugins")}
 
-    (installed,) = prefix.glob("lib/python*/site-packages/lockstep-*.dist-info")
+    (installed,) = prefix.glob("lib/python*/site-packages/lockstep_llm-*.dist-info")
     checkout = Path(__file__).parents[2] / "python/lockstep_plugins.egg-info"
     assert plugins_in(installed) == plugins_in(checkout) != set()
+
+
+def test_each_start_of_the_readme_reaches_a_pass_and_a_fault(prefix, tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    path = f"{prefix}/bin:{os.defpath}:{Path(sys.executable).parent}"
+    skip_unless_it_can_run(readme, path)
+    of_the_hub = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+    environment = of_the_hub | {"HOME": str(Path.home()), "PATH": path, "HF_HUB_OFFLINE": "1"}
+    environment |= {"LOCKSTEP_CACHE": str(tmp_path / "cache"), "OMP_WAIT_POLICY": "passive"}
+    assert run_examples(readme, tmp_path, environment) > 15
 
 
 def test_it_records_gpt2_and_places_a_fault(prefix, gpt2, tmp_path):

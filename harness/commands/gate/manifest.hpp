@@ -10,7 +10,7 @@
 #include "harness/models/any_model.hpp"
 #include "harness/servers/target.hpp"
 
-// A gate's manifest as the list of its cases. docs/gates.md describes the file.
+// A gate's manifest as the list of its cases. docs/ci.md describes the file.
 namespace lockstep::gate {
 
 struct ModelSource {

@@ -1,1 +1,1 @@
-"""Writes the graph of a transformers model. docs/graphs.md gives the method and the file."""
+"""Writes the graph of a transformers model. docs/formats.md describes the file."""

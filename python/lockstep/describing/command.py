@@ -18,6 +18,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+_LOWEST_TRANSFORMERS = "5.8.1"  # as in pyproject.toml
+
 
 def _stamp(file: Path) -> str:
     """A copy may keep the time of a file's last edit, but any write moves its ctime."""
@@ -59,7 +61,15 @@ def start_transformers() -> Path:
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     os.environ["HF_MODULES_CACHE"] = str(scratch / "modules")
     import transformers
+    from packaging.version import Version
 
+    from lockstep.describing.views import CannotDescribe
+
+    if Version(transformers.__version__) < Version(_LOWEST_TRANSFORMERS):
+        raise CannotDescribe(
+            f"transformers {transformers.__version__} is too old; run: "
+            f"{sys.executable} -m pip install 'transformers>={_LOWEST_TRANSFORMERS}'"
+        )
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     return scratch

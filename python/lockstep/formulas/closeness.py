@@ -101,7 +101,8 @@ def _report_on(name: str, dump: Path, model: Path, options: list[str]) -> str | 
     first = verdict["first"]
     if isnan(float(first["expected"])) and not isnan(float(first["actual"])):
         raise CouldNotJudge(f"the formula gives NaN at {first['index']} of its {name}")
-    return text.partition("\n\n")[0]
+    # The next command would name files that are gone by then.
+    return text.partition("\n\n")[0].partition("\n  next  ")[0].rstrip()
 
 
 def failures_of(

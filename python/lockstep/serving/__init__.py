@@ -1,1 +1,1 @@
-"""What the recorders of vLLM and SGLang share. docs/vllm-sglang.md says how to use them."""
+"""What the recorders of vLLM and SGLang share. docs/python.md says how to use them."""

@@ -6,7 +6,7 @@
 #include "base/json_file.hpp"
 #include "reference/tensor/view.hpp"
 
-// ggml's graph for one token, as lockstep-llama lists it. docs/llama-cpp.md describes the file.
+// ggml's graph for one token, as lockstep-llama lists it. docs/formats.md describes the file.
 namespace lockstep::reference::ggml {
 
 struct Source {

@@ -1,4 +1,6 @@
-# The CUDA backend's own source, run on the CPU. docs/cuda.md says what that shows. It needs no CUDA.
+# The CUDA backend's own source, run on the CPU. It needs Boost.Context and no CUDA.
+# Each thread runs until it must wait, which exposes a missing barrier. Fresh memory holds NaN, a
+# stream works only when the host waits for it, and a call that breaks CUDA's rules is refused.
 find_package(Boost CONFIG QUIET COMPONENTS context)
 if(NOT Boost_FOUND)
   message(STATUS "Boost.Context was not found, so the CUDA kernels are not tested on the CPU")
@@ -47,7 +49,8 @@ function(run_on_cpu name setting)
     TEST_PREFIX ${name}/ TEST_FILTER ${filter} PROPERTIES LABELS cuda-on-cpu ENVIRONMENT ${setting})
 endfunction()
 
-# The whole runs that are left out here take minutes. docs/cuda.md says how to run them too.
+# The whole runs that are left out here take minutes. To run them too, give
+# lockstep_cuda_on_cpu_tests --gtest_filter='*cuda*:*Cuda*'.
 set(quick *Kernel*/cuda *AttendsWithinItsBuffers* Cuda.Cublas* Cuda.TooLittle* *PlacesAPlantedFault/*)
 run_on_cpu(backward CUDA_ON_CPU_ORDER=backward ${quick} CudaOnCpu.*)
 if(NOT LOCKSTEP_SANITIZE)
