@@ -77,7 +77,9 @@ Verdict merge(std::vector<GateCase> files) {
                       seen.size() > 1 ? fmt::format(" for version {} of {}", id, manifest) : "")));
     }
   }
-  return sum_up(std::move(merged));
+  Verdict all = sum_up(std::move(merged));
+  if (files.size() == 1) all.next = files[0].verdict.next;
+  return all;
 }
 
 }  // namespace lockstep::reports

@@ -137,7 +137,7 @@ std::string html_of(const Verdict& verdict, size_t depth, size_t cells) {
         fmt::format("<section id=\"case-{}\"><p class=\"case\">{}</p>\n{}</section>\n", i,
                     markup_text(one.name), html_of(one.verdict, depth + 1, cells / shown.size()));
   }
-  if (!verdict.gate && !verdict.sites.empty()) {
+  if (!verdict.gate && !verdict.replies && !verdict.sites.empty()) {
     html += fmt::format(
         "<div class=\"explorer\" data-depth=\"{}\"><noscript>The maps need JavaScript.</noscript>"
         "<script type=\"application/json\">{}</script></div>\n",

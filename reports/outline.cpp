@@ -76,6 +76,19 @@ std::string what_agrees(const Verdict& verdict) {
                      verdict.is_of_tokens ? " on " + tokens_judged(verdict) : "");
 }
 
+std::string describe_method(const Verdict& verdict) {
+  if (verdict.method == "replay")
+    return fmt::format("replay of each op in f64 from the trace's own inputs ({} products)",
+                       verdict.products);
+  if (verdict.method == "replies")
+    return "the logprobs of replies, beside those of the reference on the same tokens";
+  if (verdict.method == "golden")
+    return "the golden's limits on drift; replay, with --model, is sharper and names causes";
+  if (verdict.method == "drift")
+    return "a general drift limit, the weakest test; give --model for replay";
+  return verdict.method == "exact" ? "exact equality" : "the tolerance given";
+}
+
 Block describe_pass(const Verdict& verdict) {
   Block block{"PASS",
               ": " + what_agrees(verdict) + caveats_of(verdict) + on_trust(verdict),
@@ -94,6 +107,8 @@ Block describe_pass(const Verdict& verdict) {
         {"sees",
          fmt::format("an error of {:.2g} in one attention's or FFN's output, relative to its size",
                      *verdict.sees)});
+  if (verdict.method == "golden" || verdict.method == "drift")
+    block.lines.push_back({"held to", describe_method(verdict)});
   const auto closest = std::ranges::max_element(verdict.sites, {}, &SiteResult::ratio);
   if (closest != verdict.sites.end() && closest->ratio > 0 && !verdict.replies)
     block.lines.push_back(
@@ -218,19 +233,6 @@ std::string effect_of(const Verdict& verdict) {
         fmt::format("the logits move by up to {:.2g}", shown(drift.largest_difference)));
   }
   return fmt::format("{}", fmt::join(parts, "; "));
-}
-
-std::string describe_method(const Verdict& verdict) {
-  if (verdict.method == "replay")
-    return fmt::format("replay of each op in f64 from the trace's own inputs ({} products)",
-                       verdict.products);
-  if (verdict.method == "replies")
-    return "the logprobs of replies, beside those of the reference on the same tokens";
-  if (verdict.method == "golden")
-    return "the golden's limits on drift; replay, with --model, is sharper and names causes";
-  if (verdict.method == "drift")
-    return "a general drift limit, the weakest test; give --model for replay";
-  return verdict.method == "exact" ? "exact equality" : "the tolerance given";
 }
 
 Block describe_coverage(const Verdict& verdict) {

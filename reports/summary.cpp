@@ -51,7 +51,8 @@ std::vector<Block> brief_blocks(const Verdict& verdict) {
                                          [](const GateCase& one) { return one.verdict.outcome; });
     if (first != cases.end())
       std::ranges::move(brief_blocks(first->verdict), std::back_inserter(blocks));
-  } else if (verdict.outcome == Outcome::Diverged || !verdict.invariants.empty()) {
+  } else if (verdict.outcome == Outcome::Diverged || !verdict.invariants.empty() || verdict.sweep) {
+    // Of a pass, only these notes say what was found or left out.
     std::vector<Line> notes;
     notes.reserve(verdict.notes.size());
     for (const std::string& note : verdict.notes) notes.push_back({"note", note});

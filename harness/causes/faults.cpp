@@ -127,7 +127,7 @@ std::vector<Fault> list_faults() {
      "Llama's GGUF files reorder Q and K so that neighbours pair up; Hugging Face weights pair "
      "halves.", "RoPE", rotated},
     {"rope-theta", "uses another RoPE base",
-     "Look for a default of 10000 that stands in for the model's rope_theta.",
+     "Look for a default or an override that stands in for the model's rope_theta.",
      "RoPE", rotated, {{"RoPE base", Real, 50000, 2}}},
     {"rope-scaling", "ignores the model's frequency scaling",
      "Look at whether the loader reads rope_scaling, or GGUF's rope_freqs tensor.",

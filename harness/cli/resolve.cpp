@@ -1,6 +1,7 @@
 #include "harness/cli/resolve.hpp"
 
 #include <omp.h>
+#include "harness/cli/output.hpp"
 
 #include <cmath>
 
@@ -119,7 +120,9 @@ RunSpec run_spec_of(const Arguments& arguments, const AnyModel& model) {
 std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& arguments,
                                           const AnyModel& model,
                                           const engine::SessionLimits& limits) {
-  return spec.external ? std::nullopt : choose_backend(spec, arguments.backend, model, limits);
+  auto note = spec.external ? std::nullopt : choose_backend(spec, arguments.backend, model, limits);
+  if (note) complain("note: " + *note);
+  return note;
 }
 
 std::optional<servers::Target> target_of(const Arguments& arguments) {

@@ -28,7 +28,7 @@ CacheSpec cache_of(const Arguments& arguments, std::string_view name);
 // With --backend auto it holds avx, until the size of the run is known and settle_backend is
 // called.
 RunSpec run_spec_of(const Arguments& arguments, const AnyModel& model);
-// Returns a note if a GPU was passed over.
+// If a GPU was passed over, it says so on standard error and returns that note.
 std::optional<std::string> settle_backend(RunSpec& spec, const Arguments& arguments,
                                           const AnyModel& model,
                                           const engine::SessionLimits& limits);

@@ -25,15 +25,15 @@ RunSpec fastest_spec_of(const Arguments& arguments, const AnyModel& model) {
   return spec;
 }
 
-// These commands have no verdict to carry the note.
-void settle_backend_aloud(RunSpec& spec, const Arguments& arguments, const AnyModel& model,
-                          const engine::SessionLimits& limits) {
+// These commands judge nothing, so the reference may run a model that no backend can.
+void settle_any_backend(RunSpec& spec, const Arguments& arguments, const AnyModel& model,
+                        const engine::SessionLimits& limits) {
   if (!model.runs_on_backends() && !spec.external && !parse_backend(arguments.backend) &&
       spec.options.precision <= Precision::F32) {
     spec.backend = BackendKind::Reference;
     return;
   }
-  if (const auto note = settle_backend(spec, arguments, model, limits)) complain("note: " + *note);
+  settle_backend(spec, arguments, model, limits);
 }
 
 void print_ids(std::span<const Token> tokens) { fmt::print("{}\n", fmt::join(tokens, ",")); }
@@ -50,8 +50,8 @@ int trace_command(const Arguments& arguments) {
   require_within(filter, model);
   RunSpec spec = run_spec_of(arguments, model);
   const Job job = job_of(arguments, model, spec);
-  settle_backend_aloud(spec, arguments, model,
-                       session_limits(spec, job, filter.records_attention_weights(job.rows())));
+  settle_any_backend(spec, arguments, model,
+                     session_limits(spec, job, filter.records_attention_weights(job.rows())));
   require_runnable(model, spec, job);
   warn_past_context(model.context(), job.rows());
 
@@ -75,7 +75,7 @@ int generate_command(const Arguments& arguments) {
   Arguments with_count = arguments;
   with_count.generated = arguments.generated.value_or(32);
   const Job job = job_of(with_count, model, spec);
-  settle_backend_aloud(spec, arguments, model, session_limits(spec, job, false));
+  settle_any_backend(spec, arguments, model, session_limits(spec, job, false));
   const Tokenizer* tokenizer = arguments.ids ? nullptr : &model.tokenizer();
   require_runnable(model, spec, job);
   warn_past_context(model.context(), job.rows());
@@ -103,7 +103,7 @@ int cache_report_command(const Arguments& arguments) {
   warn_past_context(model.context(), job.rows());
   RunSpec spec = run_spec_of(one_cache, model);
   spec.cache = {};  // the exact one, which is always run too, is the largest
-  settle_backend_aloud(spec, arguments, model, session_limits(spec, job, false));
+  settle_any_backend(spec, arguments, model, session_limits(spec, job, false));
   return publish(arguments, measure_cache_costs(model.for_backends(), spec, job, caches));
 }
 
@@ -115,7 +115,7 @@ int bench_command(const Arguments& arguments) {
       arguments.depth.value_or(usual.depth), arguments.repeats.value_or(usual.repeats)};
   warn_past_context(model.context(), plan.context());
   RunSpec spec = fastest_spec_of(arguments, model);
-  settle_backend_aloud(spec, arguments, model, plan.limits(spec.cache));
+  settle_any_backend(spec, arguments, model, plan.limits(spec.cache));
   return publish(arguments, bench(model.for_backends(), spec, plan));
 }
 

@@ -94,9 +94,10 @@ std::vector<SiteJudgement> judge_by_replay(reports::Verdict& verdict, Coverage& 
     fail_explained_rows(plan, sites);
   }
 
-  const auto diverges = [](const SiteJudgement& site) { return site.finding.has_value(); };
+  const bool has_diverged = std::ranges::any_of(
+      sites, [](const SiteJudgement& site) { return site.finding.has_value(); });
   if (options.measures_effect && options.audits && !options.shard && is_of_tokens(graph) &&
-      std::ranges::any_of(sites, diverges))
+      has_diverged)
     verdict.logit_drift = effect_on_logits(plan);
 
   name_ranks(plan, sites);
@@ -105,7 +106,7 @@ std::vector<SiteJudgement> judge_by_replay(reports::Verdict& verdict, Coverage& 
       place_by_axes(plan.graph[plan.index_of(site.site)].type, site.lane_ratios, *site.finding);
   }
   verdict.method = "replay";
-  enter_origin_of_graph(verdict, coverage.ledger, trace, graph.origin);
+  enter_origin_of_graph(verdict, coverage.ledger, trace, graph.origin, has_diverged);
   enter_origin_of_tensors(verdict, coverage.ledger, trace, options.filter, sites);
   verdict.products = prepared.how.compute.products->name();
   verdict.numerics = prepared.numerics.used;

@@ -106,7 +106,7 @@ reports::Verdict judge_by_replies(const reference::Graph& graph, const Trace& tr
   verdict.logit_drift = card->drift();
   verdict.replies = {all.count, card->kl_of_noise(), card->tests(), all.assumed, {}};
   Ledger ledger(trace.timeline);
-  enter_origin_of_graph(verdict, ledger, trace, graph.origin);
+  enter_origin_of_graph(verdict, ledger, trace, graph.origin, card->ratio() > 1);
   ledger.trust("the sampler");
 
   SiteJudgement logits{{sites::logits}, {place_of({sites::logits})}, card->finding()};

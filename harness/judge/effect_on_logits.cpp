@@ -16,7 +16,8 @@ std::optional<reports::LogitDrift> effect_on_logits(const ReplayPlan& judged) {
   const size_t end = std::max(usual_rows, judged.rows_to_judge(logits).hull().begin + 1);
   if (end > most_rows) return {};
   ReplayOptions options = judged.options;
-  options.filter = SiteFilter("", "logits");
+  const bool was_fed_embeddings = !judged.trace->embedded_rows().empty();
+  options.filter = SiteFilter("", was_fed_embeddings ? "embed,logits" : "logits");
   options.rows = options.rows.intersect(RowSet({0, end}));
   const ReplayPlan plan(judged.trace, judged.graph, options);
   if (!plan.unknown_op_behind(logits).empty()) return {};

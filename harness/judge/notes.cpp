@@ -117,20 +117,6 @@ void add_notes(reports::Verdict& verdict, const PreparedReplay& prepared,
     verdict.notes.push_back(fmt::format("groups of tokens that were quantised and then read: {}",
                                         trace.timeline.quantizations().size()));
   }
-  size_t spans = 0;
-  for (size_t index = 0; index < plan.graph.size(); ++index) {
-    spans += plan.span_start(index) && plan.unknown_op_behind(index).empty() &&
-                     !plan.rows_to_judge(index).empty()
-                 ? 1
-                 : 0;
-  }
-  // A finding tells of its own span.
-  const auto diverges = [](const SiteJudgement& site) { return site.finding.has_value(); };
-  if (spans > 0 && std::ranges::none_of(sites, diverges)) {
-    verdict.notes.push_back(fmt::format(
-        "sites judged across others that are missing or not chosen, which is less sharp: {}",
-        spans));
-  }
   suggest_sites(verdict, plan, sites);
   suspect_cached_prefix(verdict, plan, sites);
   note_other_sites(verdict, plan);

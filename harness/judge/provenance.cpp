@@ -72,21 +72,25 @@ bool are_both_of_transformers(const Trace& trace, const GraphOrigin& origin) {
 }
 
 void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const Trace& trace,
-                           const GraphOrigin& origin) {
+                           const GraphOrigin& origin, bool has_diverged) {
   verdict.graph = origin.maker;
   verdict.claim = "model";
   if (origin.is_the_engines) {
     verdict.claim = "kernels";
     ledger.trust("the wiring and masks of llama.cpp's own graph");
-    verdict.notes.emplace_back(
-        "the graph is the engine's own, so only its kernels are judged; give the source folder as "
-        "--model to judge its wiring and conversion too");
+    if (!has_diverged)
+      verdict.notes.emplace_back(
+          "the graph is the engine's own, so only its kernels are judged; give the source folder "
+          "as "
+          "--model to judge its wiring and conversion too");
   } else if (shares_code_with_graph(trace, origin)) {
     verdict.claim = "kernels";
     ledger.trust(fmt::format("the model's code in {}, which also made the graph", origin.maker));
-    verdict.notes.emplace_back(
-        "a graph of the engine's own code judges only its kernels; to judge that code too, name a "
-        "Python with another version of transformers in LOCKSTEP_PYTHON");
+    if (!has_diverged)
+      verdict.notes.emplace_back(
+          "a graph of the engine's own code judges only its kernels; to judge that code too, name "
+          "a "
+          "Python with another version of transformers in LOCKSTEP_PYTHON");
   }
   if (!origin.doubt.empty()) ledger.trust(origin.doubt);
   if (!origin.ignored_settings.empty()) ledger.trust("the model's unknown settings");

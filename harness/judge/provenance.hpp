@@ -8,7 +8,7 @@ namespace lockstep {
 
 // Sets the verdict's claim, which is `model` only if the graph is independent of the engine.
 void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const Trace& trace,
-                           const reference::GraphOrigin& origin);
+                           const reference::GraphOrigin& origin, bool has_diverged);
 
 // How the tensors were observed and paired. This gives findings the engine's own names.
 void enter_origin_of_tensors(reports::Verdict& verdict, Ledger& ledger, const Trace& trace,

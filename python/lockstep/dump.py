@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,19 @@ def coarsest_precision(dtypes: Collection[Any]) -> str:
     if others := names - _PRECISIONS.keys():
         raise ValueError(f"lockstep.record takes no model of {min(others)}")
     return _PRECISIONS[max(names, key=list(_PRECISIONS).index)]
+
+
+def _folder_of(source: PathLike) -> Path | None:
+    """Of a path, or of a name in the Hugging Face cache that has only one revision there."""
+    if Path(source).exists():
+        return Path(source)
+    with suppress(ImportError, ValueError):
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(str(source), "config.json")
+        if isinstance(config, str) and len(list(Path(config).parents[1].iterdir())) == 1:
+            return Path(config).parent
+    return None
 
 
 def checksums_in(folder: Path) -> dict[str, str]:
@@ -54,8 +68,8 @@ class Dump:
         if any(self.folder.iterdir()):
             raise FileExistsError(f"{self.folder} is not empty")
         self.meta: dict[str, Any] = {"qk_order": "halves"}
-        if source and Path(source).exists():
-            self.meta["model"] = str(Path(source).resolve())
+        if source and (found := _folder_of(source)):
+            self.meta["model"] = str(found.resolve())
         self.skip = skip
         self.is_of_calls = False  # with named inputs, in place of tokens
         self.step = -1

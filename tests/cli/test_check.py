@@ -89,7 +89,7 @@ def test_says_what_a_partial_trace_leaves_out(actual):
     coverage = passes("check", actual)["coverage"]
     assert (coverage["judged"], coverage["reaches_logits"]) == (4, False)
     assert "layers/1/q_rope" in coverage["missing"]
-    assert "the logits were not judged" in output("check", actual).splitlines()[1]
+    assert "the logits were not judged" in output("check", actual, "--verbose").splitlines()[1]
 
 
 def test_judging_nothing_is_an_error(actual):

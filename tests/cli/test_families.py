@@ -100,4 +100,4 @@ def test_a_model_may_be_named_by_its_id_in_the_cache(tmp_path):
         "verify", "acme/tiny-1.5/r.gguf", **options
     )
     for path in ("models/absent.gguf", "acme/$(date)", "./acme/other"):
-        assert refusal("verify", path, **options).endswith("no such file or folder\n")
+        assert "no such file or folder; give a GGUF" in refusal("verify", path, **options)

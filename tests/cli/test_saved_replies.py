@@ -57,7 +57,7 @@ def test_a_correct_engine_passes_and_its_gap_is_rounding(folder, saved, top, bf1
     assert drift["rows"] == 80
     assert (drift["top1_agreement"] is None) == (top == 0)
     assert 0 <= drift["kl_mean"] < (2 * verdict["replies"]["kl_of_rounding"] if bf16 else 1e-9)
-    assert "gap        rounding" in output(*command)
+    assert output(*command).endswith(", is rounding\n")
 
 
 @pytest.mark.parametrize("top", [20, 0])
@@ -99,7 +99,7 @@ def test_the_kl_is_that_of_the_two_distributions(folder, saved):
     q, p = (one.logprobs(PROMPTS[0], {}) for one in (hot, model))
     verdict = judge(*saved([line]))
     assert verdict["drift"]["logits"]["kl_mean"] == pytest.approx(np.exp(q) @ (q - p), rel=1e-4)
-    assert "more than rounding" in run(*saved([line])).stdout
+    assert "where rounding gives about" in run(*saved([line])).stdout
 
 
 def test_a_stated_temperature_is_applied_and_a_wrong_one_is_named(folder, saved, right):

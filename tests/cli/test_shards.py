@@ -25,10 +25,11 @@ def shards_of(trace, count, *options):
 
 
 def without_evidence(verdict):
-    """A fault that is known from an earlier layer is confirmed on fewer rows."""
+    """A fault that is known from an earlier layer is confirmed on fewer rows. No shard runs
+    the whole model, as the effect on the logits would need."""
     for finding in (*verdict["findings"], verdict["first"] or {}):
         (finding.get("diagnosis") or {}).pop("evidence", None)
-    return verdict | {"notes": sorted(verdict["notes"])}
+    return verdict | {"notes": sorted(verdict["notes"]), "drift": None}
 
 
 @pytest.mark.parametrize("count", [2, 7])

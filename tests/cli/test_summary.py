@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.program import judge, output, record, refusal, run
 
-COMMANDS = re.findall(r"^  ([a-z-]+)  ", output("--help").partition("Examples:")[0], re.M)
+COMMANDS = re.findall(r"^  ([a-z][a-z-]+)  ", output("--help").partition("Examples:")[0], re.M)
 MANY_FAULTS = [
     "gqa-mapping@2",
     "norm-eps=0.1@0",

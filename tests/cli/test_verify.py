@@ -202,13 +202,15 @@ def test_scores_are_left_out_of_a_long_run_unless_asked_for(tmp_path):
     assert passes(*job)["coverage"]["omitted"] == ["layers/0/attn_scores", "layers/0/attn_probs"]
     assert passes(*job, "--sites", "all")["coverage"]["omitted"] == []
     assert place(first(*job, "--inject", "attn-scale")) == (0, "attn_context")
-    result = run(*job)
+    result = run(*job, "--verbose")
     assert "past 256 tokens" in result.stdout
     assert "past the model's declared context of 128" in result.stderr
 
 
 def test_text_opens_with_what_to_act_on(gguf):
-    result = run("verify", gguf, "--prompt", "the cat sat", "--inject", "rope-same-position@1")
+    result = run(
+        "verify", gguf, "--prompt", "the cat sat", "--inject", "rope-same-position@1", "-v"
+    )
     lines = result.stdout.splitlines()
     assert lines[0] == "DIVERGED at layer 1, q_rope, heads 0-7 (of 8)"
     assert 'position 1 in step 0: id 287 " t"' in lines[4]

@@ -1,4 +1,4 @@
-"""Every example of the manual prints what it shows. tests/install/test_wheel.py runs the README's."""
+"""Every example of the manual prints what it shows. The wheel's tests run the README's."""
 
 import os
 import re
@@ -45,7 +45,7 @@ def test_it_shows_no_command_that_would_not_be_run(page):
 
 def test_each_command_that_the_text_names_has_those_options():
     text = " ".join(page.read_text() for page in [*PAGES, ROOT / "README.md"])
-    commands = re.findall(r"^  ([a-z-]+)  ", output("--help"), re.M)
+    commands = re.findall(r"^  ([a-z][a-z-]+)  ", output("--help"), re.M)
     named = re.findall(rf"`(?:lockstep )?({'|'.join(commands)}) (--[^`]*)`", text)
     assert named
     for command, rest in named:

@@ -119,11 +119,15 @@ class Server:
             (self.home / "fault").write_text("")
 
 
-@contextmanager
-def serving(engine, model, home, *flags, **variables):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        server = Server(engine, home, probe.getsockname()[1])
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(engine, model, home, *flags, **variables):
+    server = Server(engine, home, free_port())
     command = [word.format(model) for word in _COMMANDS[engine].split()]
     command += ["--host", "127.0.0.1", "--port", server.port, "--api-key", KEY, *flags]
     variables = {"LOCKSTEP_DUMPS": str(home / "dumps")} | variables
