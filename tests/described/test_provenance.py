@@ -83,7 +83,7 @@ def test_the_same_version_shows_only_kernels(tmp_path):
     assert (verdict["claim"], verdict["coverage"]["trusted"]) == ("model", [])
     assert {version, "transformers 5.8.1"} <= {
         line.split(None, 1)[-1]
-        for line in output("check", dump, *subject.options).splitlines()
+        for line in output("check", dump, *subject.options, "--verbose").splitlines()
         if line.strip()
     }
 
