@@ -50,7 +50,7 @@ def test_condas_compiler_takes_no_library_from_the_system(conda, tmp_path):
     (conda / "bin/c++").symlink_to(shutil.which("c++"))
     result = configure(tmp_path / "build", conda, f"-DCMAKE_CXX_COMPILER={conda}/bin/c++")
     assert result.returncode != 0
-    assert "conda install -c conda-forge pkg-config cli11 fmt hdf5 libcurl" in result.stderr
+    assert "conda install -c conda-forge pkg-config cli11 fmt hdf5 libcurl zlib" in result.stderr
 
 
 def test_homebrew_gets_its_own_names(tmp_path):
