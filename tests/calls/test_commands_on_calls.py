@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import lockstep
 from tests.support.media import picture
 from tests.support.program import first, output, passes, refusal, run
 
@@ -15,6 +14,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 h5py = pytest.importorskip("h5py")
 
+import lockstep  # noqa: E402
 from scripts import tiny_towers  # noqa: E402
 
 ENGINE = """

@@ -7,7 +7,6 @@ from importlib.util import find_spec
 
 import pytest
 
-import lockstep
 from tests.support import llama_cpp
 from tests.support.media import cached, picture, with_settings
 from tests.support.program import first, judge, output, passes, run
@@ -15,6 +14,7 @@ from tests.support.program import first, judge, output, passes, run
 torch = pytest.importorskip("torch")
 pytest.importorskip("gguf")
 
+import lockstep  # noqa: E402
 from tests.support import gguf_files  # noqa: E402
 
 MINILM, SMOLVLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import lockstep
 from tests.support.media import cached, picture, sound
 from tests.support.program import first, passes, refusal
 
@@ -12,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 soundfile, soxr = pytest.importorskip("soundfile"), pytest.importorskip("soxr")
 Image = pytest.importorskip("PIL.Image")
 
+import lockstep  # noqa: E402
 from lockstep.calls.audio import Clips  # noqa: E402
 from lockstep.calls.images import Images  # noqa: E402
 from lockstep.calls.preprocessing import compare  # noqa: E402

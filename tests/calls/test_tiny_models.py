@@ -7,12 +7,12 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-import lockstep
 from tests.support.program import first, output, passes, refusal, run
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+import lockstep  # noqa: E402
 from scripts import tiny_towers  # noqa: E402
 from scripts.tower_survey import judged  # noqa: E402
 

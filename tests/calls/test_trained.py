@@ -2,12 +2,13 @@
 
 import pytest
 
-import lockstep
 from tests.support.media import cached, picture, sound
 from tests.support.program import first, passes
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+
+import lockstep  # noqa: E402
 
 SENTENCES = ["A short one.", "translate English to German: The house is wonderful."]
 

@@ -4,11 +4,12 @@ import sys
 
 import pytest
 
-import lockstep
 from tests.support.described import tiny
 from tests.support.program import first
 
 torch = pytest.importorskip("torch")
+
+import lockstep  # noqa: E402
 
 TOKENS = [(index * 37 + 5) % 150 for index in range(60)]
 

@@ -7,12 +7,12 @@ import sys
 import numpy as np
 import pytest
 
-import lockstep
-from lockstep import CouldNotJudge, assert_close
-
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+import lockstep  # noqa: E402
+from lockstep import CouldNotJudge, assert_close  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

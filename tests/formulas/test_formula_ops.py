@@ -5,13 +5,12 @@ from functools import partial
 
 import pytest
 
-from lockstep import assert_close
-
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
+from lockstep import assert_close  # noqa: E402
 from scripts.formula_survey import CASES, DTYPES, runs_of  # noqa: E402
 
 

@@ -6,11 +6,12 @@ import json
 import numpy as np
 import pytest
 
-import lockstep
 from tests.support.program import first, output, passes, refusal, run
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
+
+import lockstep  # noqa: E402
 
 
 class Block(nn.Module):

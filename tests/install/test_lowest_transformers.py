@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import folder_from
 from tests.support.program import first, passes, refusal
 
 ROOT = Path(__file__).parents[2]
@@ -39,7 +38,9 @@ for dump in ("right", "wrong"):
     ],
 )
 def test_it_passes_a_trained_model_and_places_a_fault(kind, name, faulty, tmp_path, monkeypatch):
-    packages = folder_from("LOCKSTEP_LOWEST_TRANSFORMERS")
+    packages = os.environ.get("LOCKSTEP_LOWEST_TRANSFORMERS")
+    if not packages:
+        pytest.skip("set LOCKSTEP_LOWEST_TRANSFORMERS to run this")
     config = pytest.importorskip("huggingface_hub").try_to_load_from_cache(name, "config.json")
     if not isinstance(config, str):
         pytest.skip(f"{name} is not in the Hugging Face cache")

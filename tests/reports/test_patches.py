@@ -2,11 +2,10 @@
 
 import pytest
 
-import lockstep
-
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+import lockstep  # noqa: E402
 from scripts import tiny_towers  # noqa: E402
 
 
