@@ -25,6 +25,10 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
   return parts;
 }
 
+bool is_among(std::string_view word, std::string_view words) {
+  return std::ranges::count(split(words, " "), word) > 0;
+}
+
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;
   for (size_t hit = 0; !from.empty() && (hit = text.find(from)) != std::string_view::npos;) {

@@ -10,6 +10,9 @@ namespace lockstep {
 // The non-empty stretches between any of the separator characters.
 std::vector<std::string_view> split(std::string_view text, std::string_view separators);
 
+// Whether `word` is one of `words`, which have spaces between them.
+bool is_among(std::string_view word, std::string_view words);
+
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
 // How many letters must be added, dropped or changed to make one of the other.

@@ -20,19 +20,16 @@ GateCase in_error(std::string name, std::string message) {
 }  // namespace
 
 Verdict sum_up(Gate gate, bool others_judge) {
-  const auto first_with = [&](Outcome outcome) {
-    return std::ranges::find(gate.cases, outcome,
-                             [](const GateCase& one) { return one.verdict.outcome; });
-  };
+  const auto passes = [](const GateCase& one) { return one.verdict.outcome == Outcome::Pass; };
   const auto failing = std::ranges::find_if(gate.cases, &GateCase::fails);
   Verdict verdict;
-  if (const auto diverged = first_with(Outcome::Diverged); diverged != gate.cases.end()) {
+  if (const GateCase* diverged = gate.first_diverged()) {
     verdict = diverged->verdict;
   } else if (failing != gate.cases.end()) {
     verdict.error = fmt::format(
         "{}: {}{}", failing->name, failing->verdict.error,
         failing->is_skipped ? "; a case may be skipped only if its block allows \"skipped\"" : "");
-  } else if (first_with(Outcome::Pass) == gate.cases.end() && !others_judge) {
+  } else if (std::ranges::none_of(gate.cases, passes) && !others_judge) {
     verdict.error = "nothing was judged: every case was skipped";
   } else {
     verdict.outcome = Outcome::Pass;

@@ -9,6 +9,8 @@
 namespace lockstep::reports {
 namespace {
 
+constexpr size_t most_summary_lines = 24;  // as text, with an empty line between blocks
+
 // Where there may be any number of lines, these few stand for them.
 void add_some(std::vector<Line> more, size_t most, std::vector<Line>& lines) {
   if (const size_t count = more.size(); count > most) {
@@ -46,10 +48,7 @@ std::vector<Block> brief_blocks(const Verdict& verdict) {
   if (verdict.gate) add_some(std::exchange(lines, {}), most_of_a_kind, lines);
   add_some(notable_checks(verdict), most_of_a_kind, lines);
   if (verdict.gate) {
-    const auto& cases = verdict.gate->cases;
-    const auto first = std::ranges::find(cases, Outcome::Diverged,
-                                         [](const GateCase& one) { return one.verdict.outcome; });
-    if (first != cases.end())
+    if (const GateCase* first = verdict.gate->first_diverged())
       std::ranges::move(brief_blocks(first->verdict), std::back_inserter(blocks));
   } else if (verdict.outcome == Outcome::Diverged || !verdict.invariants.empty() || verdict.sweep) {
     // Of a pass, only these notes say what was found or left out.

@@ -50,10 +50,7 @@ std::string render_text(const Verdict& verdict, bool colour) {
   if (const std::vector<Check> checks = checks_of(verdict); !checks.empty())
     parts.push_back(text_of(checks, palette));
   if (verdict.gate) {
-    const auto& cases = verdict.gate->cases;
-    const auto first = std::ranges::find(cases, Outcome::Diverged,
-                                         [](const GateCase& one) { return one.verdict.outcome; });
-    if (first != cases.end())
+    if (const GateCase* first = verdict.gate->first_diverged())
       parts.push_back(fmt::format("{}\n{}", palette.strong(printable(first->name)),
                                   render_text(first->verdict, colour)));
   } else if (!verdict.sites.empty() && !verdict.replies &&

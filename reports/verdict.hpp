@@ -323,6 +323,8 @@ struct Gate {
   size_t shards = 1;
   std::vector<GateCase> cases;
   std::vector<std::string> updates;  // what moved in each golden
+
+  const GateCase* first_diverged() const;  // null if none does
 };
 
 struct Verdict {
@@ -387,5 +389,11 @@ struct GateCase {
 
   bool fails() const { return verdict.outcome != Outcome::Pass && !(is_skipped && may_be_skipped); }
 };
+
+inline const GateCase* Gate::first_diverged() const {
+  const auto first = std::ranges::find(cases, Outcome::Diverged,
+                                       [](const GateCase& one) { return one.verdict.outcome; });
+  return first != cases.end() ? &*first : nullptr;
+}
 
 }  // namespace lockstep::reports

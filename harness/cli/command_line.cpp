@@ -117,11 +117,10 @@ CLI::Option* declare(const Option& option, CLI::App& command, Arguments& argumen
 void declare_options(const CommandInfo& info, CLI::App& command, Arguments& arguments) {
   // Help lists the groups in the order of their first options.
   command.get_help_ptr()->group(heading::usual);
-  const std::vector<std::string_view> usual = split(info.usual_options, " ");
   for (const Option& option : option_table()) {
     if (!option.is_of(info.name)) continue;
     const bool is_usual = option.rules.is_required || !option.name.starts_with('-') ||
-                          std::ranges::count(usual, option.name) > 0;
+                          is_among(option.name, info.usual_options);
     CLI::Option* declared = declare(option, command, arguments)->required(option.rules.is_required);
     declared->group(is_usual ? heading::usual : heading::other);
     for (const std::string_view other : split(option.rules.excludes, " "))

@@ -7,10 +7,6 @@
 namespace lockstep::cli {
 namespace {
 
-bool is_among(std::string_view word, std::string_view words) {
-  return std::ranges::count(split(words, " "), word) > 0;
-}
-
 bool has_only(std::string_view text, std::string_view marks) {
   return std::ranges::all_of(text, [&](char letter) {
     return std::isalnum(static_cast<unsigned char>(letter)) != 0 ||

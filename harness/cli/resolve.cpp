@@ -1,11 +1,11 @@
 #include "harness/cli/resolve.hpp"
 
 #include <omp.h>
-#include "harness/cli/output.hpp"
 
 #include <cmath>
 
 #include "base/named.hpp"
+#include "harness/cli/output.hpp"
 #include "harness/cli/protect.hpp"
 #include "harness/cli/shard_choice.hpp"
 #include "harness/cublas/products.hpp"

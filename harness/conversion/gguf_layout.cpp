@@ -28,7 +28,7 @@ GgufLayout::GgufLayout(const reference::Description& source, const GgufMetadata&
     : architecture(metadata.text("general.architecture").value_or("")),
       head_dim(head_dim_of(source)) {
   for (const auto& [own, names] : row_orders) {
-    if (std::ranges::count(split(names, " "), architecture) > 0) order = own;
+    if (is_among(architecture, names)) order = own;
   }
   // This is how Granite's hybrids say that they have no RoPE.
   if (architecture == "granitehybrid" &&

@@ -179,7 +179,7 @@ void compare_with_gguf_settings(const reference::Description& source, const Gguf
   for (const std::string& key : metadata.keys()) {
     const std::string_view name = std::string_view(key).substr(std::min(prefix.size(), key.size()));
     if (key.starts_with(prefix) && find_named(gguf_settings, name) == nullptr &&
-        std::ranges::count(split(harmless_in_gguf, " "), name) == 0)
+        !is_among(name, harmless_in_gguf))
       comparison.gaps.push_back(fmt::format("B's setting {} was not compared", key));
   }
 }

@@ -67,7 +67,7 @@ void compare_with_tower(const Json& config, const reference::Checkpoint& source,
     return is_a_projector ? has_any(one.name, "text_model language_model lm_head")
                           : has_any(one.name, "pooler. cls.");
   });
-  const bool is_plain = std::ranges::count(split(plain_towers, " "), kind) > 0;
+  const bool is_plain = is_among(kind, plain_towers);
   compare_with_gguf_tensors(
       own, {tensors, GgufLayout(kind, is_plain ? RowOrder::AsInSource : RowOrder::Unknown)},
       threads, comparison);

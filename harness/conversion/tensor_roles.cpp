@@ -31,10 +31,6 @@ constexpr auto tensor_roles = std::to_array<TensorRole>({
     {"output", "lm_head output"},
 });
 
-bool has_word(std::string_view words, std::string_view word) {
-  return std::ranges::count(split(words, " "), word) > 0;
-}
-
 const TensorRole* role_of(std::string_view name) {
   for (const std::string_view ending : {".weight", ".bias", "_bias"}) {
     if (name.ends_with(ending)) name.remove_suffix(ending.size());
@@ -43,7 +39,7 @@ const TensorRole* role_of(std::string_view name) {
   if (name.ends_with("output.LayerNorm"))  // BERT's two have one name
     word = name.ends_with("attention.output.LayerNorm") ? "ln_1" : "ln_2";
   const auto found = std::ranges::find_if(
-      tensor_roles, [&](const TensorRole& role) { return has_word(role.words, word); });
+      tensor_roles, [&](const TensorRole& role) { return is_among(word, role.words); });
   return found == tensor_roles.end() ? nullptr : &*found;
 }
 
@@ -58,7 +54,7 @@ bool may_hold(std::string_view name_in_gguf, std::string_view name_in_source) {
   const TensorRole* stored = role_of(name_in_gguf);
   const TensorRole* source = role_of(name_in_source);
   return stored == nullptr || source == nullptr || stored == source ||
-         has_word(stored->parts, source->name) || has_word(source->parts, stored->name);
+         is_among(source->name, stored->parts) || is_among(stored->name, source->parts);
 }
 
 }  // namespace lockstep

@@ -96,7 +96,8 @@ std::vector<SiteJudgement> judge_by_replay(reports::Verdict& verdict, Coverage& 
 
   const bool has_diverged = std::ranges::any_of(
       sites, [](const SiteJudgement& site) { return site.finding.has_value(); });
-  if (options.measures_effect && options.audits && !options.shard && is_of_tokens(graph) &&
+  // A rerun that seeks no cause is dropped if it diverges, so it needs no effect either.
+  if (options.measures_effect && options.names_causes && !options.shard && is_of_tokens(graph) &&
       has_diverged)
     verdict.logit_drift = effect_on_logits(plan);
 

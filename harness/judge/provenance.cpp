@@ -81,16 +81,14 @@ void enter_origin_of_graph(reports::Verdict& verdict, Ledger& ledger, const Trac
     if (!has_diverged)
       verdict.notes.emplace_back(
           "the graph is the engine's own, so only its kernels are judged; give the source folder "
-          "as "
-          "--model to judge its wiring and conversion too");
+          "as --model to judge its wiring and conversion too");
   } else if (shares_code_with_graph(trace, origin)) {
     verdict.claim = "kernels";
     ledger.trust(fmt::format("the model's code in {}, which also made the graph", origin.maker));
     if (!has_diverged)
       verdict.notes.emplace_back(
           "a graph of the engine's own code judges only its kernels; to judge that code too, name "
-          "a "
-          "Python with another version of transformers in LOCKSTEP_PYTHON");
+          "a Python with another version of transformers in LOCKSTEP_PYTHON");
   }
   if (!origin.doubt.empty()) ledger.trust(origin.doubt);
   if (!origin.ignored_settings.empty()) ledger.trust("the model's unknown settings");

@@ -34,9 +34,7 @@ struct Option {
   std::string help;
   OptionRules rules = {};
 
-  bool is_of(std::string_view command) const {
-    return std::ranges::count(split(commands, " "), command) > 0;
-  }
+  bool is_of(std::string_view command) const { return is_among(command, commands); }
   std::string key() const {
     return rules.key.empty() ? replace_all(name.substr(2), "-", "_") : std::string(rules.key);
   }

@@ -167,10 +167,8 @@ Ensemble RoundedOp::evaluate_stacked(Trial& trial) const {
   for (size_t i = 0; i < rounded_.size(); ++i) {
     Matrix x({}, input(i).exact.cols);
     x.values.reserve(stacked.size() * x.cols);
-    for (size_t run = 0; run <= noisy_runs(); ++run) {
-      const double* first = (run == 0 ? input(i).exact : input(i).run(run - 1))[rows.begin].data();
-      x.values.insert(x.values.end(), first, first + rows.size() * x.cols);
-    }
+    x.stack(input(i).exact, rows);
+    for (size_t run = 0; run < noisy_runs(); ++run) x.stack(input(i).run(run), rows);
     x.rows = stacked;
     all.inputs.push_back(all.keep(std::move(x)));
   }

@@ -180,10 +180,7 @@ class ExactRuns {
       stack.rows = call.rows;
       stack.cols = values_[input][0]->cols;
       stack.values.reserve(call.rows.size() * stack.cols);
-      for (const size_t run : runs) {
-        const double* first = (*values_[input][run])[rows.begin].data();
-        stack.values.insert(stack.values.end(), first, first + rows.size() * stack.cols);
-      }
+      for (const size_t run : runs) stack.stack(*values_[input][run], rows);
       call.inputs.push_back(&stack);
     }
     const Matrix all = reference::evaluate(node.op, call);

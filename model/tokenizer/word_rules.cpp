@@ -137,7 +137,7 @@ std::vector<WordRule> list_word_rules() {
 const WordRule& word_rule_named(std::string_view name) {
   static const std::vector<WordRule> rules = list_word_rules();
   for (const WordRule& rule : rules) {
-    if (std::ranges::count(split(rule.names, " "), name) > 0) return rule;
+    if (is_among(name, rule.names)) return rule;
   }
   throw Unsupported("pre-tokenizer '{}' is not supported", name);
 }

@@ -48,6 +48,12 @@ struct Matrix {
     values.insert(values.end(), next.values.begin(), next.values.end());
   }
 
+  // Puts some rows of `other` below these values. The caller numbers the rows.
+  void stack(const Matrix& other, RowRange wanted) {
+    const double* first = other[wanted.begin].data();
+    values.insert(values.end(), first, first + wanted.size() * cols);
+  }
+
   RowRange rows;
   size_t cols = 0;
   std::vector<double> values;

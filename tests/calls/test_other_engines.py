@@ -120,6 +120,7 @@ def test_diff_models_of_a_projector(tmp_path):
     source = cached(SMOLVLM)
     file = gguf_files.convert_idefics3_tower(source, tmp_path / "right.gguf", 2048)
     assert output("diff-models", source, file).startswith("PASS: the models agree\n")
+    assert judge("diff-models", source, file)["coverage"]["tensors"] == 198
     finding = judge("diff-models", source, scaled(file, "v.blk.3.ffn_up.weight", 1.02))["first"]
     assert (finding["name"], finding["reason"]) == ("v.blk.3.ffn_up.weight", "scaled")
     other = gguf_files.rewrite(

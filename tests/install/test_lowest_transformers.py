@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.media import cached
 from tests.support.program import first, passes, refusal
 
 ROOT = Path(__file__).parents[2]
@@ -41,11 +42,8 @@ def test_it_passes_a_trained_model_and_places_a_fault(kind, name, faulty, tmp_pa
     packages = os.environ.get("LOCKSTEP_LOWEST_TRANSFORMERS")
     if not packages:
         pytest.skip("set LOCKSTEP_LOWEST_TRANSFORMERS to run this")
-    config = pytest.importorskip("huggingface_hub").try_to_load_from_cache(name, "config.json")
-    if not isinstance(config, str):
-        pytest.skip(f"{name} is not in the Hugging Face cache")
     monkeypatch.setenv("PYTHONPATH", f"{packages}{os.pathsep}{ROOT / 'python'}")
-    command = [sys.executable, "-c", RECORD, LOWEST, kind, Path(config).parent, faulty]
+    command = [sys.executable, "-c", RECORD, LOWEST, kind, cached(name), faulty]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert passes("check", tmp_path / "right")["run"]["engine"] == f"transformers {LOWEST}"
     assert first("check", tmp_path / "wrong")["layer"] == 5

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.media import cached
 from tests.support.servers import free_port
 
 _MODELS = r"(?:HuggingFaceTB|google|openai-community)/[\w.-]+"
@@ -45,9 +46,7 @@ def skip_unless_it_can_run(text, path):
         if re.search(sign, code):
             pytest.importorskip(package)
     for name in re.findall(_MODELS, code):
-        hub = pytest.importorskip("huggingface_hub")
-        if not isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
-            pytest.skip(f"{name} is not in the Hugging Face cache")
+        cached(name)
     for sign, program in {
         "llama-server|lockstep-llama": "llama-server",
         "mpirun": "mpirun",
